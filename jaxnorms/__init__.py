@@ -1,0 +1,45 @@
+"""Fast, safe norms, distances, means and gradient clipping for JAX."""
+
+from jaxnorms import forward, paddle
+from jaxnorms._ops.clip_by_global_norm import clip_by_global_norm
+from jaxnorms._ops.clip_by_norm import clip_by_norm
+from jaxnorms._ops.clip_gradient import clip_gradient
+from jaxnorms._ops.clipped_sum import clipped_sum
+from jaxnorms._ops.global_norm import global_norm
+from jaxnorms._ops.l1_norm import l1_norm
+from jaxnorms._ops.l2_distance import l2_distance
+from jaxnorms._ops.l2_norm import l2_norm
+from jaxnorms._ops.l2_normalize import l2_normalize
+from jaxnorms._ops.nearest import nearest
+from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_distance
+from jaxnorms._ops.reduce_mean import reduce_mean
+from jaxnorms._ops.squared_l2_distance import squared_l2_distance
+from jaxnorms._ops.squared_l2_norm import squared_l2_norm
+from jaxnorms._sparse.grad import sparse_grad, sparse_value_and_grad
+from jaxnorms._sparse.lookup import embedding_lookup
+from jaxnorms._sparse.selected_rows import SelectedRows
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SelectedRows",
+    "clip_by_global_norm",
+    "clip_by_norm",
+    "clip_gradient",
+    "clipped_sum",
+    "embedding_lookup",
+    "forward",
+    "global_norm",
+    "l1_norm",
+    "l2_distance",
+    "l2_norm",
+    "l2_normalize",
+    "nearest",
+    "paddle",
+    "pairwise_squared_l2_distance",
+    "reduce_mean",
+    "sparse_grad",
+    "sparse_value_and_grad",
+    "squared_l2_distance",
+    "squared_l2_norm",
+]

@@ -1,0 +1,61 @@
+// The vector loops, as the handlers see them: one table of functions for each instruction set.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxnorms {
+
+// Loops compute in double for kF64, and in float for the others.
+enum class Type { kF16, kBF16, kF32, kF64 };
+
+// What is summed. The values are those of `Term` in sums.py.
+enum class Term : int64_t { kIdentity, kAbs, kSquare };
+
+// The most sums that one call of `sum_columns` can take.
+constexpr int64_t kMaxColumns = 2048;
+
+// A matrix of terms: term(x), or with kSquare also ((x - y) * scale)^2. Strides count elements.
+struct Block {
+  Type type;
+  Term term;
+  const void* x;
+  const void* y;        // or null
+  const double* scale;  // one for each sum, or null
+  int64_t rows, columns, x_stride, y_stride;
+};
+
+// A panel holds `panel_width` points feature by feature, so that a vector spans several points.
+template <class T>
+struct DistanceLoops {
+  int64_t panel_width;
+  // out[i * out_stride + j] = |x[i] - point j of the panels|^2.
+  void (*distances)(const T* x, int64_t rows, const T* panels, int64_t columns, int64_t depth,
+                    T* out, int64_t out_stride);
+  // The index of the nearest code, for each of the panel's first `count` points.
+  void (*nearest)(const T* panel, int64_t count, const T* codes, int64_t num_codes, int64_t depth,
+                  int32_t* indices);
+  // out[d][j] += sum over i of weights[i][j] * (panel[d][j] - others[i][d]).
+  void (*pull)(const T* panel, const T* others, const T* weights, int64_t rows, int64_t depth,
+               T* out);
+};
+
+struct Loops {
+  // Both add to `sums`: one sum for each row of the block, or one for each column.
+  void (*sum_rows)(const Block& block, double* sums);
+  void (*sum_columns)(const Block& block, double* sums);
+  // sum += x * a * b. Returns the sum of the squares of `next`, which it reads meanwhile.
+  double (*add_scaled)(Type type, const void* x, const void* next, int64_t size, double a, double b,
+                       void* sum);
+  // out = the sum of the rows `picks` of the matrix x.
+  void (*sum_picked)(Type type, const void* x, int64_t columns, const int64_t* picks, int64_t count,
+                     void* out);
+  DistanceLoops<float> f32;
+  DistanceLoops<double> f64;
+};
+
+extern const Loops baseline_loops, avx2_loops, avx512_loops;
+
+// The table of the instruction set in use.
+const Loops& ActiveLoops();
+
+}  // namespace jaxnorms

@@ -1,0 +1,48 @@
+// Runs numbered tasks on XLA's thread pool.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <thread>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxnorms {
+
+// A thread is worth waking for about this much reading, or work that takes as long.
+constexpr int64_t kBytesPerThread = 512 << 10;
+
+inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls task(0) ... task(count - 1), which must not throw. Callers cut work into tasks by shape
+// alone, so results do not depend on the number of threads. The calling thread takes tasks too,
+// and waits only for those that another thread has begun: a busy pool cannot deadlock it.
+template <class Task>
+void ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, int64_t bytes, const Task& task) {
+  int64_t threads = std::min(count, bytes / kBytesPerThread);
+  if (threads > 1) threads = std::min(threads, pool.num_threads());
+  if (threads <= 1) {
+    for (int64_t i = 0; i < count; ++i) task(i);
+    return;
+  }
+  // A helper may start after this function has returned. It then finds no task left, and touches
+  // nothing but the counters that it co-owns.
+  struct Counters {
+    std::atomic<int64_t> next{0}, done{0};
+  };
+  const auto counters = std::make_shared<Counters>();
+  auto work = [counters, count, task = &task] {
+    int64_t done = 0;
+    for (int64_t i; (i = counters->next.fetch_add(1, std::memory_order_relaxed)) < count; ++done) {
+      (*task)(i);
+    }
+    counters->done.fetch_add(done, std::memory_order_release);
+  };
+  for (int64_t i = 1; i < threads; ++i) pool.Schedule(decltype(work)(work));
+  work();
+  while (counters->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
+}
+
+}  // namespace jaxnorms

@@ -1,0 +1,36 @@
+// Keeps a sum of squares in range by scaling its terms. norms.py explains the constants.
+#pragma once
+
+#include "loops.h"
+
+namespace jaxnorms {
+
+struct Range {
+  double low, high, step;
+
+  explicit Range(Type type)
+      : low(type == Type::kF64 ? 0x1p-544 : 0x1p-68),
+        high(type == Type::kF64 ? 0x1p800 : 0x1p100),
+        step(type == Type::kF64 ? 0x1p672 : 0x1p84) {}
+
+  bool Outside(double squares) const { return (squares < low) | (squares > high); }
+
+  // What to multiply the terms by before they are squared and summed again.
+  double Scale(double squares) const {
+    return squares > high ? 1 / step : squares < low ? step : 1;
+  }
+};
+
+// Adds one scaled sum of squares to another, at the scale of the larger.
+inline void AddScaledSquares(double& squares, double& scale, double more, double more_scale) {
+  if (more_scale < scale) {
+    const double ratio = more_scale / scale;
+    squares = squares * ratio * ratio + more;
+    scale = more_scale;
+  } else {
+    const double ratio = scale / more_scale;
+    squares += more * ratio * ratio;
+  }
+}
+
+}  // namespace jaxnorms

@@ -1,0 +1,164 @@
+// Vectors as wide as the instruction set being compiled for, and loads that widen 16-bit floats.
+//
+// Everything that loops.cc includes has internal linkage and uses no function template of the
+// standard library. Otherwise the linker could keep an AVX-512 copy for the baseline to call.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#define JAXNORMS_INLINE inline __attribute__((always_inline))
+
+namespace jaxnorms {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T, int kBytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kBytes)));
+};
+template <class T, int kBytes = kVectorBytes>
+using Vector = typename VectorOf<T, kBytes>::type;
+
+enum class F16 : uint16_t {};
+enum class BF16 : uint16_t {};
+
+// The type that T is computed in, and the integer of that size.
+template <class T>
+struct Traits {
+  using Wide = float;
+  using Bits = int32_t;
+};
+template <>
+struct Traits<double> {
+  using Wide = double;
+  using Bits = int64_t;
+};
+template <class T>
+using Wide = typename Traits<T>::Wide;
+template <class T>
+using Bits = typename Traits<T>::Bits;
+template <class T>
+constexpr int64_t kLanes = kVectorBytes / sizeof(Wide<T>);
+
+JAXNORMS_INLINE int64_t Min(int64_t a, int64_t b) { return a < b ? a : b; }
+
+template <class To>
+JAXNORMS_INLINE To Read(const void* from) {
+  To to;
+  __builtin_memcpy(&to, from, sizeof to);
+  return to;
+}
+
+template <class From>
+JAXNORMS_INLINE void Write(void* to, From from) {
+  __builtin_memcpy(to, &from, sizeof from);
+}
+
+template <class To, class From>
+JAXNORMS_INLINE To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return Read<To>(&from);
+}
+
+// Works on scalars and vectors. Forms no subnormal float, which XLA's threads would flush.
+template <class Float, class Unsigned>
+JAXNORMS_INLINE Float HalfToFloat(Unsigned half) {
+  const Unsigned magnitude = half & 0x7fffu;
+  const Unsigned normal = (magnitude << 13) + (112u << 23);
+  const Unsigned special = normal + (112u << 23);
+  const Unsigned subnormal = BitCast<Unsigned>(BitCast<Float>(normal + (1u << 23)) - 0x1p-14f);
+  const Unsigned bits = magnitude >= 0x7c00u ? special : magnitude < 0x400u ? subnormal : normal;
+  return BitCast<Float>(bits | (half & 0x8000u) << 16);
+}
+
+JAXNORMS_INLINE Vector<uint32_t> ZeroExtend(const void* p) {
+#if defined(__AVX512F__)
+  return BitCast<Vector<uint32_t>>(_mm512_maskz_cvtepu16_epi32(0xffff, Read<__m256i>(p)));
+#elif defined(__AVX2__)
+  return BitCast<Vector<uint32_t>>(_mm256_cvtepu16_epi32(Read<__m128i>(p)));
+#else
+  return __builtin_convertvector(Read<Vector<uint16_t, kVectorBytes / 2>>(p), Vector<uint32_t>);
+#endif
+}
+
+// Loops are written once for both of these: `Many` loads a vector, and `One` a scalar.
+struct Many {
+  template <class T>
+  static JAXNORMS_INLINE Vector<T> Load(const T* p) {
+    return Read<Vector<T>>(p);
+  }
+  static JAXNORMS_INLINE Vector<float> Load(const BF16* p) {
+    return BitCast<Vector<float>>(ZeroExtend(p) << 16);
+  }
+  static JAXNORMS_INLINE Vector<float> Load(const F16* p) {
+#if defined(__AVX512F__)
+    return _mm512_maskz_cvtph_ps(0xffff, Read<__m256i>(p));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(Read<__m128i>(p));
+#else
+    return HalfToFloat<Vector<float>>(ZeroExtend(p));
+#endif
+  }
+};
+
+struct One {
+  template <class T>
+  static JAXNORMS_INLINE T Load(const T* p) {
+    return *p;
+  }
+  static JAXNORMS_INLINE float Load(const BF16* p) {
+    return BitCast<float>(uint32_t{Read<uint16_t>(p)} << 16);
+  }
+  static JAXNORMS_INLINE float Load(const F16* p) {
+#ifdef __AVX2__
+    return _cvtsh_ss(Read<uint16_t>(p));
+#else
+    return HalfToFloat<float>(uint32_t{Read<uint16_t>(p)});
+#endif
+  }
+};
+
+JAXNORMS_INLINE float Abs(float x) { return __builtin_fabsf(x); }
+JAXNORMS_INLINE double Abs(double x) { return __builtin_fabs(x); }
+JAXNORMS_INLINE Vector<float> Abs(Vector<float> x) {
+  return BitCast<Vector<float>>(BitCast<Vector<int32_t>>(x) & INT32_MAX);
+}
+JAXNORMS_INLINE Vector<double> Abs(Vector<double> x) {
+  return BitCast<Vector<double>>(BitCast<Vector<int64_t>>(x) & INT64_MAX);
+}
+
+template <class T, int kBytes = kVectorBytes>
+JAXNORMS_INLINE T AddLanes(Vector<T, kBytes> v) {
+  if constexpr (kBytes == 16) {
+    if constexpr (sizeof(T) == 8) return v[0] + v[1];
+    else return (v[0] + v[2]) + (v[1] + v[3]);
+  } else {
+    struct Halves {
+      Vector<T, kBytes / 2> low, high;
+    };
+    const auto halves = BitCast<Halves>(v);
+    return AddLanes<T, kBytes / 2>(halves.low + halves.high);
+  }
+}
+
+// Zeroes all but the last `count` lanes.
+template <class T>
+JAXNORMS_INLINE Vector<T> KeepLast(Vector<T> v, int64_t count) {
+  Vector<Bits<T>> lane{};
+  for (int i = 0; i < kLanes<T>; ++i) lane[i] = i;
+  return lane >= static_cast<Bits<T>>(kLanes<T> - count) ? v : Vector<T>{};
+}
+
+}  // namespace
+}  // namespace jaxnorms

@@ -1,0 +1,67 @@
+"""Elementwise arithmetic that treats real and complex arrays of any precision alike."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+
+def is_complex(dtype: DTypeLike) -> bool:
+    return jnp.issubdtype(dtype, jnp.complexfloating)
+
+
+def real_dtype(dtype: DTypeLike) -> np.dtype:
+    return np.dtype(jnp.finfo(dtype).dtype)
+
+
+def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
+    """The real dtype to compute in: float32, or float64 if one of `dtypes` is that precise."""
+    return np.dtype(np.float64 if any(jnp.finfo(d).bits == 64 for d in set(dtypes)) else np.float32)
+
+
+def widen(x: Array, at_least: DTypeLike = np.float32) -> Array:
+    """Converts `x` to the precision to compute in. Complex input stays complex."""
+    dtype = wide_dtype(x.dtype, at_least)
+    return lax.convert_element_type(x, np.result_type(dtype, 1j) if is_complex(x.dtype) else dtype)
+
+
+def times(x: Array, *factors: Array) -> Array:
+    """`x` times each real factor in turn, in the wide precision of both."""
+    x = widen(x, factors[0].dtype)
+    if is_complex(x.dtype):
+        # A complex product would turn one infinite part into two NaNs.
+        return lax.complex(times(x.real, *factors), times(x.imag, *factors))
+    for factor in factors:
+        x = x * factor.astype(x.dtype)
+    return x
+
+
+def divide(x: Array, divisor: Array) -> Array:
+    """`x` over a real `divisor`, in the wide precision of both."""
+    x = widen(x, divisor.dtype)
+    if is_complex(x.dtype):
+        return lax.complex(divide(x.real, divisor), divide(x.imag, divisor))
+    return x / divisor.astype(x.dtype)
+
+
+def real_product(a: Array, b: Array) -> Array:
+    """The real part of `a * b`. This is how JAX pairs a cotangent with a tangent."""
+    a, b = widen(a, b.dtype), widen(b, a.dtype)
+    return a.real * b.real - a.imag * b.imag if is_complex(a.dtype) else a * b
+
+
+def squared_abs(x: Array) -> Array:
+    return real_product(x.conj(), x)
+
+
+def sign(x: Array) -> Array:
+    """`x / abs(x)`, and 0 at 0. Unlike `jnp.sign`, it has the right derivative for complex `x`."""
+    if not is_complex(x.dtype):
+        return lax.sign(x)
+    size = jnp.abs(jnp.where(x == 0, 1, x))
+    return jnp.where(x == 0, 0, divide(x, size))
+
+
+def nan_unless(valid: Array, x: Array) -> Array:
+    """`x` or NaN, by the scalar `valid`. A NumPy NaN does not set off `jax_debug_nans`."""
+    return x * lax.select(valid, np.ones((), x.dtype), np.full((), np.nan, x.dtype))

@@ -1,0 +1,45 @@
+"""The arguments that the ops on two sets of points share."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxnorms._checks import Checks
+from jaxnorms._kernels import floats, meshes
+
+
+def is_exact(check: Checks, method: Any) -> bool:
+    if not isinstance(method, str) or method not in ("exact", "matmul"):
+        raise check.value_error(f"`method` is {method!r}. Pass 'exact' or 'matmul'.")
+    return method == "exact"
+
+
+def point_arguments(
+    check: Checks, x: Any, y: Any, dtype: DTypeLike | None, *, y_name: str, x_is_matrix: bool
+) -> tuple[np.dtype, Array, Array]:
+    """Returns the result's dtype, and both sets as real points of one wide dtype."""
+    x, y = check.float_pair(("x", y_name), x, y)
+    if y.ndim != 2 or (x.ndim != 2 if x_is_matrix else x.ndim == 0):
+        raise check.value_error(
+            f"`x` has shape {x.shape} and `{y_name}` has shape {y.shape}. Reshape them to "
+            f"({'N' if x_is_matrix else '...'}, D) and (M, D), or use jax.vmap for more axes."
+        )
+    if x.shape[-1] != y.shape[-1]:
+        raise check.value_error(
+            f"`x` of shape {x.shape} and `{y_name}` of shape {y.shape} have different numbers of "
+            "features. Give both the same last axis."
+        )
+    dtype = check.dtype(dtype, floats.real_dtype(x.dtype))
+
+    def real_points(points: Array) -> Array:
+        points = floats.widen(meshes.unshard(points, -1), dtype)
+        if floats.is_complex(points.dtype):
+            return jnp.concatenate([points.real, points.imag], -1)
+        return points
+
+    # Every point meets every other, so on an Explicit mesh only one of the sets can stay split.
+    split = any(meshes.spec_of(x)[:-1]) or not x_is_matrix
+    return dtype, real_points(x), real_points(meshes.unshard(y, 0) if split else y)

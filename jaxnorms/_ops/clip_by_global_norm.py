@@ -1,0 +1,43 @@
+"""Clipping a whole tree by its norm."""
+
+from collections.abc import Hashable
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxnorms._checks import Checks
+from jaxnorms._ops._clipping import clip
+from jaxnorms._ops._rules import call
+from jaxnorms._ops._trees import Counted
+
+Tree = TypeVar("Tree")
+
+
+def clip_by_global_norm(
+    tree: Tree, max_norm: ArrayLike, *, axis_name: Hashable | None = None
+) -> tuple[Tree, Array]:
+    """Scales every leaf by `min(1, max_norm / global_norm(tree))`.
+
+    Args:
+        tree: Any pytree. Float and complex arrays count, and `SelectedRows` count merged. Other
+            leaves pass through.
+        max_norm: As for `clip_by_norm`.
+        axis_name: As for `global_norm`.
+
+    Returns:
+        The clipped tree, and its norm before clipping. Each leaf keeps its dtype and type, and
+        sparse leaves come back merged.
+
+    Examples:
+        >>> jaxnorms.clip_by_global_norm([jnp.array(6.0), jnp.array(8.0)], 5.0)
+        ([Array(3., dtype=float32), Array(4., dtype=float32)], Array(10., dtype=float32))
+    """
+    check = Checks("clip_by_global_norm")
+    counted = Counted(check, tree)
+    bound, scope = check.threshold("max_norm", max_norm, counted.dtype), counted.scope(axis_name)
+    if not counted.arrays:
+        return tree, jnp.zeros((), counted.dtype)
+    clipped, norm = call(clip, scope, counted.arrays, bound, except_along=scope.mesh_axes)
+    return counted.with_arrays(clipped), norm

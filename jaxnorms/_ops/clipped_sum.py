@@ -1,0 +1,143 @@
+"""Per-example clipping, as in DP-SGD."""
+
+import functools
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorms._checks import Checks
+from jaxnorms._kernels import floats
+from jaxnorms._kernels.clipped_sums import clip_weights, clipped_examples, sum_clipped
+from jaxnorms._kernels.scaled import Norm
+from jaxnorms._ops._clipping import Scope, clip, valid_bound
+from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._trees import Counted
+from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse
+
+Tree = TypeVar("Tree")
+
+
+def clipped_sum(
+    tree: Tree,
+    max_norm: ArrayLike,
+    *,
+    where: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> tuple[Tree, Array]:
+    """Computes `sum(example * min(1, max_norm / global_norm(example)))` over the examples.
+
+    No example adds more than `max_norm`: one that is masked out or not finite adds nothing. For
+    differential privacy, add noise before casting the sums to a narrower dtype, and do not release
+    the norms.
+
+    Args:
+        tree: A pytree whose float and complex leaves have a leading example axis. A `SelectedRows`
+            must have come out of `jax.vmap`. Other leaves pass through.
+        max_norm: As for `clip_by_norm`.
+        where: One boolean an example. False leaves the example out.
+        dtype: The dtype of the sums. By default float32, or wider for a wider leaf.
+
+    Returns:
+        The summed tree, and every example's norm before clipping. A sparse leaf comes back as one
+        merged `SelectedRows`.
+
+    Examples:
+        >>> jaxnorms.clipped_sum(jnp.array([[6.0, 8.0], [1.0, 0.0], [jnp.nan, 9.0]]), 5.0)
+        (Array([4., 4.], dtype=float32), Array([10.,  1., nan], dtype=float32))
+    """
+    check = Checks("clipped_sum")
+    counted = Counted(check, tree)
+    mask = _check_examples(check, counted, where)
+    bound = check.threshold("max_norm", max_norm, counted.dtype)
+    dtypes = [_sum_dtype(check, x, dtype) for x in counted.arrays]
+    if not counted.arrays:
+        return tree, jnp.zeros(mask.shape, counted.dtype)
+
+    dense = [x for x in counted.leaves if not is_sparse(x)]
+    sparse = [x.values for x in counted.leaves if is_sparse(x)]
+    sums, clipped, norms = call(_clipped_sum, dense, sparse, bound, mask)
+    next_sum, next_clipped = iter(sums).__next__, iter(clipped).__next__
+    leaves = [_join(x, next_clipped()) if is_sparse(x) else next_sum() for x in counted.leaves]
+    return counted.with_leaves([x.astype(d) for x, d in zip(leaves, dtypes, strict=True)]), norms
+
+
+def _check_examples(check: Checks, counted: Counted, where: Any) -> Array:
+    """Checks that all leaves agree on the number of examples, and returns the mask."""
+    for i, (leaf, x) in enumerate(zip(counted.leaves, counted.arrays, strict=True)):
+        if (leaf.rows.ndim != 2) if is_sparse(leaf) else (x.ndim == 0):
+            raise check.value_error(
+                f"{counted.name(i)} of shape {leaf.shape} needs one example axis. Pass per-example "
+                "gradients, as jax.vmap over the examples returns them."
+            )
+        if x.shape[0] != counted.arrays[0].shape[0]:
+            raise check.value_error(
+                f"{counted.name(i)} has {x.shape[0]} examples, but {counted.name(0)} has "
+                f"{counted.arrays[0].shape[0]}. Give every leaf the same leading axis."
+            )
+    shape = counted.arrays[0].shape[:1] if counted.arrays else None
+    if where is None:
+        return jnp.ones(shape or 0, bool)
+    mask = check.mask("where", where)
+    if shape and mask.shape != shape:
+        raise check.value_error(
+            f"`where` has shape {mask.shape}. Pass one boolean an example, of shape {shape}."
+        )
+    return mask
+
+
+def _sum_dtype(check: Checks, x: Array, dtype: DTypeLike | None) -> np.dtype:
+    if floats.is_complex(x.dtype):
+        return check.dtype(dtype, x.dtype, allowed=jnp.complexfloating)
+    return check.dtype(dtype, floats.wide_dtype(x.dtype))
+
+
+def _join(examples: SelectedRows, values: Array) -> SelectedRows:
+    rows, values = (lax.collapse(x, 0, 2) for x in (examples.rows, values))
+    return SelectedRows(rows, values, examples.height).merge()
+
+
+Results = tuple[list[Array], list[Array], Array]
+
+
+@jax.custom_vjp
+def _clipped_sum(dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array) -> Results:
+    """Returns the sums of `dense`, the clipped examples of `sparse`, and the norms."""
+    return _forward(dense, sparse, max_norm, mask)[0]
+
+
+def _forward(
+    dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
+) -> tuple[Results, Any]:
+    bound = valid_bound(max_norm)
+    sums, size = sum_clipped(dense, sparse, bound, mask)
+    weights = clip_weights(size, bound, mask)
+    clipped = [clipped_examples(x, *weights) for x in sparse]
+    return (sums, clipped, size.value()), (dense, sparse, bound, size, weights[0])
+
+
+def _backward(saved: Any, cotangents: Results) -> tuple[list[Array], list[Array], Array, None]:
+    (dense, sparse, bound, size, counts), (dsums, dclipped, dnorms) = saved, cotangents
+    xs = dense + sparse
+    douts = [jnp.zeros_like(x, g.dtype) + g[None] for x, g in zip(dense, dsums, strict=True)]
+    example = functools.partial(_example_backward, bound)
+    dxs, dbound = jax.vmap(example)(xs, size, counts, douts + dclipped, dnorms)
+    dxs = list(map(cotangent, dxs, xs))
+    return dxs[: len(dense)], dxs[len(dense) :], dbound.sum(), None
+
+
+def _example_backward(
+    bound: Array, xs: list[Array], size: Norm, counts: Array, douts: list[Array], dnorm: Array
+) -> tuple[list[Array], Array]:
+    """The backward rule of a clip. An example that is not finite is taken to be zero."""
+    finite = jnp.isfinite(size.squares)
+    xs = [jnp.where(finite, x, 0) for x in xs]
+    size = Norm(jnp.where(finite, size.squares, 0), size.scale)
+    douts = [jnp.where(counts, dout, 0) for dout in douts]
+    return clip.bwd(Scope(), (xs, bound, size), (douts, dnorm))
+
+
+_clipped_sum.defvjp(_forward, _backward)

@@ -1,0 +1,59 @@
+"""The L2 norm of a whole tree."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnorms._checks import Checks
+from jaxnorms._kernels.floats import times
+from jaxnorms._kernels.scaled import Norm
+from jaxnorms._ops._clipping import Scope
+from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._trees import Counted
+
+
+def global_norm(tree: Any, *, axis_name: Hashable | None = None) -> Array:
+    """Computes `sqrt(sum(abs(leaf)**2))` over all leaves, even where the squares overflow.
+
+    The gradient is `dout * leaf / norm`, and 0 where the norm is 0.
+
+    Args:
+        tree: Any pytree. Float and complex arrays count, and `SelectedRows` count merged. Other
+            leaves are ignored.
+        axis_name: Inside `jax.shard_map`, the mesh axis or tuple of axes that the leaves are shards
+            along. A leaf that is replicated along an axis counts once.
+
+    Returns:
+        A float32 scalar, or float64 if a leaf is that precise.
+
+    Examples:
+        >>> jaxnorms.global_norm({"w": jnp.array([3.0], jnp.bfloat16), "b": jnp.array([4.0])})
+        Array(5., dtype=float32)
+    """
+    counted = Counted(Checks("global_norm"), tree)
+    scope = counted.scope(axis_name)
+    if not counted.arrays:
+        return jnp.zeros((), counted.dtype)
+    return call(_global_norm, scope, counted.arrays, except_along=scope.mesh_axes)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _global_norm(scope: Scope, xs: list[Array]) -> Array:
+    return _forward(scope, xs)[0]
+
+
+def _forward(scope: Scope, xs: list[Array]) -> tuple[Array, tuple[list[Array], Norm]]:
+    size = scope.norm(xs)
+    return size.value(), (xs, size)
+
+
+def _backward(scope: Scope, saved: tuple[list[Array], Norm], dout: Array) -> tuple[list[Array]]:
+    xs, size = saved
+    return ([cotangent(times(size.direction(x.conj()), dout), x) for x in xs],)
+
+
+_global_norm.defvjp(_forward, _backward)

@@ -1,0 +1,55 @@
+"""The L1 norm."""
+
+import functools
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorms._checks import Axis
+from jaxnorms._kernels.floats import sign, times
+from jaxnorms._kernels.sums import total_abs
+from jaxnorms._ops._reduction import Reduction, norm_arguments
+from jaxnorms._ops._rules import call, cotangent
+
+
+def l1_norm(
+    x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Array:
+    """Computes `sum(abs(x))`.
+
+    The gradient is `dout * sign(x)`, which is 0 at zero.
+    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.l1_norm`.
+
+    Args:
+        x: An array. Integers and booleans are promoted to float.
+        axis: The axes to sum over. None means all.
+        keepdims: Whether to keep those axes, with size 1.
+        dtype: The result's dtype. By default that of `x`, made real.
+
+    Returns:
+        The norm of each slice.
+
+    Examples:
+        >>> jaxnorms.l1_norm(jnp.array([-2.0, 0.0, 3.0]))
+        Array(5., dtype=float32)
+        >>> jax.grad(jaxnorms.l1_norm)(jnp.array([-2.0, 0.0, 3.0]))
+        Array([-1.,  0.,  1.], dtype=float32)
+    """
+    return call(_l1_norm, *norm_arguments("l1_norm", x, axis, keepdims, dtype))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _l1_norm(how: Reduction, x: Array) -> Array:
+    return how.finish(total_abs(x, how.axes))
+
+
+def _forward(how: Reduction, x: Array) -> tuple[Array, Array]:
+    return _l1_norm.fun(how, x), x
+
+
+def _backward(how: Reduction, x: Array, dout: Array) -> tuple[Array]:
+    return (cotangent(times(sign(x).conj(), how.expand(dout)), x),)
+
+
+_l1_norm.defvjp(_forward, _backward)

@@ -1,0 +1,118 @@
+"""The mean."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorms._checks import Axis, Checks, float_dtype, is_inexact
+from jaxnorms._kernels import floats
+from jaxnorms._kernels.layout import Axes
+from jaxnorms._kernels.sums import total
+from jaxnorms._ops._integer_mean import integer_mean
+from jaxnorms._ops._reduction import Reduction, check_reduction
+from jaxnorms._ops._rules import call, cotangent
+
+
+def reduce_mean(
+    x: ArrayLike,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+    where: ArrayLike | None = None,
+) -> Array:
+    """Computes `sum(x) / count`.
+
+    The gradient spreads `dout / count` over the elements. The mean of no floats is NaN.
+    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.reduce_mean`.
+
+    Args:
+        x: An array. The mean of integers is exact and truncated toward zero. Booleans give a float.
+        axis: The axes to average over. None means all.
+        keepdims: Whether to keep those axes, with size 1.
+        dtype: The result's dtype, by default that of `x`. A float dtype keeps the fraction of an
+            integer mean.
+        where: Booleans that broadcast to `x` and pick the elements that count. The others get a
+            zero gradient, even if they are NaN. An integer mean of no picked element is 0.
+
+    Returns:
+        The mean of each slice.
+
+    Examples:
+        >>> jaxnorms.reduce_mean(jnp.array([[1.0, 2.0], [3.0, 6.0]]), axis=0)
+        Array([2., 4.], dtype=float32)
+        >>> jaxnorms.reduce_mean(jnp.array([-7, 0]))
+        Array(-3, dtype=int32)
+    """
+    check = Checks("reduce_mean")
+    x, dtype = _check_dtypes(check, x, dtype)
+    how = check_reduction(check, x.shape, axis, keepdims, dtype)
+    mask = None if where is None else _check_mask(check, where, x.shape)
+    if not is_inexact(dtype):
+        return integer_mean(check, how, x, mask)
+    return call(_reduce_mean, how, how.operand(x), mask)
+
+
+def _check_dtypes(check: Checks, x: Any, dtype: DTypeLike | None) -> tuple[Array, DTypeLike]:
+    x = check.numeric("x", x)
+    given = jax.dtypes.canonicalize_dtype(x.dtype)
+    if floats.is_complex(given):
+        return check.floats("x", x), check.dtype(dtype, given, allowed=jnp.complexfloating)
+    if jnp.issubdtype(given, jnp.integer):
+        dtype = check.dtype(dtype, given, allowed=jnp.number)
+        if not is_inexact(dtype):
+            return check.array("x", x), dtype
+    else:
+        dtype = check.dtype(dtype, float_dtype(given), allowed=jnp.inexact)
+    widest = floats.is_complex(dtype) or (dtype.itemsize == 8 and not is_inexact(given))
+    return jnp.asarray(x, dtype) if widest else check.floats("x", x), dtype
+
+
+def _check_mask(check: Checks, where: Any, shape: tuple[int, ...]) -> Array:
+    mask = check.mask("where", where)
+    pairs = zip(mask.shape[::-1], shape[::-1], strict=False)
+    if mask.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
+        raise check.value_error(
+            f"`where` of shape {mask.shape} does not broadcast to `x` of shape {shape}. "
+            "Give it size 1 or the size of `x` on each axis."
+        )
+    return lax.expand_dims(mask, range(len(shape) - mask.ndim))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _reduce_mean(how: Reduction, x: Array, mask: Array | None) -> Array:
+    return _forward(how, x, mask)[0]
+
+
+def _forward(how: Reduction, x: Array, mask: Array | None) -> tuple[Array, Any]:
+    sums = total(x if mask is None else jnp.where(mask, x, 0), how.axes)
+    count = _count(x, mask, how.axes)
+    return how.finish(floats.divide(sums, lax.squeeze(count, how.axes))), (x, mask, count)
+
+
+def _backward(how: Reduction, saved: Any, dout: Array) -> tuple[Array, None]:
+    x, mask, count = saved
+    share = floats.divide(how.expand(dout), count if mask is None else jnp.maximum(count, 1))
+    # The transpose of this spreading is the mean again, summed as `sum_axis_by_axis` does.
+    for axis in how.axes:
+        share = jnp.broadcast_to(
+            share, (*share.shape[:axis], x.shape[axis], *share.shape[axis + 1 :])
+        )
+    share = cotangent(share, x)
+    return share if mask is None else jnp.where(mask, share, 0), None
+
+
+def _count(x: Array, mask: Array | None, axes: Axes) -> Array:
+    """How many elements each mean is of, as a float of the rank of `x`."""
+    dtype = floats.wide_dtype(x.dtype)
+    whole = math.prod(x.shape[a] for a in axes if mask is None or mask.shape[a] == 1)
+    count = jnp.full((1,) * x.ndim, float(whole) if isinstance(whole, int) else whole, dtype)
+    return count if mask is None else count * mask.sum(axes, int, keepdims=True).astype(dtype)
+
+
+_reduce_mean.defvjp(_forward, _backward)

@@ -1,0 +1,1 @@
+"""Sparse rows: the type, the transform that produces it, and lazy optimizer steps."""

@@ -1,0 +1,178 @@
+"""`jax.grad` for models with embedding tables, whose gradients it returns as `SelectedRows`."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorms._checks import Checks, describe, is_array, is_inexact
+from jaxnorms._kernels import floats, meshes
+from jaxnorms._sparse.interpreter import Interpreter, Read, Table, is_read, plain, probes_for
+from jaxnorms._sparse.selected_rows import SelectedRows
+
+
+def sparse_value_and_grad(
+    fun: Callable[..., Any], sparse: Any, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """`jax.value_and_grad`, except that the leaves chosen by `sparse` get a `SelectedRows`.
+
+    The model needs no change. It may reach a chosen leaf only by reading whole rows, as
+    `table[ids]`, `jnp.take` and the embedding layers of Flax and Equinox do, also inside `jit`,
+    `vmap`, `checkpoint` and `scan`. Any other use is an error. `fun` is traced, as under `jax.jit`.
+
+    Args:
+        fun: A function that returns a scalar, or with `has_aux` a scalar and anything else.
+        sparse: A tree of booleans that is a prefix of the differentiated argument, or a function
+            from a leaf's key path to a boolean. With several `argnums`, it describes their tuple.
+        argnums: The position or positions of the arguments to differentiate.
+        has_aux: Whether `fun` returns a pair.
+
+    Returns:
+        A function that returns the result of `fun` and the gradient.
+
+    Examples:
+        >>> loss = lambda table, ids: table[ids].sum()
+        >>> step = jaxnorms.sparse_value_and_grad(loss, sparse=True)
+        >>> value, grad = step(jnp.ones((1000, 2)), jnp.array([7, 3]))
+        >>> value, grad.rows, grad.shape
+        (Array(4., dtype=float32), Array([7, 3], dtype=int32), (1000, 2))
+    """
+    return _transform(Checks("sparse_value_and_grad"), fun, sparse, argnums, has_aux)
+
+
+def sparse_grad(
+    fun: Callable[..., Any], sparse: Any, argnums: int | Sequence[int] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """`jax.grad`, except that the leaves chosen by `sparse` get a `SelectedRows`.
+
+    Args:
+        fun: As for `sparse_value_and_grad`.
+        sparse: As for `sparse_value_and_grad`.
+        argnums: The position or positions of the arguments to differentiate.
+        has_aux: Whether `fun` returns a pair.
+
+    Returns:
+        A function that returns the gradient, or with `has_aux` the gradient and the second result.
+
+    Examples:
+        >>> params = {"table": jnp.ones((3, 1)), "scale": jnp.array(2.0)}
+        >>> loss = lambda p: p["scale"] * p["table"][jnp.array([2, 2])].sum()
+        >>> grads = jaxnorms.sparse_grad(loss, {"table": True, "scale": False})(params)
+        >>> grads["table"].to_dense().ravel(), grads["scale"]
+        (Array([0., 0., 4.], dtype=float32), Array(2., dtype=float32))
+    """
+    value_and_grad = _transform(Checks("sparse_grad"), fun, sparse, argnums, has_aux)
+
+    @functools.wraps(fun)
+    def grad(*args: Any, **kwargs: Any) -> Any:
+        value, grads = value_and_grad(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return grad
+
+
+def _transform(
+    check: Checks, fun: Callable[..., Any], sparse: Any, argnums: Any, has_aux: bool
+) -> Callable[..., tuple[Any, Any]]:
+    if not callable(fun):
+        raise check.type_error(f"`fun` is {describe(fun)}. Pass the function to differentiate.")
+    several = isinstance(argnums, Sequence)
+    positions = [operator.index(i) for i in (argnums if several else [argnums])]
+
+    @functools.wraps(fun)
+    def value_and_grad(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        places = [i % len(args) for i in positions if -len(args) <= i < len(args)]
+        if len(set(places)) < len(positions):
+            raise check.value_error(
+                f"`argnums` is {argnums}, but the call has {len(args)} positional arguments. "
+                "Name each one once, and pass them by position."
+            )
+
+        def of_chosen(chosen: Any) -> Any:
+            new = dict(zip(places, chosen if several else [chosen], strict=True))
+            return fun(*(new.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+
+        argument = tuple(args[i] for i in places) if several else args[places[0]]
+        return _differentiate(check, of_chosen, argument, sparse, has_aux)
+
+    return value_and_grad
+
+
+def _table_names(check: Checks, argument: Any, sparse: Any) -> list[str | None]:
+    """For each leaf, its name if it is chosen, and else None."""
+    leaves = jax.tree.leaves_with_path(argument)
+    # A tree of booleans can be callable, if it is a copy of a model.
+    if callable(sparse) and not all(
+        isinstance(x, (bool, np.bool_)) for x in jax.tree.leaves(sparse)
+    ):
+        flags = [sparse(path) for path, _ in leaves]
+    else:
+        try:
+            flags = jax.tree.leaves(jax.tree.broadcast(sparse, argument))
+        except ValueError as error:
+            raise check.value_error(
+                "`sparse` is not a prefix of the argument. Give it the argument's structure down "
+                f"to each boolean, or pass a function of the key path. {error}"
+            ) from None
+    names: list[str | None] = []
+    for (path, leaf), flag in zip(leaves, flags, strict=True):
+        name = f"the sparse leaf `{jax.tree_util.keystr(path) or 'at the root'}`"
+        if not isinstance(flag, (bool, np.bool_)):
+            raise check.type_error(f"`sparse` gives {describe(flag)} for {name}. Give a boolean.")
+        if flag and not (is_array(leaf) and is_inexact(leaf.dtype) and leaf.ndim):
+            raise check.type_error(
+                f"{name} is {describe(leaf)}, not a float table with rows. Leave it out of `sparse`."
+            )
+        names.append(name if flag else None)
+    if not any(names):
+        raise check.value_error("`sparse` chooses no leaf. Choose a table, or use jax.grad.")
+    return names
+
+
+def _differentiate(
+    check: Checks, fun: Callable[[Any], Any], argument: Any, sparse: Any, has_aux: bool
+) -> tuple[Any, Any]:
+    names = _table_names(check, argument, sparse)
+    leaves, treedef = jax.tree.flatten(argument)
+    tables = {i: Table(jnp.asarray(leaves[i]), name) for i, name in enumerate(names) if name}
+    dense = {i: leaf for i, leaf in enumerate(leaves) if i not in tables}
+    jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(argument)
+    if has_aux and not (isinstance(shapes, (tuple, list)) and len(shapes) == 2):
+        raise check.type_error("with `has_aux`, `fun` must return a pair (loss, aux).")
+
+    def run(dense: dict[int, Array], probes: Any) -> tuple[Any, Any]:
+        args = [(tables if i in tables else dense)[i] for i in range(len(leaves))]
+        results, reads = Interpreter(check).run(jaxpr, args, probes)
+        result = jax.tree.structure(shapes).unflatten(map(plain, results))
+        return result[0] if has_aux else result, (result, reads)
+
+    probes = probes_for(jax.eval_shape(lambda: run(dense, None)[1][1]))
+    (_, (result, reads)), (grads, read_grads) = jax.value_and_grad(run, (0, 1), has_aux=True)(
+        dense, probes
+    )
+    found = list(zip(jax.tree.leaves(reads, is_read), jax.tree.leaves(read_grads), strict=True))
+    for i, table in tables.items():
+        parts = [_rows(table.value, read, g) for read, g in found if read.table == table.name]
+        nothing = jnp.zeros(0, int), table.value[:0]
+        rows, values = map(jnp.concatenate, zip(*(parts or [nothing]), strict=True))
+        grads[i] = SelectedRows(rows, values, table.value.shape[0])
+    return result, treedef.unflatten(grads[i] for i in range(len(leaves)))
+
+
+def _rows(table: Array, read: Read, gradient: Array) -> tuple[Array, Array]:
+    """Flat ids and values, from the gradient of one read."""
+    ids, gradient = (meshes.unshard(x, *range(x.ndim)) for x in (read.ids, gradient))
+    gradient = gradient if floats.is_complex(table.dtype) else gradient.real
+    values = jnp.moveaxis(gradient, read.row_axes, range(-len(read.row_axes), 0))
+    values = values.reshape(math.prod(ids.shape), *table.shape[1:]).astype(table.dtype)
+    rows, values = meshes.vary_together((ids.ravel(), values))
+    # In `shard_map`, the gradient of a replicated table is the sum over the devices that read it.
+    if axes := tuple(sorted(meshes.varying_axes(values) - meshes.varying_axes(table), key=str)):
+        return lax.all_gather((rows, values), axes, tiled=True, to="invarying")
+    return rows, values

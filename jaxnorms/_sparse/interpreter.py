@@ -1,0 +1,162 @@
+"""Evaluates a jaxpr with a probe, an array of zeros, added to the result of each read of a table.
+
+The gradient with respect to a probe is the gradient of the rows that were read, so no array the
+size of the table is ever formed. Reads and probes are dicts keyed by the position of the equation,
+nested where equations are. A first run without probes finds out what shapes they must have.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxnorms._checks import Checks, is_inexact
+from jaxnorms._sparse.reads import rows_read
+
+# These give the table back, in another dtype or place.
+_CASTS = frozenset(
+    {
+        "convert_element_type",
+        "copy",
+        "device_put",
+        "name",
+        "pvary",
+        "reshard",
+        "sharding_constraint",
+    }
+)
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["value"], meta_fields=["name"])
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A chosen leaf, or a cast of one."""
+
+    value: Array
+    name: str
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["ids", "result"],
+    meta_fields=["table", "row_axes"],
+)
+@dataclasses.dataclass(frozen=True)
+class Read:
+    ids: Array
+    result: Array
+    table: str
+    row_axes: tuple[int, ...]
+
+
+Nest = dict[Hashable, Any]
+Outcome = tuple[list[Any], Any]  # results, and the reads behind them
+
+
+def plain(x: Any) -> Any:
+    return x.value if isinstance(x, Table) else x
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter:
+    check: Checks
+
+    def run(self, jaxpr: Any, args: Sequence[Any], probes: Nest | None) -> Outcome:
+        """Evaluates an open or closed jaxpr, some of whose `args` are tables."""
+        env = dict(zip(jaxpr.invars, args, strict=True))
+        env.update(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True))
+
+        def value(atom: Any) -> Any:
+            return atom.val if isinstance(atom, Literal) else env[atom]
+
+        reads: Nest = {}
+        for i, eqn in enumerate(jaxpr.eqns):
+            operands = [value(atom) for atom in eqn.invars]
+            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            source = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
+            with source, eqn.ctx.manager:
+                if any(isinstance(x, Table) for x in operands):
+                    results, reads[i] = self._use(eqn, operands, probes and probes[i])
+                else:
+                    results = _bind(eqn, operands)
+            env.update(zip(eqn.outvars, results, strict=True))
+        return [value(atom) for atom in jaxpr.outvars], reads
+
+    def _use(self, eqn: JaxprEqn, operands: list[Any], probe: Any) -> Outcome:
+        name, params = eqn.primitive.name, eqn.params
+        if name == "jit":
+            return self.run(params["jaxpr"], operands, probe)
+        if name in ("remat2", "checkpoint"):
+            body = functools.partial(self.run, params["jaxpr"])
+            prevent_cse = params["prevent_cse"] is not False
+            return jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)(
+                operands, probe
+            )
+        if name == "scan":
+            return self._scan(eqn, operands, probe)
+        if name == "stop_gradient":
+            return _bind(eqn, operands), None
+        if name in _CASTS:
+            return [
+                Table(result, x.name)
+                if isinstance(x, Table) and is_inexact(result.dtype)
+                else result
+                for x, result in zip(operands, _bind(eqn, operands), strict=True)
+            ], None
+        table, *indices = operands
+        rows = rows_read(eqn, indices) if isinstance(table, Table) else None
+        if rows is None:
+            raise self._refusal(eqn, operands)
+        (result,) = _bind(eqn, operands)
+        read = Read(rows.ids, result, table.name, rows.row_axes)
+        return [result if probe is None else result + probe], read
+
+    def _scan(self, eqn: JaxprEqn, operands: list[Any], probes: Nest | None) -> Outcome:
+        params = eqn.params
+        if "ft_in" in params:  # newer JAX
+            consts, init, xs = map(list, params["ft_in"].update(operands).unpack())
+        else:
+            first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
+            consts, init, xs = operands[:first], operands[first:last], operands[last:]
+        if any(isinstance(x, Table) for x in init + xs):
+            raise self._refusal(eqn, init + xs)
+
+        def step(carry: list[Array], inputs: tuple[list[Array], Nest | None]) -> Outcome:
+            results, reads = self.run(params["jaxpr"], consts + carry + inputs[0], inputs[1])
+            if any(isinstance(x, Table) for x in results):
+                raise self._refusal(eqn, results)
+            return results[: len(init)], (results[len(init) :], reads)
+
+        options = {key: params[key] for key in ("length", "reverse", "unroll")}
+        carry, (ys, reads) = lax.scan(step, init, (xs, probes), **options)
+        return carry + ys, reads
+
+    def _refusal(self, eqn: JaxprEqn, operands: list[Any]) -> ValueError:
+        table = next(x for x in operands if isinstance(x, Table))
+        return self.check.value_error(
+            f"{table.name} is used by `{eqn.primitive.name}` at "
+            f"{source_info_util.summarize(eqn.source_info)}, which is not a gather of whole rows, "
+            "so its gradient cannot stay sparse. Leave this leaf out of `sparse`, gather rows before "
+            "that operation, or apply jax.lax.stop_gradient to the table there."
+        )
+
+
+def _bind(eqn: JaxprEqn, operands: list[Any]) -> list[Array]:
+    params = eqn.primitive.get_bind_params(eqn.params)
+    results = eqn.primitive.bind(*map(plain, operands), **params)
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def is_read(x: Any) -> bool:
+    return isinstance(x, Read)
+
+
+def probes_for(reads: Nest) -> Nest:
+    """Negative zeros, which unlike positive ones change no bit of what they are added to."""
+    return jax.tree.map(lambda read: -jnp.zeros_like(read.result), reads, is_leaf=is_read)

@@ -1,0 +1,130 @@
+"""One optimizer step that reads and writes only the rows that its sparse gradients name."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnorms._checks import Checks
+from jaxnorms._kernels import meshes
+from jaxnorms._sparse.elementwise import NotElementwise, trace_elements
+from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse, with_values
+
+check = Checks("optim.lazy")
+
+_WAY_OUT = (
+    "Use an elementwise optimizer for this leaf, put whole-tree steps such as clipping before "
+    "lazy(...) in the chain, or give the leaf a dense gradient."
+)
+
+
+def lazy_update(
+    init: Callable[[Any], Any], update: Callable[..., Any], grads: Any, state: Any, params: Any
+) -> tuple[Any, Any]:
+    """Calls `update(grads, state, params)` as if each table had only the rows that were hit."""
+    found, treedef = jax.tree.flatten_with_path(grads, is_leaf=is_sparse)
+    names = [
+        f"the sparse leaf `{jax.tree_util.keystr(path) or 'at the root'}`" for path, _ in found
+    ]
+    leaves = [leaf for _, leaf in found]
+    weights = None if params is None else treedef.flatten_up_to(params)
+    tables = {i: leaf.merge() for i, leaf in enumerate(leaves) if is_sparse(leaf)}
+    for i, table in tables.items():
+        if table.rows.ndim > 1 or (weights and jnp.shape(weights[i]) != table.shape):
+            raise check.value_error(
+                f"{names[i]} has shape {table.shape}, which is not that of its parameter. Pass the "
+                "gradient of one model, and sum per-example gradients with clipped_sum first."
+            )
+    slots, state_def = jax.tree.flatten(state)
+
+    def step(leaves: list[Any], slots: list[Any], weights: list[Any] | None) -> Any:
+        params = None if weights is None else treedef.unflatten(weights)
+        updates, state = update(treedef.unflatten(leaves), state_def.unflatten(slots), params)
+        return treedef.flatten_up_to(updates), state_def.flatten_up_to(state)
+
+    # Trace the optimizer once with a made-up height for each table. The leaves of the state that
+    # take on that height are the table's.
+    heights = _unused_sizes([*leaves, *slots], tables)
+
+    def resized(xs: list[Any], owners: Any) -> list[Any]:
+        return [
+            jax.ShapeDtypeStruct((heights[i], *x.shape[1:]), x.dtype) if i in tables else x
+            for x, i in zip(xs, owners, strict=True)
+        ]
+
+    everyone = range(len(leaves))
+    marked = jax.eval_shape(init, treedef.unflatten(resized(weights or leaves, everyone)))
+    owners = _owners(slots, jax.tree.leaves(marked), tables, heights, names)
+    abstract = (
+        resized(leaves, everyone),
+        resized(slots, owners),
+        weights and resized(weights, everyone),
+    )
+    _check_elementwise(step, abstract, {heights[i]: names[i] for i in tables})
+
+    def hit_rows(xs: list[Any], owners: Any) -> list[Any]:
+        return [
+            meshes.take_rows(jnp.asarray(x), tables[i].rows, mode="clip") if i in tables else x
+            for x, i in zip(xs, owners, strict=True)
+        ]
+
+    values = [tables[i].values if i in tables else leaves[i] for i in everyone]
+    updates, new = step(values, hit_rows(slots, owners), weights and hit_rows(weights, everyone))
+    updates = [with_values(tables[i], x) if i in tables else x for i, x in enumerate(updates)]
+    new = [
+        _set_rows(jnp.asarray(slot), tables[i].rows, x) if i in tables else x
+        for slot, x, i in zip(slots, new, owners, strict=True)
+    ]
+    return treedef.unflatten(updates), state_def.unflatten(new)
+
+
+def _set_rows(table: Array, rows: Array, values: Array) -> Array:
+    def scatter(table: Array, rows: Array, values: Array) -> Array:
+        return table.at[rows].set(values, mode="drop", indices_are_sorted=True)
+
+    return meshes.auto_sharded(scatter, table)(table, rows, values.astype(table.dtype))
+
+
+def _unused_sizes(arrays: list[Any], tables: dict[int, SelectedRows]) -> dict[int, int]:
+    """For each table, a size that no axis of `arrays` has."""
+    largest = max(size for x in arrays for size in (1, *getattr(x, "shape", ())))
+    return {i: largest + n for n, i in enumerate(tables, start=1)}
+
+
+def _owners(
+    slots: list[Any],
+    marked: list[Any],
+    tables: dict[int, SelectedRows],
+    heights: dict[int, int],
+    names: list[str],
+) -> list[int | None]:
+    """For each leaf of the state, the table whose rows it follows, or None."""
+    if len(slots) != len(marked):
+        raise check.value_error(
+            "the state does not fit these gradients. Pass what `init` gave for the same parameters."
+        )
+    by_height = {height: i for i, height in heights.items()}
+    owners = []
+    for slot, mark in zip(slots, marked, strict=True):
+        owner = next((by_height[size] for size in mark.shape if size in by_height), None)
+        if owner is not None and jnp.shape(slot) != tables[owner].shape:
+            raise check.value_error(
+                f"the optimizer keeps state of shape {jnp.shape(slot)} for {names[owner]} of shape "
+                f"{tables[owner].shape}, so it is not elementwise. {_WAY_OUT}"
+            )
+        owners.append(owner)
+    return owners
+
+
+def _check_elementwise(step: Callable[..., Any], args: Any, names: dict[int, str]) -> None:
+    inputs = [names.get((*jnp.shape(x), 0)[0]) for x in jax.tree.leaves(args)]
+    try:
+        trace_elements(jax.make_jaxpr(step)(*args), inputs)
+    except NotElementwise as error:
+        name, operation = error.args
+        raise check.value_error(
+            f"the optimizer applies `{operation}` to {name}, which is not elementwise, so it "
+            f"cannot run on some rows alone. {_WAY_OUT}"
+        ) from None

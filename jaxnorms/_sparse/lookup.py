@@ -1,0 +1,33 @@
+"""Reading rows of a table."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxnorms._checks import Checks
+from jaxnorms._kernels import meshes
+from jaxnorms._sparse.ids import check_ids
+
+
+def embedding_lookup(table: ArrayLike, ids: ArrayLike) -> Array:
+    """Computes `table[ids]`, where an id outside `[0, len(table))` reads zeros and never wraps.
+
+    Args:
+        table: An array of shape `(height, ...)`.
+        ids: Integers of any shape.
+
+    Returns:
+        An array of shape `ids.shape + table.shape[1:]`.
+
+    Examples:
+        >>> jaxnorms.embedding_lookup(jnp.array([5.0, 6.0, 7.0]), jnp.array([2, -1, 0]))
+        Array([7., 0., 5.], dtype=float32)
+    """
+    check = Checks("embedding_lookup")
+    table = check.array("table", table)
+    if table.ndim == 0:
+        raise check.value_error("`table` is a scalar. Pass an array of shape (height, ...).")
+    ids = check_ids(check, "ids", ids, table.shape[0])
+    if table.shape[0] == 0:
+        return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
+    return meshes.take_rows(table, ids, mode="fill", fill_value=0, wrap_negative_indices=False)

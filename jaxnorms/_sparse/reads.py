@@ -1,0 +1,66 @@
+"""Recognises the equations that read whole rows of a table, and says which rows they read."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import JaxprEqn
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """The rows that the gradient of a read goes to."""
+
+    ids: Array  # -1 where JAX drops the gradient
+    row_axes: tuple[int, ...]  # the axes of the result that lie within a row, counted from the end
+
+
+def rows_read(eqn: JaxprEqn, indices: list[Array]) -> Rows | None:
+    """The rows that `eqn` reads of its first operand, or None if it is no read of whole rows."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in ("gather", "dynamic_slice", "slice"):
+        return None
+    shape = eqn.invars[0].aval.shape
+    if name == "gather":
+        return _gathered(shape, indices[0], eqn)
+    count, *row_shape = eqn.outvars[0].aval.shape
+    if tuple(row_shape) != shape[1:]:
+        return None
+    if name == "slice":
+        start, stride = params["start_indices"][0], (params["strides"] or [1])[0]
+    else:
+        start, stride = jnp.clip(_signed(indices[0]), 0, shape[0] - count), 1
+    return Rows(
+        start + stride * lax.iota(jnp.result_type(int), count), tuple(range(1 - len(shape), 0))
+    )
+
+
+def _gathered(shape: tuple[int, ...], indices: Array, eqn: JaxprEqn) -> Rows | None:
+    numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
+    if (
+        eqn.params["slice_sizes"] != (1, *shape[1:])
+        or numbers.operand_batching_dims
+        or 0 not in numbers.start_index_map
+        or mode == lax.GatherScatterMode.ONE_HOT
+    ):
+        return None
+    starts = dict(zip(numbers.start_index_map, jnp.unstack(_signed(indices), axis=-1), strict=True))
+    ids = starts.pop(0)
+    if mode == lax.GatherScatterMode.CLIP:
+        ids = jnp.clip(ids, 0, shape[0] - 1)
+    else:
+        # Even where the read is clamped, JAX drops the gradient of a window that is out of range.
+        for start in starts.values():
+            ids = jnp.where(start == 0, ids, -1)
+    rank = len(eqn.outvars[0].aval.shape)
+    return Rows(ids, tuple(axis - rank for axis in numbers.offset_dims))
+
+
+def _signed(indices: Array) -> Array:
+    """Indices in JAX's default integer dtype, to which unsigned ones saturate."""
+    indices, dtype = jnp.asarray(indices), jax.dtypes.canonicalize_dtype(int)
+    if np.iinfo(indices.dtype).max > np.iinfo(dtype).max:
+        indices = jnp.minimum(indices, indices.dtype.type(np.iinfo(dtype).max))
+    return indices.astype(dtype)

@@ -1,0 +1,42 @@
+"""The ops for forward-mode differentiation, which `jax.custom_vjp` refuses.
+
+Each has the signature, the values and the conventions at zero of its namesake in `jaxnorms`. They
+work with `jax.jvp`, `jax.jacfwd` and `jax.linearize`, and in reverse mode too.
+
+Examples:
+    >>> jax.jvp(jaxnorms.forward.l1_norm, (jnp.array([-2.0, 0.0]),), (jnp.ones(2),))
+    (Array(2., dtype=float32), Array(-1., dtype=float32))
+"""
+
+from jaxnorms._ops._rules import with_forward_mode
+from jaxnorms._ops.clip_by_norm import clip_by_norm
+from jaxnorms._ops.l1_norm import l1_norm
+from jaxnorms._ops.l2_distance import l2_distance
+from jaxnorms._ops.l2_norm import l2_norm
+from jaxnorms._ops.l2_normalize import l2_normalize
+from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_distance
+from jaxnorms._ops.reduce_mean import reduce_mean
+from jaxnorms._ops.squared_l2_distance import squared_l2_distance
+from jaxnorms._ops.squared_l2_norm import squared_l2_norm
+
+__all__ = [
+    "clip_by_norm",
+    "l1_norm",
+    "l2_distance",
+    "l2_norm",
+    "l2_normalize",
+    "pairwise_squared_l2_distance",
+    "reduce_mean",
+    "squared_l2_distance",
+    "squared_l2_norm",
+]
+
+clip_by_norm = with_forward_mode(clip_by_norm)
+l1_norm = with_forward_mode(l1_norm)
+l2_distance = with_forward_mode(l2_distance)
+l2_norm = with_forward_mode(l2_norm)
+l2_normalize = with_forward_mode(l2_normalize)
+pairwise_squared_l2_distance = with_forward_mode(pairwise_squared_l2_distance)
+reduce_mean = with_forward_mode(reduce_mean)
+squared_l2_distance = with_forward_mode(squared_l2_distance)
+squared_l2_norm = with_forward_mode(squared_l2_norm)

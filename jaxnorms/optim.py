@@ -1,0 +1,119 @@
+"""Gradient transformations for optax. They need the `optax` extra."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxnorms._checks import Checks, describe
+from jaxnorms._ops._trees import Counted
+from jaxnorms._ops.clip_by_global_norm import clip_by_global_norm as _clip_by_global_norm
+from jaxnorms._sparse import lazy as _lazy
+from jaxnorms._sparse.selected_rows import is_sparse
+
+try:
+    import optax
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "jaxnorms.optim needs optax. Run `pip install optax`, or install jaxnorms[optax].",
+        name=error.name,
+    ) from error
+
+__all__ = ["ClipState", "clip_by_global_norm", "lazy"]
+
+
+class ClipState(NamedTuple):
+    """The state of `clip_by_global_norm` with `record_norm`.
+
+    Attributes:
+        norm: The last norm before clipping, and 0 at first. It is float32, or float64 if a
+            parameter is that precise.
+    """
+
+    norm: Array
+
+
+def clip_by_global_norm(
+    max_norm: ArrayLike, *, axis_name: Hashable | None = None, record_norm: bool = False
+) -> optax.GradientTransformation:
+    """Scales updates by `min(1, max_norm / global_norm(updates))`, in place of optax's clip.
+
+    Args:
+        max_norm: As for `jaxnorms.clip_by_norm`.
+        axis_name: As for `jaxnorms.global_norm`.
+        record_norm: Whether the state is a `ClipState`. Otherwise it is optax's empty state, so that
+            checkpoints made with optax's clip load.
+
+    Returns:
+        A gradient transformation.
+
+    Examples:
+        >>> clip = jaxnorms.optim.clip_by_global_norm(5.0, record_norm=True)
+        >>> grads = jnp.array([6.0, 8.0])
+        >>> clip.update(grads, clip.init(grads))
+        (Array([3., 4.], dtype=float32), ClipState(norm=Array(10., dtype=float32)))
+    """
+    check = Checks("optim.clip_by_global_norm")
+    check.threshold("max_norm", max_norm, jnp.float32)
+    check.static("record_norm", record_norm)
+
+    def init(params: Any) -> Any:
+        if not record_norm:
+            return optax.EmptyState()
+        return ClipState(jnp.zeros((), Counted(check, params, merge=False).dtype))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates, norm = _clip_by_global_norm(updates, max_norm, axis_name=axis_name)
+        return updates, ClipState(norm.astype(state.norm.dtype)) if record_norm else state
+
+    return optax.GradientTransformation(init, update)
+
+
+def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Makes an elementwise optimizer touch only the rows that a `SelectedRows` gradient names.
+
+    Such a gradient gives a `SelectedRows` update, which `optax.apply_updates` applies. Dense leaves
+    get exactly what `inner` gives. Step counts are global, and weight decay reaches only the rows
+    that were hit. An optimizer that is not elementwise, such as `optax.lamb`, is an error.
+
+    Args:
+        inner: The optimizer. Its state is kept unchanged, and extra arguments are passed on to it.
+
+    Returns:
+        A gradient transformation.
+
+    Examples:
+        >>> table, optimizer = jnp.zeros(3), jaxnorms.optim.lazy(optax.sgd(0.5))
+        >>> grad = jaxnorms.SelectedRows(jnp.array([2]), jnp.array([4.0]), height=3)
+        >>> update, _ = optimizer.update(grad, optimizer.init(table), table)
+        >>> optax.apply_updates(table, update)
+        Array([ 0.,  0., -2.], dtype=float32)
+    """
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise _lazy.check.type_error(
+            f"`inner` is {describe(inner)}. Pass an optax optimizer, such as optax.adam(1e-3)."
+        )
+    inner = optax.with_extra_args_support(inner)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        step = functools.partial(inner.update, **extra_args)
+        sparse = [p for p, x in jax.tree.leaves_with_path(updates, is_sparse) if is_sparse(x)]
+        if not sparse:
+            return step(updates, state, params)
+        # These are elementwise, but would hold back the rows that the last gradient misses.
+        if any(map(_accumulates, jax.tree.leaves(state, _accumulates))):
+            raise _lazy.check.value_error(
+                "MultiSteps and apply_every cannot accumulate the sparse leaf "
+                f"`{jax.tree_util.keystr(sparse[0])}`. Add the gradients with `a + b` instead."
+            )
+        return _lazy.lazy_update(inner.init, step, updates, state, params)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _accumulates(state: Any) -> bool:
+    return isinstance(state, (optax.MultiStepsState, optax.ApplyEvery))

@@ -1,0 +1,152 @@
+"""Every op beside its plain formula. An entry here gets every test in test_transforms.py."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxnorms
+
+N = 8  # an axis of this size is split over meshes, and made symbolic
+IDS = np.array([5, 2, 5, -1, 0, 7], np.int32)  # into 6 rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    name: str
+    call: Callable  # takes `jaxnorms` or `jaxnorms.forward`, then the arrays
+    plain: Callable
+    shapes: tuple  # a scalar is a threshold
+    forward: bool = True
+
+    def __call__(self, *args):
+        return self.call(jaxnorms, *args)
+
+    def args(self, seed=0, batch=()):
+        rng = np.random.default_rng(seed)
+        return tuple(
+            jnp.asarray(
+                rng.standard_normal(batch + shape) if shape else rng.uniform(1.2, 1.8, batch),
+                jnp.result_type(float),
+            )
+            for shape in self.shapes
+        )
+
+
+def scalar(fun):
+    """A loss whose gradient depends on every result, in a different way for each element."""
+    return lambda *args: sum(jnp.sin(0.3 * x + 1).sum() for x in jax.tree.leaves(fun(*args)))
+
+
+def _norm(x, axis=None, keepdims=False):
+    return jnp.sqrt(jnp.sum(x * x, axis, keepdims=keepdims))
+
+
+def _clip(x, bound, axis=None):
+    return x * jnp.minimum(1, bound / _norm(x, axis, keepdims=True))
+
+
+def _global_norm(*xs):
+    return jnp.sqrt(sum(jnp.sum(x * x) for x in xs))
+
+
+def _global_clip(x, y, bound):
+    norm = _global_norm(x, y)
+    return [v * jnp.minimum(1, bound / norm) for v in (x, y)], norm
+
+
+def _clipped_sum(x, y, bound):
+    clipped, norms = jax.vmap(_global_clip, (0, 0, None))(x, y, bound)
+    return [v.sum(0) for v in clipped], norms
+
+
+def _dense(values):
+    return jnp.asarray(np.arange(6)[:, None] == IDS, values.dtype) @ values
+
+
+def _pairwise(x, y):
+    return jnp.sum((x[:, None] - y[None]) ** 2, -1)
+
+
+@jax.custom_vjp
+def _plain_clip_gradient(x):
+    """No formula has this gradient, so the reference is a rule too."""
+    return x
+
+
+_plain_clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (_clip(g, 0.1),))
+
+
+X, ROW, CODES = (N, 3), (1, 3), (5, 3)
+
+OPS = [
+    Op("l1_norm", lambda m, x: m.l1_norm(x), lambda x: jnp.abs(x).sum(), (X,)),
+    Op(
+        "squared_l2_distance",
+        lambda m, x, y: m.squared_l2_distance(x, y),
+        lambda x, y: jnp.sum((x - y) ** 2, 1),
+        (X, ROW),
+    ),
+    Op("reduce_mean", lambda m, x: m.reduce_mean(x, 0), lambda x: x.mean(0), (X,)),
+    Op(
+        "reduce_mean_where",
+        lambda m, x: m.reduce_mean(x, where=x > -0.5, keepdims=True),
+        lambda x: x.mean(where=x > -0.5, keepdims=True),
+        (X,),
+    ),
+    Op("clip_by_norm", lambda m, x, c: m.clip_by_norm(x, c), _clip, (X, ())),
+    Op("clip_rows", lambda m, x, c: m.clip_by_norm(x, c, 1), lambda x, c: _clip(x, c, 1), (X, ())),
+    Op(
+        "clip_selected_rows",
+        lambda m, v, c: m.clip_by_norm(jaxnorms.SelectedRows(IDS, v, 6), c).to_dense(),
+        lambda v, c: _clip(_dense(v), c),
+        ((6, N), ()),
+    ),
+    Op("l2_norm", lambda m, x: m.l2_norm(x, 0), lambda x: _norm(x, 0), (X,)),
+    Op("squared_l2_norm", lambda m, x: m.squared_l2_norm(x, 1), lambda x: (x * x).sum(1), (X,)),
+    Op(
+        "l2_normalize",
+        lambda m, x, eps: m.l2_normalize(x, eps=eps),
+        lambda x, eps: x / jnp.maximum(_norm(x, 1, keepdims=True), eps),
+        (X, ()),
+    ),
+    Op("l2_distance", lambda m, x, y: m.l2_distance(x, y), lambda x, y: _norm(x - y, 1), (X, X)),
+    Op("pairwise", lambda m, x, y: m.pairwise_squared_l2_distance(x, y), _pairwise, (X, CODES)),
+    Op(
+        "pairwise_matmul",
+        lambda m, x, y: m.pairwise_squared_l2_distance(x, y, method="matmul"),
+        _pairwise,
+        (X, CODES),
+    ),
+    Op(
+        "nearest",
+        lambda m, x, y: m.nearest(x, y)[1],
+        lambda x, y: _pairwise(x, y).min(1),
+        (X, CODES),
+        forward=False,
+    ),
+    Op("global_norm", lambda m, *xs: m.global_norm(xs), _global_norm, (X, (2,)), forward=False),
+    Op(
+        "clip_by_global_norm",
+        lambda m, x, y, c: m.clip_by_global_norm([x, y], c),
+        _global_clip,
+        (X, (2,), ()),
+        forward=False,
+    ),
+    Op(
+        "clipped_sum",
+        lambda m, x, y, c: m.clipped_sum([x, y], c),
+        _clipped_sum,
+        (X, (N,), ()),
+        forward=False,
+    ),
+    Op(
+        "clip_gradient",
+        lambda m, x: m.clip_gradient(x, 0.1),
+        _plain_clip_gradient,
+        (X,),
+        forward=False,
+    ),
+]

@@ -1,0 +1,117 @@
+"""The native library under misuse, many threads, one core and very large arrays."""
+
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import ROOT, run_python
+
+import jaxnorms
+
+pytestmark = pytest.mark.usefixtures("native_only")
+
+
+def array(*shape, dtype=np.float32):
+    return np.ones(shape, dtype)
+
+
+def view(**changes):
+    sizes = {"leading": 1, "trailing": 0, "repeats": 1, "period": 1, "term": 2} | changes
+    return {k: np.int64(v) for k, v in sizes.items()} | {
+        "subtract": np.bool_(sizes.get("subtract"))
+    }
+
+
+X, ROWS, MASK, IDS = array(4, 3), array(4), array(4, dtype=bool), array(4, dtype=np.int32)
+
+
+@pytest.mark.parametrize(
+    ("handler", "operands", "results", "attributes", "message"),
+    [
+        ("sum", [X], [array(5)], view(), "wrong size"),
+        ("sum", [X], [array(4, dtype=np.float16)], view(), "wrong dtype"),
+        ("sum", [IDS], [ROWS], view(), "dtype must be"),
+        ("sum", [], [ROWS], view(), "operand is missing"),
+        ("sum", [X], [ROWS], {}, "attribute is missing"),
+        ("sum", [X], [ROWS], view(term=7), "unknown term"),
+        ("sum", [X], [ROWS], view(leading=3), "too few axes"),
+        ("sum", [X], [ROWS], view(trailing=-1), "too few axes"),
+        ("sum", [X], [X], view(leading=2, trailing=1), "too few axes"),
+        ("sum", [X, array(4, 2)], [ROWS], view(subtract=True), "wrong size"),
+        ("sum", [X, array(1, 3)], [ROWS], view(subtract=True, repeats=3), "does not broadcast"),
+        ("sum", [X, X], [ROWS], view(subtract=True, period=0), "does not broadcast"),
+        ("norm", [X, array(5, 3)], [ROWS, ROWS], view(), "shapes differ"),
+        ("norm", [X], [ROWS, array(3)], view(), "wrong size"),
+        ("clipped_sum", [array(), MASK, array(5, 3)], [ROWS, ROWS], {}, "example axes differ"),
+        ("clipped_sum", [array(), MASK, X], [ROWS, ROWS, array(2)], {}, "wrong size"),
+        ("merge", [IDS, array(5, 3)], [IDS, X], {"height": np.int64(9)}, "wrong size"),
+        ("merge", [ROWS, X], [IDS, X], {"height": np.int64(9)}, "int32 or int64"),
+        ("merge", [IDS, X], [IDS, X], {"height": np.int64(2**40)}, "height does not fit"),
+        ("pairwise", [X, array(4, 2)], [array(4, 4)], {}, "wrong size"),
+        ("pairwise", [ROWS, ROWS], [array(4, 4)], {}, "too few axes"),
+        ("pull", [X, X, X], [X], {"transposed": False}, "wrong size"),
+        ("nearest", [X, array(0, 3)], [IDS], {}, "codes"),
+    ],
+)
+def test_handlers_check_what_they_are_given(handler, operands, results, attributes, message):
+    call = jax.ffi.ffi_call(f"jaxnorms_{handler}", results)
+    with pytest.raises(Exception, match=f"jaxnorms: .*{message}"):
+        jax.block_until_ready(jax.jit(lambda *xs: call(*xs, **attributes))(*operands))
+
+
+@jax.jit
+def _every_kernel(x, ids):
+    points = x[:300, :100]
+    return (
+        jaxnorms.l1_norm(x),
+        jaxnorms.reduce_mean(x, 0),
+        jaxnorms.l2_norm(x, 1),
+        jaxnorms.squared_l2_distance(x, x[0]),
+        jaxnorms.global_norm([x, points]),
+        jaxnorms.clipped_sum(x, 1.0),
+        jaxnorms.SelectedRows(ids, x, 500).merge(),
+        jax.vjp(jaxnorms.pairwise_squared_l2_distance, points)[1](x[:300, :300]),
+        jaxnorms.nearest(points, points + 1),
+    )
+
+
+def digest():
+    """A hash of the bits that every kernel gives on arrays large enough to share out."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((1500, 1128), np.float32)
+    x[::7] *= 1e-20  # these squares are subnormal, which every thread must treat alike
+    results = jax.tree.leaves(_every_kernel(x, rng.integers(0, 500, 1500)))
+    return hashlib.sha256(b"".join(np.asarray(r).tobytes() for r in results)).hexdigest()
+
+
+def test_many_threads_get_the_same_bits():
+    with ThreadPoolExecutor(16) as pool:
+        futures = [pool.submit(digest) for _ in range(48)]
+        assert {future.result(timeout=120) for future in futures} == {digest()}
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_one_core_gets_the_same_bits():
+    code = """
+import os, sys
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+sys.path.insert(0, sys.argv[1])
+from test_native import digest
+print(digest())
+"""
+    assert run_python(code, ROOT / "tests").strip() == digest()
+
+
+@pytest.mark.skipif(not os.environ.get("JAXNORMS_TEST_HUGE"), reason="needs 10 GB of memory")
+def test_more_than_2_to_the_31_elements():
+    rows = 2**15 + 1
+    x = jax.jit(lambda: jnp.ones((rows, 2**16), jnp.float16))()
+    assert x.size > 2**31
+    assert jaxnorms.l1_norm(x, dtype=np.float32) == np.float32(x.size)
+    assert np.all(jaxnorms.l1_norm(x, 0, dtype=np.float32) == rows)
+    assert np.all(jaxnorms.l2_norm(x, 1) == 2**8)
+    assert np.all(jaxnorms.clipped_sum(x, 2**7)[0] == rows / 2)

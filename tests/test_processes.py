@@ -1,0 +1,107 @@
+"""What takes a process of its own: imports, settings, caches, exports and several hosts."""
+
+import json
+import socket
+
+import jax
+import numpy as np
+import pytest
+from helpers import ROOT, assert_close, finish, run_python, start_python
+from ops_table import OPS, scalar
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="children run on the CPU")
+
+
+def test_importing_starts_nothing():
+    code = """
+import sys, jax, jaxnorms
+jax.config.update("jax_num_cpu_devices", 3)  # an error once a backend has started
+print(jax.device_count(), {"optax", "chex", "flax"} & set(sys.modules))
+"""
+    assert run_python(code).strip() == "3 set()"
+
+
+def test_optim_says_what_to_install():
+    code = "import sys; sys.modules['optax'] = None; import jaxnorms; import jaxnorms.optim"
+    assert "pip install optax" in start_python(code).communicate()[1]
+
+
+def test_the_report_names_the_backend(backend):
+    code = "import runpy; runpy.run_module('jaxnorms', run_name='__main__')"
+    expected = "native (baseline)" if backend == "native" else "xla (JAXNORMS_BACKEND=xla)"
+    assert f"CPU backend: {expected}" in run_python(code, JAXNORMS_ISA="baseline")
+
+
+def test_bad_settings_are_errors():
+    error = start_python("import jaxnorms", JAXNORMS_BACKEND="fast").communicate()[1]
+    assert "JAXNORMS_BACKEND is 'fast'. Set it to one of auto, xla, native" in error
+
+
+def test_the_compilation_cache_serves_both_backends(tmp_path, native_only):
+    code = """
+import jax, jaxnorms, numpy as np
+print(jax.jit(lambda x: jaxnorms.l1_norm(x) + jaxnorms.l2_norm(x))(np.float32([3, -4])))
+"""
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    entries = []
+    for backend in ("native", "xla", "native", "xla"):
+        assert run_python(code, JAXNORMS_BACKEND=backend, **cache).strip() == "12.0"
+        entries.append(len(list(tmp_path.iterdir())))
+    assert 0 < entries[0] < entries[1] == entries[3]
+
+
+def test_an_exported_program_runs_without_jaxnorms(tmp_path):
+    def program(form):
+        return jax.jit(lambda: [jax.value_and_grad(scalar(form(op)))(*op.args()) for op in OPS])
+
+    exported = jax.export.export(program(lambda op: op), platforms=["cpu", "cuda", "tpu"])()
+    (tmp_path / "program").write_bytes(exported.serialize())
+    code = """
+import json, pathlib, sys, jax
+results = jax.export.deserialize(pathlib.Path(sys.argv[1]).read_bytes()).call()
+assert "jaxnorms" not in sys.modules
+print(json.dumps([x.tolist() for x in jax.tree.leaves(results)]))
+"""
+    results = [np.float32(x) for x in json.loads(run_python(code, tmp_path / "program"))]
+    assert_close(results, program(lambda op: op.plain)(), 2e-5)
+
+
+def test_two_processes_give_the_one_process_result():
+    code = """
+import json, sys, jax
+address, process, tests = sys.argv[1:]
+jax.distributed.initialize(
+    address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+sys.path.insert(0, tests)
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+from ops_table import N, OPS, scalar
+import numpy as np
+
+mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+def shard(x):
+    x, spec = np.asarray(x), P(*("data" if size == N else None for size in x.shape))
+    return jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), x.__getitem__)
+
+def step(all_args):
+    return [args[0] - jax.grad(scalar(op))(*args) for op, args in zip(OPS, all_args)]
+
+args = [tuple(map(shard, op.args())) for op in OPS]
+results = jax.jit(step, out_shardings=NamedSharding(mesh, P()))(args)
+print(json.dumps([np.asarray(x).tolist() for x in results]))
+"""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    processes = [start_python(code, address, i, ROOT / "tests") for i in range(2)]
+    try:
+        outputs = [finish(process) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    right = [op.args()[0] - jax.jit(jax.grad(scalar(op.plain)))(*op.args()) for op in OPS]
+    for output in outputs:
+        assert_close([np.float32(x) for x in json.loads(output.splitlines()[-1])], right, 2e-5)
