@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxnorms._kernels import floats
 from jaxnorms._kernels.norms import joint_norm
-from jaxnorms._kernels.primitive import BatchAxes, Form, Site, define_kernel, native_dtypes
+from jaxnorms._kernels.primitive import Form, Site, define_shortcut, native_dtypes
 from jaxnorms._kernels.scaled import Norm
 
 # The native kernel gives each thread 16 examples or more, and the XLA form on CPU takes the batch
@@ -21,13 +21,13 @@ def sum_clipped(
     xs: Sequence[Array], others: Sequence[Array], max_norm: Array, where: Array
 ) -> tuple[list[Array], Norm]:
     """Returns the wide sums of `xs`, and each example's norm over both `xs` and `others`."""
-    squares, scale, *sums = _kernel.bind(max_norm, where, *xs, *others, summed=len(xs))
-    return sums, Norm(squares, scale)
+    root, scale, *sums = _kernel.bind(max_norm, where, *xs, *others, summed=len(xs))
+    return sums, Norm(root, scale)
 
 
 def counted(norm: Norm, where: Array) -> Array:
     """Which examples add to the sum."""
-    return where & jnp.isfinite(norm.squares)
+    return where & jnp.isfinite(norm.root)
 
 
 def clipped_examples(x: Array, counts: Array, a: Array, b: Array) -> Array:
@@ -89,20 +89,4 @@ def _choose(site: Site, *, summed: int) -> Form:
     return functools.partial(_xla, add=_sum_in_pieces)
 
 
-def _batch(args: Sequence[Array], dims: BatchAxes, *, summed: int) -> tuple[list[Array], list[int]]:
-    results = jax.vmap(functools.partial(_xla, summed=summed), tuple(dims))(*args)
-    return results, [0] * len(results)
-
-
-def _jvp(
-    operands: Sequence[Array], _: object, tangents: Sequence[Array], *, summed: int
-) -> list[Array]:
-    max_norm, where, *xs = operands
-
-    def sums(max_norm: Array, *xs: Array) -> list[Array]:
-        return _xla(max_norm, where, *xs, summed=summed)
-
-    return jax.jvp(sums, (max_norm, *xs), (tangents[0], *tangents[2:]))[1]
-
-
-_kernel = define_kernel("clipped_sum", types=_xla, choose=_choose, batch=_batch, jvp=_jvp)
+_kernel = define_shortcut("clipped_sum", _xla, _choose)

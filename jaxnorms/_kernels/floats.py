@@ -44,6 +44,11 @@ def divide(x: Array, divisor: Array) -> Array:
     return x / divisor.astype(x.dtype)
 
 
+def inverse_or_zero(x: Array) -> Array:
+    # The inner `where` keeps the derivative finite at zero.
+    return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
+
+
 def real_product(a: Array, b: Array) -> Array:
     """The real part of `a * b`. This is how JAX pairs a cotangent with a tangent."""
     a, b = widen(a, b.dtype), widen(b, a.dtype)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,21 +17,21 @@ def kept_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
     return tuple(size for i, size in enumerate(shape) if i not in axes)
 
 
-def native_view(site: Site, axes: Axes, subtract: bool) -> dict[str, np.generic] | None:
+def native_view(site: Site, operands: Sequence[jax.core.ShapedArray], axes: Axes, subtract: bool) -> dict[str, np.generic] | None:
     """The handlers' attributes for a reduction of the first operand, or None if they cannot do it.
 
     They reduce one run of adjacent axes, and keep the `leading` and `trailing` ones. What they
     subtract may be broadcast along one run of the leading axes.
     """
-    if not (site.native and native_dtypes(site.operands)):
+    if not (site.native and native_dtypes(operands)):
         return None
-    shape = site.operands[0].shape
+    shape = operands[0].shape
     leading, stop = _span(axes, default=len(shape))
     if stop - leading != len(axes):
         return None
     repeats = period = 1
     if subtract:
-        other = site.operands[1].shape
+        other = operands[1].shape
         first, last = _span(
             [i for i, size in enumerate(shape) if size != other[i]], default=leading
         )

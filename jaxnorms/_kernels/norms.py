@@ -60,7 +60,7 @@ def _xla(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array
         for scale in (down, jnp.ones((), dtype), up)
     )
     scale = scaled.choose_scale(middle)
-    return [jnp.where(scale < 1, large, jnp.where(scale > 1, small, middle)), scale]
+    return [jnp.sqrt(jnp.where(scale < 1, large, jnp.where(scale > 1, small, middle))), scale]
 
 
 def _xla_cpu(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array]:
@@ -74,7 +74,7 @@ def _xla_cpu(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[A
 
     plain = squares(None)
     scale = scaled.choose_scale(plain)
-    return [lax.cond(jnp.all(scale == 1), lambda: plain, lambda: squares(scale)), scale]
+    return [jnp.sqrt(lax.cond(jnp.all(scale == 1), lambda: plain, lambda: squares(scale))), scale]
 
 
 @functools.partial(jax.jit, static_argnums=2, inline=True)
@@ -86,7 +86,7 @@ def _sum_of_squares(x: Array, scale: Array | None, axes: Axes) -> Array:
 def _choose(site: Site, *, axes: tuple[Axes, ...], subtract: bool) -> Form:
     if not site.cpu:
         return _xla
-    view = native_view(site, axes[0], subtract)
+    view = native_view(site, site.operands, axes[0], subtract)
     if view is None:
         return _xla_cpu
 
@@ -120,12 +120,13 @@ def _jvp(
     axes: tuple[Axes, ...],
     subtract: bool,
 ) -> list[Array | None]:
+    size = Norm(*results)
+
     def tangent(x: Array, dx: Array, axes: Axes) -> Array:
-        x, dx = (floats.times(v, lax.expand_dims(results[1], axes)) for v in (x, dx))
-        return sum_axis_by_axis(floats.real_product(x.conj(), dx), axes)
+        return sum_axis_by_axis(floats.real_product(size.expand(axes).direction(x.conj()), dx), axes)
 
     arrays = _arrays(operands, subtract), _arrays(tangents, subtract)
-    return [2 * _add(map(tangent, *arrays, axes)), None]
+    return [_add(map(tangent, *arrays, axes)) * size.scale, None]
 
 
 _kernel = define_kernel("norm", types=_types, choose=_choose, batch=_batch, jvp=_jvp)

@@ -21,7 +21,7 @@ from jaxnorms._kernels import cpu
 Form = Callable[..., Sequence[Array]]
 BatchAxes = Sequence[int | None]
 
-_NATIVE_DTYPES = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+NATIVE_DTYPES = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
@@ -37,7 +37,7 @@ class Site:
 
 
 def native_dtypes(operands: Sequence[jax.core.ShapedArray]) -> bool:
-    return all(operand.dtype in _NATIVE_DTYPES for operand in operands)
+    return all(operand.dtype in NATIVE_DTYPES for operand in operands)
 
 
 def _is_local(module: mlir.ModuleContext) -> bool:
@@ -125,3 +125,16 @@ def define_kernel(
     batching.primitive_batchers[primitive] = batch
     ad.primitive_jvps[primitive] = differentiate
     return primitive
+
+
+def define_shortcut(name: str, composed: Form, choose: Callable[..., Form]) -> Primitive:
+    """Returns a kernel that means `composed`, a function of other kernels, and may beat it."""
+
+    def batch(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
+        results = jax.vmap(functools.partial(composed, **params), tuple(dims))(*args)
+        return results, [0] * len(results)
+
+    def jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
+        return jax.jvp(functools.partial(composed, **params), tuple(operands), tuple(tangents))[1]
+
+    return define_kernel(name, types=composed, choose=choose, batch=batch, jvp=jvp)

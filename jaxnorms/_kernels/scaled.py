@@ -1,4 +1,4 @@
-"""An L2 norm held as a scaled sum of squares, so that it neither overflows nor underflows."""
+"""An L2 norm held together with a scale, so that it neither overflows nor underflows."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -33,10 +33,15 @@ def choose_scale(squares: Array) -> Array:
     return jnp.where(high, 1 / step(dtype), jnp.where(low, step(dtype), one))
 
 
-class Norm(NamedTuple):
-    """Stands for `sqrt(squares) / scale`, where `scale` is a value of `choose_scale`."""
+def safe_sqrt(squares: Array) -> Array:
+    """The square root, with derivative 0 at 0."""
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
 
-    squares: Array
+
+class Norm(NamedTuple):
+    """Stands for `root / scale`, where `scale` is a value of `choose_scale`."""
+
+    root: Array
     scale: Array
 
     def expand(self, axes: Axes) -> "Norm":
@@ -44,49 +49,46 @@ class Norm(NamedTuple):
         return Norm(*(lax.expand_dims(part, axes) for part in self))
 
     def astype(self, dtype: DTypeLike) -> "Norm":
-        if self.squares.dtype == dtype:
+        if self.root.dtype == dtype:
             return self
-        squares, scale = (part.astype(dtype) for part in self)  # float64 needs no scaling for this
-        return Norm(squares / (scale * scale), jnp.ones_like(scale))
-
-    def _root(self) -> Array:
-        # The inner `where` keeps the derivative of the square root finite at zero.
-        zero = self.squares == 0
-        return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, self.squares)))
+        root, scale = (part.astype(dtype) for part in self)  # float64 needs no scaling for this
+        return Norm(root / scale, jnp.ones_like(scale))
 
     def value(self) -> Array:
-        return self._root() / self.scale
+        return self.root / self.scale
 
     def at_most(self, bound: Array) -> Array:
         """Whether the norm is at most `bound`, even if it does not fit its dtype. False for NaN."""
-        return self._root() <= bound * self.scale
+        return self.root <= bound * self.scale
 
     def direction(self, x: Array) -> Array:
         """`x / norm`, and zero where the norm is."""
-        zero = self.squares == 0
-        return floats.times(x, self.scale, jnp.where(zero, 0, 1 / jnp.where(zero, 1, self._root())))
+        return floats.times(x, self.scale, floats.inverse_or_zero(self.root))
 
     def ratio(self, numerator: Array, *, unless: Array) -> tuple[Array, Array]:
         """Two factors to apply in turn, whose product is `numerator / norm`, or 1 where `unless`.
 
         One factor would not do: `1 / 3e38` is flushed to zero, though `3e38` times it is 1.
         """
-        numerator, root, scale = (
-            jnp.where(unless, 1, part) for part in (numerator, self._root(), self.scale)
-        )
+        numerator, root, scale = (jnp.where(unless, 1, part) for part in (numerator, *self))
+        numerator, scale = numerator * jnp.maximum(scale, 1), jnp.minimum(scale, 1)
         tiny = numerator / root * scale < power_of_two(-100, root.dtype)
-        shift = jnp.where(tiny, power_of_two(60, root.dtype), jnp.ones_like(root))
+        shift = jnp.where(tiny, power_of_two(63, root.dtype), jnp.ones_like(root))
         return numerator * shift / root * (scale * shift), 1 / (shift * shift)
+
+    def clip_factors(self, bound: Array) -> tuple[Array, Array]:
+        """Two factors that bring the norm down to `bound`. Both are 1 if it is no larger."""
+        return self.ratio(bound, unless=self.at_most(bound))
 
 
 def join(parts: Sequence[Norm], add: Callable[[list[Array]], Array] | None = None) -> Norm:
     """The norm of several norms. `add` sums a list of arrays, and may do so across devices."""
     if len(parts) == 1 and add is None:
         return parts[0]
-    dtype = floats.wide_dtype(*(part.squares.dtype for part in parts))
+    dtype = floats.wide_dtype(*(part.root.dtype for part in parts))
     binned = [
-        jnp.stack([jnp.where(at, squares, 0) for at in (scale < 1, scale == 1, scale > 1)])
-        for squares, scale in (part.astype(dtype) for part in parts)
+        jnp.stack([jnp.where(at, root * root, 0) for at in (scale < 1, scale == 1, scale > 1)])
+        for root, scale in (part.astype(dtype) for part in parts)
     ]
     large, middle, small = add(binned) if add else sum(binned[1:], binned[0])
     # The largest bin in use sets the scale, and only the next one can still matter.
@@ -95,4 +97,4 @@ def join(parts: Sequence[Norm], add: Callable[[list[Array]], Array] | None = Non
     ratio = jnp.where(has_large | has_middle, down, one)
     lower = jnp.where(has_large, middle, small) * ratio * ratio
     scale = jnp.where(has_large, down, jnp.where(has_middle, one, step(dtype)))
-    return Norm(jnp.where(has_large, large, middle) + lower, scale)
+    return Norm(safe_sqrt(jnp.where(has_large, large, middle) + lower), scale)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._kernels import floats, meshes, scaled
+from jaxnorms._kernels.clip_factors import norm_and_factors
 from jaxnorms._kernels.layout import Axes
-from jaxnorms._kernels.norms import joint_norm, norm
+from jaxnorms._kernels.norms import joint_norm
 from jaxnorms._kernels.scaled import Norm
 from jaxnorms._kernels.sums import total
 from jaxnorms._ops._rules import cotangent
@@ -22,10 +23,15 @@ class Scope(NamedTuple):
     axes: Axes | None = None
     mesh_axes: tuple[Hashable, ...] = ()
 
-    def norm(self, xs: Sequence[Array]) -> Norm:
-        """The norm, in a shape that broadcasts against `xs`."""
-        if self.axes is not None:
-            return norm(xs[0], None, self.axes).expand(self.axes)
+    def norm_and_factors(self, xs: Sequence[Array], bound: Array) -> tuple[Norm, Sequence[Array]]:
+        """The norm and the factors that clip it, in a shape that broadcasts against `xs`."""
+        if self.mesh_axes:
+            size = self.joint_norm(xs)
+            return size, size.clip_factors(bound)
+        size, factors = norm_and_factors(xs, self.axes, bound)
+        return size.expand(self.axes or ()), [lax.expand_dims(f, self.axes or ()) for f in factors]
+
+    def joint_norm(self, xs: Sequence[Array]) -> Norm:
         if not self.mesh_axes:
             return joint_norm(xs)
         groups: dict[object, list[Array]] = {}
@@ -59,44 +65,44 @@ def valid_bound(max_norm: Array) -> Array:
 
 # Jitted so that the leaves of a tree that share a shape are traced once.
 @functools.partial(jax.jit, inline=True)
-def _shrink(x: Array, keep: Array, a: Array, b: Array) -> Array:
-    return jnp.where(keep, x, floats.times(x, a, b).astype(x.dtype))
+def _shrink(x: Array, a: Array, b: Array) -> Array:
+    # Multiplying by 1 would flush subnormals.
+    return jnp.where((a == 1) & (b == 1), x, floats.times(x, a, b).astype(x.dtype))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def clip(scope: Scope, xs: list[Array], max_norm: Array) -> tuple[list[Array], Array]:
-    """Returns the clipped arrays, and their norm before."""
-    return _forward(scope, xs, max_norm)[0]
-
-
+Results = tuple[list[Array], Array | None]
 Saved = tuple[list[Array], Array, Norm]
 
 
-def _forward(
-    scope: Scope, xs: list[Array], max_norm: Array
-) -> tuple[tuple[list[Array], Array], Saved]:
-    size, bound = scope.norm(xs), valid_bound(max_norm)
-    keep = size.at_most(bound)
-    factors = size.ratio(bound, unless=keep)
-    return ([_shrink(x, keep, *factors) for x in xs], size.value()), (xs, bound, size)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def clip(scope: Scope, xs: list[Array], max_norm: Array) -> Results:
+    """Returns the clipped arrays and, unless slices were clipped, their norm before."""
+    return _forward(scope, xs, max_norm)[0]
 
 
-def _backward(
-    scope: Scope, saved: Saved, cotangents: tuple[list[Array], Array]
-) -> tuple[list[Array], Array]:
+def _forward(scope: Scope, xs: list[Array], max_norm: Array) -> tuple[Results, Saved]:
+    bound = valid_bound(max_norm)
+    size, factors = scope.norm_and_factors(xs, bound)
+    clipped = [_shrink(x, *factors) for x in xs]
+    return (clipped, size.value() if scope.axes is None else None), (xs, bound, size)
+
+
+def _backward(scope: Scope, saved: Saved, cotangents: Results) -> tuple[list[Array], Array]:
     (xs, bound, size), (douts, dnorm) = saved, cotangents
-    keep = size.at_most(bound)
-    factors = size.ratio(bound, unless=keep)
+    keep, factors = size.at_most(bound), size.clip_factors(bound)
     # A clipped array is `max_norm * direction`. So the part of `dout` along the direction goes to
     # `max_norm`, and the rest goes to `x`, scaled as `x` was.
     directions = [size.direction(x) for x in xs]
-    along = jnp.where(keep, 0, scope.sum(list(map(floats.real_product, directions, douts))))
+    along = scope.sum(list(map(floats.real_product, directions, douts)))
     dxs = []
     for x, direction, dout in zip(xs, directions, douts, strict=True):
-        across = floats.widen(dout, bound.dtype) - floats.times(direction.conj(), along)
-        dx = floats.times(across, *factors) + floats.times(direction.conj(), dnorm)
+        dout = floats.widen(dout, bound.dtype)
+        across = dout - floats.times(direction.conj(), along)
+        dx = jnp.where(keep, dout, floats.times(across, *factors))
+        if dnorm is not None:
+            dx += floats.times(direction.conj(), dnorm)
         dxs.append(cotangent(dx, x))
-    return dxs, total(along, tuple(range(along.ndim)))
+    return dxs, total(jnp.where(keep, 0, along), tuple(range(along.ndim)))
 
 
 clip.defvjp(_forward, _backward)

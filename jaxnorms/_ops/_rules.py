@@ -14,6 +14,9 @@ from jaxnorms._kernels.sums import total
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
+# Ops are inlined while tracing, so that a kernel's lowering can see what produced its operands.
+_INLINE = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
 _forward_mode = contextvars.ContextVar("forward_mode", default=False)
 
 
@@ -30,7 +33,7 @@ def _compiled(rule: jax.custom_vjp, forward_mode: bool, except_along: tuple[Hash
         return fun(*args[:static], *meshes.vary_together(args[static:], except_along=except_along))
 
     op.__name__ = rule.fun.__name__.lstrip("_")
-    return jax.jit(op, static_argnums=range(static), inline=True)
+    return jax.jit(op, static_argnums=range(static), inline=_INLINE)
 
 
 def with_forward_mode(op: F) -> F:

@@ -133,9 +133,9 @@ def _example_backward(
     bound: Array, xs: list[Array], size: Norm, counts: Array, douts: list[Array], dnorm: Array
 ) -> tuple[list[Array], Array]:
     """The backward rule of a clip. An example that is not finite is taken to be zero."""
-    finite = jnp.isfinite(size.squares)
+    finite = jnp.isfinite(size.root)
     xs = [jnp.where(finite, x, 0) for x in xs]
-    size = Norm(jnp.where(finite, size.squares, 0), size.scale)
+    size = Norm(jnp.where(finite, size.root, 0), size.scale)
     douts = [jnp.where(counts, dout, 0) for dout in douts]
     return clip.bwd(Scope(), (xs, bound, size), (douts, dnorm))
 

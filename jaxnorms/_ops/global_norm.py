@@ -47,7 +47,7 @@ def _global_norm(scope: Scope, xs: list[Array]) -> Array:
 
 
 def _forward(scope: Scope, xs: list[Array]) -> tuple[Array, tuple[list[Array], Norm]]:
-    size = scope.norm(xs)
+    size = scope.joint_norm(xs)
     return size.value(), (xs, size)
 
 

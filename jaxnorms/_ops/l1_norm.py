@@ -41,7 +41,7 @@ def l1_norm(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _l1_norm(how: Reduction, x: Array) -> Array:
-    return how.finish(total_abs(x, how.axes))
+    return how.finish(total_abs(x, how.axes, how.dtype))
 
 
 def _forward(how: Reduction, x: Array) -> tuple[Array, Array]:

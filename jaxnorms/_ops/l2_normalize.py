@@ -50,8 +50,7 @@ def _divide(x: Array, size: Norm, eps: Array) -> Array:
     """`x / max(norm, eps)`, and zero where both are."""
     floored = size.at_most(jnp.maximum(eps, 0))
     a, b = size.ratio(jnp.ones_like(eps), unless=floored)
-    inverse_eps = jnp.where(eps <= 0, 0, 1 / jnp.where(eps <= 0, 1, eps))
-    return floats.times(x, jnp.where(floored, inverse_eps, a), b)
+    return floats.times(x, jnp.where(floored, floats.inverse_or_zero(eps), a), b)
 
 
 def _forward(axes: Axes, x: Array, eps: Array) -> tuple[Array, tuple[Array, Array, Norm]]:

@@ -65,7 +65,7 @@ def _forward(
     exact: bool, x: Array, codes: Array
 ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
     indices = nearest_index(x, codes, exact=exact)
-    distances = total_squares(x, meshes.take_rows(codes, indices), (x.ndim - 1,))
+    distances = total_squares(x, meshes.take_rows(codes, indices), (x.ndim - 1,), x.dtype)
     return (indices, distances), (x, codes, indices)
 
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._checks import Axis, Checks, float_dtype, is_inexact
 from jaxnorms._kernels import floats
 from jaxnorms._kernels.layout import Axes
-from jaxnorms._kernels.sums import total
+from jaxnorms._kernels.sums import mean, total
 from jaxnorms._ops._integer_mean import integer_mean
 from jaxnorms._ops._reduction import Reduction, check_reduction
 from jaxnorms._ops._rules import call, cotangent
@@ -90,9 +90,12 @@ def _reduce_mean(how: Reduction, x: Array, mask: Array | None) -> Array:
 
 
 def _forward(how: Reduction, x: Array, mask: Array | None) -> tuple[Array, Any]:
-    sums = total(x if mask is None else jnp.where(mask, x, 0), how.axes)
     count = _count(x, mask, how.axes)
-    return how.finish(floats.divide(sums, lax.squeeze(count, how.axes))), (x, mask, count)
+    if mask is None:
+        result = mean(x, how.axes, how.dtype)
+    else:
+        result = floats.divide(total(jnp.where(mask, x, 0), how.axes), lax.squeeze(count, how.axes))
+    return how.finish(result), (x, mask, count)
 
 
 def _backward(how: Reduction, saved: Any, dout: Array) -> tuple[Array, None]:

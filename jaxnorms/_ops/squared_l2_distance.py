@@ -52,7 +52,7 @@ def squared_l2_distance(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _squared_l2_distance(how: Reduction, x: Array, y: Array) -> Array:
-    return how.finish(total_squares(x, y, how.axes))
+    return how.finish(total_squares(x, y, how.axes, how.dtype))
 
 
 def _forward(how: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Array]]:

@@ -39,7 +39,7 @@ def squared_l2_norm(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _squared_l2_norm(how: Reduction, x: Array) -> Array:
-    return how.finish(total_squares(x, None, how.axes))
+    return how.finish(total_squares(x, None, how.axes, how.dtype))
 
 
 def _forward(how: Reduction, x: Array) -> tuple[Array, Array]:

@@ -1,9 +1,10 @@
-"""Finds out whether a jaxpr treats each element of some of its inputs on its own."""
+"""Finds out whether a jaxpr treats each element of certain arrays on its own."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection
 from typing import Any
 
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 
 _ELEMENTWISE = {
     "abs", "add", "add_any", "and", "atan2", "cbrt", "ceil", "clamp", "complex", "conj",
@@ -19,35 +20,28 @@ _CALLS = frozenset(
 )
 
 
-class NotElementwise(Exception):
-    """Holds the name of an input, and the operation that mixes its elements."""
+def first_mixing(jaxpr: Any, sizes: Collection[int]) -> tuple[int, str] | None:
+    """The first operation that is not elementwise on an array with an axis of one of `sizes`.
 
-
-def trace_elements(jaxpr: Any, names: Sequence[str | None]) -> list[str | None]:
-    """Follows the named inputs to the outputs, and raises `NotElementwise` where one is mixed."""
-    env = dict(zip(jaxpr.invars, names, strict=True))
-
-    def name_of(atom: Any) -> str | None:
-        return None if isinstance(atom, Literal) else env.get(atom)
-
+    Returns that size and the operation's name, or None if there is none.
+    """
+    finite_flags = set()
     for eqn in jaxpr.eqns:
-        operation, inputs = eqn.primitive.name, [name_of(atom) for atom in eqn.invars]
-        name = next(filter(None, inputs), None)
-        # Rows that are left out have a finite gradient, so they cannot change a test for that.
-        if name is None or operation == "is_finite":
-            continue
-        if operation in _CALLS:
-            branches = [
-                trace_elements(inner, inputs[len(inputs) - len(inner.invars) :])
-                for inner in jaxprs_in_params(eqn.params)
-            ]
-            outputs = [next(filter(None, names), None) for names in zip(*branches, strict=True)]
-        elif operation in _ELEMENTWISE or (
-            operation == "broadcast_in_dim"
-            and eqn.invars[0].aval.shape == eqn.outvars[0].aval.shape
+        name = eqn.primitive.name
+        shapes = [getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars)]
+        size = next((size for shape in shapes for size in shape if size in sizes), None)
+        if name == "is_finite":
+            finite_flags.add(id(eqn.outvars[0]))
+        elif name in _CALLS:
+            for inner in jaxprs_in_params(eqn.params):
+                if found := first_mixing(inner, sizes):
+                    return found
+        elif not (
+            size is None
+            or name in _ELEMENTWISE
+            or (name == "broadcast_in_dim" and (shapes[0] == shapes[-1] or math.prod(shapes[0]) == 1))
+            # Rows that are left out have a gradient of zero, which cannot change this test.
+            or (name == "reduce_and" and id(eqn.invars[0]) in finite_flags)
         ):
-            outputs = [name] * len(eqn.outvars)
-        else:
-            raise NotElementwise(name, operation)
-        env.update(zip(eqn.outvars, outputs, strict=True))
-    return [name_of(atom) for atom in jaxpr.outvars]
+            return size, name
+    return None

@@ -15,44 +15,35 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
+from jax.typing import DTypeLike
 
 from jaxnorms._checks import Checks, is_inexact
 from jaxnorms._sparse.reads import rows_read
 
-# These give the table back, in another dtype or place.
-_CASTS = frozenset(
-    {
-        "convert_element_type",
-        "copy",
-        "device_put",
-        "name",
-        "pvary",
-        "reshard",
-        "sharding_constraint",
-    }
-)
+# These give the table back, perhaps in another place.
+_MOVES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})
 
 
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["value"], meta_fields=["name"])
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A chosen leaf, or a cast of one."""
+    """A chosen leaf, and the casts of it that are put off until rows have been read."""
 
     value: Array
-    name: str
+    name: str = dataclasses.field(metadata={"static": True})
+    casts: tuple[DTypeLike, ...] = dataclasses.field(default=(), metadata={"static": True})
+
+    def cast(self, x: Array) -> Array:
+        return functools.reduce(lax.convert_element_type, self.casts, x)
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["ids", "result"],
-    meta_fields=["table", "row_axes"],
-)
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Read:
     ids: Array
     result: Array
-    table: str
-    row_axes: tuple[int, ...]
+    table: str = dataclasses.field(metadata={"static": True})
+    row_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
 Nest = dict[Hashable, Any]
@@ -60,7 +51,7 @@ Outcome = tuple[list[Any], Any]  # results, and the reads behind them
 
 
 def plain(x: Any) -> Any:
-    return x.value if isinstance(x, Table) else x
+    return x.cast(x.value) if isinstance(x, Table) else x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,20 +91,25 @@ class Interpreter:
             )
         if name == "scan":
             return self._scan(eqn, operands, probe)
-        if name == "stop_gradient":
-            return _bind(eqn, operands), None
-        if name in _CASTS:
+        if name in _MOVES:
+            moved = _bind(eqn, [x.value if isinstance(x, Table) else x for x in operands])
             return [
-                Table(result, x.name)
-                if isinstance(x, Table) and is_inexact(result.dtype)
-                else result
-                for x, result in zip(operands, _bind(eqn, operands), strict=True)
+                dataclasses.replace(x, value=value) if isinstance(x, Table) else value
+                for x, value in zip(operands, moved, strict=True)
             ], None
         table, *indices = operands
+        if name == "convert_element_type" and is_inexact(params["new_dtype"]):
+            return [dataclasses.replace(table, casts=(*table.casts, params["new_dtype"]))], None
+        if name in ("convert_element_type", "stop_gradient"):
+            return _bind(eqn, operands), None
         rows = rows_read(eqn, indices) if isinstance(table, Table) else None
         if rows is None:
             raise self._refusal(eqn, operands)
-        (result,) = _bind(eqn, operands)
+        fill = params.get("fill_value")
+        if fill and fill == fill:  # only zero and NaN are sure to be the same in every dtype
+            (result,) = _bind(eqn, operands)
+        else:
+            result = table.cast(*_bind(eqn, [table.value, *indices]))
         read = Read(rows.ids, result, table.name, rows.row_axes)
         return [result if probe is None else result + probe], read
 

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxnorms._checks import Checks
 from jaxnorms._kernels import meshes
-from jaxnorms._sparse.elementwise import NotElementwise, trace_elements
+from jaxnorms._sparse.elementwise import first_mixing
 from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse, with_values
 
 check = Checks("optim.lazy")
@@ -88,9 +88,9 @@ def _set_rows(table: Array, rows: Array, values: Array) -> Array:
 
 
 def _unused_sizes(arrays: list[Any], tables: dict[int, SelectedRows]) -> dict[int, int]:
-    """For each table, a size that no axis of `arrays` has."""
+    """For each table, a size that no axis of `arrays` has, nor is likely to be made from them."""
     largest = max(size for x in arrays for size in (1, *getattr(x, "shape", ())))
-    return {i: largest + n for n, i in enumerate(tables, start=1)}
+    return {i: largest + 1_000_003 + n for n, i in enumerate(tables)}
 
 
 def _owners(
@@ -119,12 +119,15 @@ def _owners(
 
 
 def _check_elementwise(step: Callable[..., Any], args: Any, names: dict[int, str]) -> None:
-    inputs = [names.get((*jnp.shape(x), 0)[0]) for x in jax.tree.leaves(args)]
+    """Traces `step` on tables of the made-up heights, which `names` is keyed by."""
     try:
-        trace_elements(jax.make_jaxpr(step)(*args), inputs)
-    except NotElementwise as error:
-        name, operation = error.args
+        mixing = first_mixing(jax.make_jaxpr(step)(*args), names)
+    except (TypeError, ValueError) as error:
+        mixing = next(((h, "broadcast") for h in names if str(h) in str(error)), None)
+        if mixing is None:
+            raise
+    if mixing:
         raise check.value_error(
-            f"the optimizer applies `{operation}` to {name}, which is not elementwise, so it "
-            f"cannot run on some rows alone. {_WAY_OUT}"
-        ) from None
+            f"the optimizer applies `{mixing[1]}` to the whole table of {names[mixing[0]]}, which "
+            f"is not elementwise and so cannot be done on some rows alone. {_WAY_OUT}"
+        )

@@ -99,9 +99,9 @@ class SelectedRows:
 
     def to_dense(self) -> Array:
         """The array that this stands for."""
-        zeros = jnp.zeros(self.shape, self.dtype)
-        spec = meshes.spec_of(meshes.unshard(self.values, self._rows.ndim - 1))
-        return meshes.with_spec(zeros, spec, self._values) + self
+        rows, values = self.merge()._parts()
+        fill = lambda rows, values: _scatter_add(jnp.zeros(self.shape, self.dtype), rows, values)
+        return meshes.auto_sharded(fill, values)(rows, values)
 
     def astype(self, dtype: DTypeLike) -> "SelectedRows":
         """The same rows with values of another float or complex dtype."""
@@ -166,14 +166,9 @@ class SelectedRows:
         return result
 
     def _add_to(self, dense: Array) -> Array:
-        def add(dense: Array, rows: Array, values: Array) -> Array:
-            if rows.ndim > 1:
-                return jax.vmap(add)(dense, rows, values)
-            return dense.at[rows].add(values, mode="drop", indices_are_sorted=True)
-
         dtype = jnp.result_type(dense, self.dtype)
         dense, (rows, values) = dense.astype(dtype), merged_wide(self)._parts()
-        return meshes.auto_sharded(add, dense)(dense, rows, values.astype(dtype))
+        return meshes.auto_sharded(_scatter_add, dense)(dense, rows, values.astype(dtype))
 
     def _parts(self) -> tuple[Array, Array]:
         """The ids and values. If the ids were changed leaf by leaf, the values are all NaN."""
@@ -224,6 +219,12 @@ def with_values(a: SelectedRows, values: Array) -> SelectedRows:
             lax.expand_dims(rows < a.height, range(rows.ndim, values.ndim)), values, 0
         )
     return _assemble(rows, values, a.height, merged=a._merged)
+
+
+def _scatter_add(dense: Array, rows: Array, values: Array) -> Array:
+    if rows.ndim > 1:
+        return jax.vmap(_scatter_add)(dense, rows, values)
+    return dense.at[rows].add(values, mode="drop", indices_are_sorted=True)
 
 
 def _assemble(rows: Array, values: Array, height: int, *, merged: bool) -> SelectedRows:

@@ -33,23 +33,12 @@ double SumOfSquares(const Leaf& leaf, int64_t example, const double* scale) {
   return squares;
 }
 
-// Two factors whose product is max_norm / norm, or 1. As in `Norm.ratio`, neither underflows.
-template <class T>
-std::pair<double, double> ClipFactors(T squares, T scale, T max_norm) {
-  const T root = std::sqrt(squares);
-  if (root <= max_norm * scale) return {1, 1};
-  const bool wide = sizeof(T) == 8;
-  const T shift =
-      max_norm / root * scale < (wide ? 0x1p-800 : 0x1p-100) ? (wide ? 0x1p480 : 0x1p60) : 1;
-  return {max_norm * shift / root * (scale * shift), 1 / (shift * shift)};
-}
-
 template <class T>
 struct Batch {
   std::vector<Leaf> leaves;
   T max_norm;
   const bool* where;
-  T *squares, *scales;
+  T *roots, *scales;
 
   // Sums the examples [begin, end) into `sum`, or straight into the results if that is null.
   void SumGroup(int64_t begin, int64_t end, T* sum) const {
@@ -63,8 +52,8 @@ struct Batch {
     }
     for (int64_t i = begin; i < end; ++i) {
       RecordNorm(i, next_squares);
-      const bool counts = where[i] && std::isfinite(squares[i]);
-      const auto [a, b] = ClipFactors(squares[i], scales[i], max_norm);
+      const bool counts = where[i] && std::isfinite(roots[i]);
+      const auto [a, b] = ClipFactors(roots[i], scales[i], max_norm);
       const int64_t next = std::min(i + 1, end - 1);
       next_squares = 0;
       for (const Leaf& leaf : leaves) {
@@ -82,7 +71,7 @@ struct Batch {
       sum = 0;
       for (const Leaf& leaf : leaves) sum += SumOfSquares(leaf, example, &scale);
     }
-    squares[example] = sum;
+    roots[example] = std::sqrt(sum);
     scales[example] = scale;
   }
 
@@ -119,12 +108,12 @@ struct Batch {
 
 // The first of the operands are summed, one into each of `sums`.
 void ClippedSum(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi::PRED> where,
-                ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> squares,
+                ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> roots,
                 ffi::Result<ffi::AnyBuffer> scales, ffi::RemainingRets sums) {
   const int64_t examples = where.element_count();
   const Type wide = Widened(TypeOf(Argument(args, 0)));
   RequireArray(max_norm, wide, 1);
-  RequireArray(*squares, wide, examples);
+  RequireArray(*roots, wide, examples);
   RequireArray(*scales, wide, examples);
   Require(sums.size() <= args.size(), "there are more sums than operands");
 
@@ -136,17 +125,16 @@ void ClippedSum(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi
     Require(Widened(TypeOf(x)) == wide, "float64 cannot be mixed with other dtypes");
     Leaf leaf{TypeOf(x), x.untyped_data(), Extent(x, 1, Rank(x)), sum_size, nullptr};
     if (i < sums.size()) {
-      auto sum = sums.get<ffi::AnyBuffer>(i);
-      Require(sum.has_value(), "a result is missing");
-      RequireArray(**sum, wide, leaf.size);
-      leaf.sum = (*sum)->untyped_data();
+      const auto sum = Result(sums, i);
+      RequireArray(sum, wide, leaf.size);
+      leaf.sum = sum.untyped_data();
       sum_size += leaf.size;
     }
     leaves.push_back(leaf);
   }
   const auto run = [&](auto zero) {
     using T = decltype(zero);
-    Batch<T>{std::move(leaves), *Data<T>(max_norm), where.typed_data(), Data<T>(*squares),
+    Batch<T>{std::move(leaves), *Data<T>(max_norm), where.typed_data(), Data<T>(*roots),
              Data<T>(*scales)}
         .Run(pool, examples, sum_size);
   };

@@ -44,6 +44,12 @@ inline ffi::AnyBuffer Argument(const ffi::RemainingArgs& args, size_t i) {
   return *buffer;
 }
 
+inline ffi::AnyBuffer Result(const ffi::RemainingRets& rets, size_t i) {
+  auto buffer = rets.get<ffi::AnyBuffer>(i);
+  Require(buffer.has_value(), "a result is missing");
+  return **buffer;
+}
+
 template <class T>
 T Attribute(const ffi::Dictionary& attributes, const char* name) {
   const auto value = attributes.get<T>(name);
@@ -86,8 +92,8 @@ T* Data(const ffi::AnyBuffer& buffer) {
 }
 
 // The address of element `index` of an array of `type`.
-inline const void* Advance(const void* array, Type type, int64_t index) {
-  return static_cast<const char*>(array) + index * SizeOf(type);
+inline void* Advance(const void* array, Type type, int64_t index) {
+  return static_cast<char*>(const_cast<void*>(array)) + index * SizeOf(type);
 }
 
 // Uninitialised memory.

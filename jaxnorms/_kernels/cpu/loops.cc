@@ -53,12 +53,19 @@ void AnySumPicked(Type type, const void* x, int64_t columns, const int64_t* pick
   });
 }
 
+void AnyStore(Type type, const double* values, int64_t size, double divisor, void* out) {
+  WithType(type, [&](auto element) {
+    auto* to = static_cast<decltype(element)*>(out);
+    for (int64_t i = 0; i < size; ++i) Store(divisor == 1 ? values[i] : values[i] / divisor, to + i);
+  });
+}
+
 template <class T>
 constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Nearest<T>, Pull<T>};
 
 }  // namespace
 
 const Loops JAXNORMS_LOOPS = {AnySumRows,   AnySumColumns,         AnyAddScaled,
-                              AnySumPicked, kDistanceLoops<float>, kDistanceLoops<double>};
+                              AnySumPicked, AnyStore, kDistanceLoops<float>, kDistanceLoops<double>};
 
 }  // namespace jaxnorms

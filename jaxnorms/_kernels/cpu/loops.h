@@ -12,7 +12,7 @@ enum class Type { kF16, kBF16, kF32, kF64 };
 enum class Term : int64_t { kIdentity, kAbs, kSquare };
 
 // The most sums that one call of `sum_columns` can take.
-constexpr int64_t kMaxColumns = 2048;
+constexpr int64_t kMaxColumns = 4096;
 
 // A matrix of terms: term(x), or with kSquare also ((x - y) * scale)^2. Strides count elements.
 struct Block {
@@ -49,6 +49,8 @@ struct Loops {
   // out = the sum of the rows `picks` of the matrix x.
   void (*sum_picked)(Type type, const void* x, int64_t columns, const int64_t* picks, int64_t count,
                      void* out);
+  // out = values / divisor, rounded to `type`.
+  void (*store)(Type type, const double* values, int64_t size, double divisor, void* out);
   DistanceLoops<float> f32;
   DistanceLoops<double> f64;
 };

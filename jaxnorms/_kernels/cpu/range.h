@@ -1,5 +1,8 @@
-// Keeps a sum of squares in range by scaling its terms. norms.py explains the constants.
+// Keeps a sum of squares in range by scaling its terms. scaled.py explains the constants.
 #pragma once
+
+#include <algorithm>
+#include <utility>
 
 #include "loops.h"
 
@@ -31,6 +34,17 @@ inline void AddScaledSquares(double& squares, double& scale, double more, double
     const double ratio = scale / more_scale;
     squares += more * ratio * ratio;
   }
+}
+
+// Two factors whose product is max_norm / norm, or 1. As in `Norm.ratio`, neither underflows.
+template <class T>
+std::pair<T, T> ClipFactors(T root, T scale, T max_norm) {
+  if (root <= max_norm * scale) return {1, 1};
+  constexpr bool wide = sizeof(T) == 8;
+  const T numerator = max_norm * std::max<T>(scale, 1), down = std::min<T>(scale, 1);
+  const bool tiny = numerator / root * down < (wide ? 0x1p-800 : 0x1p-100);
+  const T shift = !tiny ? 1 : wide ? 0x1p504 : 0x1p63;
+  return {numerator * shift / root * (down * shift), 1 / (shift * shift)};
 }
 
 }  // namespace jaxnorms

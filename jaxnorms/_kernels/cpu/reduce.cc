@@ -3,6 +3,8 @@
 // The results are cut into tiles. The reduced axes of all operands, laid end to end, are cut into
 // slabs, so that many small arrays and one large one balance alike. A task is one slab of one tile.
 #include <algorithm>
+#include <cmath>
+#include <tuple>
 #include <vector>
 
 #include "handler.h"
@@ -91,27 +93,22 @@ class Reduction {
     }
   }
 
-  // Writes the sums. With `scales` they are sums of squares, rescaled where they leave the range.
-  void Run(ffi::ThreadPool& pool, const ffi::AnyBuffer& sums, const ffi::AnyBuffer* scales) const {
-    RequireArray(sums, wide_, outer_ * inner_);
-    if (scales) RequireArray(*scales, wide_, outer_ * inner_);
-    if (outer_ * inner_ == 0) return;
-    if (wide_ == Type::kF64)
-      Run(pool, Data<double>(sums), scales ? Data<double>(*scales) : nullptr);
-    else Run(pool, Data<float>(sums), scales ? Data<float>(*scales) : nullptr);
-  }
+  Type wide() const { return wide_; }
+  int64_t results() const { return outer_ * inner_; }
 
- private:
-  template <class T>
-  void Run(ffi::ThreadPool& pool, T* out_sums, T* out_scales) const {
+  // Calls write(first result, count, sums, scales) for runs that cover the results. With `rescale`,
+  // sums that leave the range are taken again with scaled terms.
+  template <class Write>
+  void Run(ffi::ThreadPool& pool, bool rescale, const Write& write) const {
+    if (results() == 0) return;
     const int64_t across = CeilDiv(inner_, kMaxColumns), columns = CeilDiv(inner_, across);
     const int64_t slabs = std::max<int64_t>(1, length_ / std::max(kMinSlab, kTaskSize / columns));
     const int64_t slab_length = std::max<int64_t>(1, CeilDiv(length_, slabs));
     const int64_t outers =
         std::clamp<int64_t>(kTaskSize / (slab_length * columns), 1, kMaxColumns / columns);
-    const int64_t results = outer_ * inner_, partials = slabs > 1 ? slabs * results : 0;
+    const int64_t results = this->results(), partials = slabs > 1 ? slabs * results : 0;
     const auto part_sums = Scratch<double>(partials);
-    const auto part_scales = Scratch<double>(out_scales ? partials : 0);
+    const auto part_scales = Scratch<double>(rescale ? partials : 0);
 
     ParallelFor(pool, CeilDiv(outer_, outers) * slabs * across, bytes_, [&](int64_t task) {
       const int64_t slab = task / across % slabs;
@@ -123,21 +120,20 @@ class Reduction {
 
       double sums[kMaxColumns], scales[kMaxColumns];
       SumSlab(tile, begin, end, nullptr, sums);
-      if (out_scales && ChooseScales(sums, size, scales)) SumSlab(tile, begin, end, scales, sums);
+      if (rescale && ChooseScales(sums, size, scales)) SumSlab(tile, begin, end, scales, sums);
 
       const int64_t at = tile.outer * inner_ + tile.column;
       if (slabs == 1) {
-        std::copy_n(sums, size, out_sums + at);
-        if (out_scales) std::copy_n(scales, size, out_scales + at);
+        write(at, size, sums, scales);
       } else {
         std::copy_n(sums, size, &part_sums[slab * results + at]);
-        if (out_scales) std::copy_n(scales, size, &part_scales[slab * results + at]);
+        if (rescale) std::copy_n(scales, size, &part_scales[slab * results + at]);
       }
     });
     if (slabs == 1) return;
 
     for (int64_t at = results; at < partials; at += results) {
-      if (out_scales) {
+      if (rescale) {
         for (int64_t i = 0; i < results; ++i) {
           AddScaledSquares(part_sums[i], part_scales[i], part_sums[at + i], part_scales[at + i]);
         }
@@ -145,10 +141,10 @@ class Reduction {
         for (int64_t i = 0; i < results; ++i) part_sums[i] += part_sums[at + i];
       }
     }
-    std::copy_n(part_sums.get(), results, out_sums);
-    if (out_scales) std::copy_n(part_scales.get(), results, out_scales);
+    write(0, results, part_sums.get(), part_scales.get());
   }
 
+ private:
   // Returns whether any scale is not 1.
   bool ChooseScales(const double* sums, int64_t size, double* scales) const {
     const Range range(wide_);
@@ -214,22 +210,58 @@ View ViewOf(const ffi::Dictionary& attributes) {
           Attribute<int64_t>(attributes, "period")};
 }
 
-void Sum(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> sums,
+void Sum(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
          ffi::Dictionary attributes) {
   const auto term = static_cast<Term>(Attribute<int64_t>(attributes, "term"));
-  Reduction(args, term, ViewOf(attributes)).Run(pool, *sums, nullptr);
+  const Reduction reduction(args, term, ViewOf(attributes));
+  const double divisor = Attribute<double>(attributes, "divisor");
+  const Type type = TypeOf(*out);
+  RequireArray(*out, type, reduction.results());
+  reduction.Run(pool, false, [&](int64_t at, int64_t count, const double* sums, const double*) {
+    ActiveLoops().store(type, sums, count, divisor, Advance(out->untyped_data(), type, at));
+  });
 }
 
-void Norm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> squares,
-          ffi::Result<ffi::AnyBuffer> scales, ffi::Dictionary attributes) {
-  Reduction(args, Term::kSquare, ViewOf(attributes)).Run(pool, *squares, &*scales);
+// Writes the roots and scales of norms and, given a bound, the two factors that clip to it.
+void WriteNorms(ffi::ThreadPool& pool, const Reduction& reduction, const ffi::RemainingRets& rets,
+                const ffi::AnyBuffer* bound) {
+  Require(rets.size() == (bound ? 4 : 2), "wrong number of results");
+  if (bound) RequireArray(*bound, reduction.wide(), 1);
+  const auto run = [&](auto zero) {
+    using T = decltype(zero);
+    T* out[4];
+    for (size_t i = 0; i < rets.size(); ++i) {
+      const auto result = Result(rets, i);
+      RequireArray(result, reduction.wide(), reduction.results());
+      out[i] = Data<T>(result);
+    }
+    reduction.Run(pool, true, [&](int64_t at, int64_t count, const double* sums, const double* scales) {
+      T *roots = out[0] + at, *root_scales = out[1] + at;
+      for (int64_t i = 0; i < count; ++i) roots[i] = std::sqrt(static_cast<T>(sums[i]));
+      std::copy_n(scales, count, root_scales);
+      for (int64_t i = 0; bound && i < count; ++i) {
+        std::tie(out[2][at + i], out[3][at + i]) = ClipFactors(roots[i], root_scales[i], *Data<T>(*bound));
+      }
+    });
+  };
+  reduction.wide() == Type::kF64 ? run(double{}) : run(float{});
+}
+
+void Norm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+          ffi::Dictionary attributes) {
+  WriteNorms(pool, Reduction(args, Term::kSquare, ViewOf(attributes)), rets, nullptr);
+}
+
+void Factors(ffi::ThreadPool pool, ffi::AnyBuffer bound, ffi::RemainingArgs args,
+             ffi::RemainingRets rets, ffi::Dictionary attributes) {
+  WriteNorms(pool, Reduction(args, Term::kSquare, ViewOf(attributes)), rets, &bound);
 }
 
 }  // namespace
 
 JAXNORMS_HANDLER(jaxnorms_sum, Sum, .RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
-
-JAXNORMS_HANDLER(jaxnorms_norm, Norm,
-                 .RemainingArgs().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attrs());
+JAXNORMS_HANDLER(jaxnorms_norm, Norm, .RemainingArgs().RemainingRets().Attrs());
+JAXNORMS_HANDLER(jaxnorms_clip_factors, Factors,
+                 .Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets().Attrs());
 
 }  // namespace jaxnorms

@@ -92,7 +92,7 @@ JAXNORMS_INLINE Vector<uint32_t> ZeroExtend(const void* p) {
 #endif
 }
 
-// Loops are written once for both of these: `Many` loads a vector, and `One` a scalar.
+// Loops are written once for all of these: `Many` loads a vector, and `One` a scalar.
 struct Many {
   template <class T>
   static JAXNORMS_INLINE Vector<T> Load(const T* p) {
@@ -112,6 +112,19 @@ struct Many {
   }
 };
 
+// Together, Half<0> and Half<1> load two vectors' worth of elements, in whatever order is fastest.
+template <int kWhich>
+struct Half {
+  template <class T>
+  static JAXNORMS_INLINE auto Load(const T* p) {
+    return Many::Load(p + kWhich * kLanes<T>);
+  }
+  static JAXNORMS_INLINE Vector<float> Load(const BF16* p) {
+    const auto pairs = Read<Vector<uint32_t>>(p);
+    return BitCast<Vector<float>>(kWhich ? pairs & 0xffff0000u : pairs << 16);
+  }
+};
+
 struct One {
   template <class T>
   static JAXNORMS_INLINE T Load(const T* p) {
@@ -128,6 +141,26 @@ struct One {
 #endif
   }
 };
+
+// Each rounds to the nearest value, and to the even one on a tie.
+JAXNORMS_INLINE void Store(double x, double* p) { *p = x; }
+JAXNORMS_INLINE void Store(double x, float* p) { *p = static_cast<float>(x); }
+
+JAXNORMS_INLINE void Store(double x, BF16* p) {
+  const auto bits = BitCast<uint32_t>(static_cast<float>(x));
+  *p = BF16(x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16);
+}
+
+JAXNORMS_INLINE void Store(double x, F16* p) {
+  const auto bits = BitCast<uint32_t>(static_cast<float>(x));
+  const uint32_t magnitude = bits & 0x7fffffffu;
+  const float size = BitCast<float>(magnitude);
+  const uint32_t normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1)) >> 13;
+  // Floats from 0.5 to 1 are as far apart as subnormal halves are.
+  const uint32_t subnormal = BitCast<uint32_t>(size + 0.5f) - BitCast<uint32_t>(0.5f);
+  const uint32_t finite = size < 0x1p-14f ? subnormal : normal;
+  *p = F16((bits >> 16 & 0x8000u) | (size < 0x1p16f ? finite : size == size ? 0x7c00u : 0x7e00u));
+}
 
 JAXNORMS_INLINE float Abs(float x) { return __builtin_fabsf(x); }
 JAXNORMS_INLINE double Abs(double x) { return __builtin_fabs(x); }

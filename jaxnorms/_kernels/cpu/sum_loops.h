@@ -11,6 +11,13 @@ namespace {
 // How many terms one lane adds before its sum moves to a double.
 constexpr int64_t kRun = 64;
 
+// Loops read this many distant parts of an array at once. One stream keeps too few loads in flight
+// to use the memory's bandwidth, and software prefetching does not make up for it.
+constexpr int kStreams = 4;
+
+// A row this long is cut into streams. Shorter rows are each a stream.
+constexpr int64_t kLongRow = 4096;
+
 // Reads the terms of a block, with its options fixed at compile time.
 template <class T, Term kTerm, bool kSubtract, bool kScale>
 struct Terms {
@@ -37,51 +44,93 @@ struct Terms {
   }
 };
 
+struct Place {
+  int64_t row, column;
+};
+
+// Sums kCount stretches of `length` terms, at least a vector each. Stretch k starts k steps from
+// `first`, and is added to the sum of its row.
+template <int kCount, class Terms>
+JAXNORMS_INLINE void SumStretches(const Terms& terms, const double* row_scales, Place first,
+                                  Place step, int64_t length, double* sums) {
+  using S = typename Terms::Scalar;
+  constexpr int64_t n = kLanes<S>;
+  const auto row = [&](int k) { return first.row + k * step.row; };
+  S scales[kCount];
+  for (int k = 0; k < kCount; ++k) scales[k] = Terms::kScaled ? row_scales[row(k)] : 1;
+  const auto at = [&](auto width, int k, int64_t i) __attribute__((always_inline)) {
+    const int64_t column = first.column + k * step.column + i;
+    return terms.template At<decltype(width)>(row(k), column, scales[k]);
+  };
+
+  for (int64_t i = 0; i < length;) {
+    Vector<S> even[kCount] = {}, odd[kCount] = {};
+    const int64_t end = Min(length, i + 2 * n * kRun);
+    for (; i + 2 * n <= end; i += 2 * n) {
+      for (int k = 0; k < kCount; ++k) {
+        even[k] += at(Half<0>{}, k, i);
+        odd[k] += at(Half<1>{}, k, i);
+      }
+    }
+    if (i + n <= end) {
+      for (int k = 0; k < kCount; ++k) even[k] += at(Many{}, k, i);
+      i += n;
+    }
+    if (i < end) {
+      // The last vector ends where the stretch does, and drops the lanes already counted.
+      for (int k = 0; k < kCount; ++k) odd[k] += KeepLast<S>(at(Many{}, k, end - n), end - i);
+      i = end;
+    }
+    for (int k = 0; k < kCount; ++k) sums[row(k)] += AddLanes<S>(even[k] + odd[k]);
+  }
+}
+
 template <class Terms>
 void SumRows(const Terms terms, const Block& block, double* sums) {
   using S = typename Terms::Scalar;
   constexpr int64_t n = kLanes<S>;
   const int64_t rows = block.rows, columns = block.columns;
+  const double* scales = block.scale;
 
-  for (int64_t row = 0; row < rows; ++row) {
-    const S scale = Terms::kScaled ? static_cast<S>(block.scale[row]) : 1;
-    if (columns < n) {
+  if (columns < n) {
+    for (int64_t row = 0; row < rows; ++row) {
+      const S scale = Terms::kScaled ? scales[row] : 1;
       S sum = 0;
       for (int64_t i = 0; i < columns; ++i) sum += terms.template At<One>(row, i, scale);
       sums[row] += sum;
-      continue;
     }
-    const auto at = [&](int64_t i) { return terms.template At<Many>(row, i, scale); };
-    double total = 0;
-    Vector<S> sum{};
-    int64_t i = 0;
-    while (i + 4 * n <= columns) {
-      if (i > 0) total += AddLanes<S>(sum);
-      Vector<S> parts[4] = {};
-      for (const int64_t end = Min(columns, i + 4 * n * kRun); i + 4 * n <= end; i += 4 * n) {
-        for (int k = 0; k < 4; ++k) parts[k] += at(i + k * n);
-      }
-      sum = (parts[0] + parts[1]) + (parts[2] + parts[3]);
+  } else if (columns < kLongRow) {
+    const int64_t apart = rows / kStreams;
+    for (int64_t row = 0; row < apart; ++row) {
+      SumStretches<kStreams>(terms, scales, {row, 0}, {apart, 0}, columns, sums);
     }
-    for (; i + n <= columns; i += n) sum += at(i);
-    // The last vector ends where the row does, and drops the lanes that were already counted.
-    if (i < columns) sum += KeepLast<S>(at(columns - n), columns - i);
-    sums[row] += total + AddLanes<S>(sum);
+    for (int64_t row = apart * kStreams; row < rows; ++row) {
+      SumStretches<1>(terms, scales, {row, 0}, {}, columns, sums);
+    }
+  } else {
+    const int64_t apart = (columns - n) / (2 * n * kStreams) * 2 * n, done = apart * kStreams;
+    for (int64_t row = 0; row < rows; ++row) {
+      SumStretches<kStreams>(terms, scales, {row, 0}, {0, apart}, apart, sums);
+      SumStretches<1>(terms, scales, {row, done}, {}, columns - done, sums);
+    }
   }
 }
 
-// Adds kRows rows to the running sums, whose last vector ends where the rows do.
+// Adds kRows rows, `apart` from each other, to the running sums. The last vector of sums ends where
+// the rows do.
 template <int kRows, class Terms, class S>
-JAXNORMS_INLINE void AddRows(const Terms& terms, int64_t row, int64_t columns, const S* scales,
-                             Vector<S>* sums) {
+JAXNORMS_INLINE void AddRows(const Terms& terms, int64_t row, int64_t apart, int64_t columns,
+                             const S* scales, Vector<S>* sums) {
   constexpr int64_t n = kLanes<S>;
-  for (int64_t v = 0; v * n < columns; ++v) {
-    const int64_t i = Min(v * n, columns - n);
+  const auto add = [&](int64_t i, Vector<S>& total) __attribute__((always_inline)) {
     const Vector<S> scale = Terms::kScaled ? Many::Load(scales + i) : Vector<S>{};
     Vector<S> sum = terms.template At<Many>(row, i, scale);
-    for (int k = 1; k < kRows; ++k) sum += terms.template At<Many>(row + k, i, scale);
-    sums[v] += sum;
-  }
+    for (int k = 1; k < kRows; ++k) sum += terms.template At<Many>(row + k * apart, i, scale);
+    total += sum;
+  };
+#pragma GCC unroll 2
+  for (int64_t v = 0; v < columns / n; ++v) add(v * n, sums[v]);
+  if (columns % n) add(columns - n, sums[columns / n]);
 }
 
 template <class Terms>
@@ -107,9 +156,13 @@ void SumColumns(const Terms terms, const Block& block, double* sums) {
   const int64_t whole = columns / n * n, overlap = whole + n - columns;
   for (int64_t row = 0; row < rows;) {
     for (int64_t v = 0; v * n < columns; ++v) parts[v] = Vector<S>{};
-    const int64_t end = Min(rows, row + 4 * kRun);
-    for (; row + 4 <= end; row += 4) AddRows<4>(terms, row, columns, scales, parts);
-    for (; row < end; ++row) AddRows<1>(terms, row, columns, scales, parts);
+    const int64_t end = Min(rows, row + kStreams * kRun), apart = (end - row) / kStreams;
+    for (int64_t k = 0; k < apart; ++k) {
+      AddRows<kStreams>(terms, row + k, apart, columns, scales, parts);
+    }
+    for (row += apart * kStreams; row < end; ++row) {
+      AddRows<1>(terms, row, 0, columns, scales, parts);
+    }
     const S* lanes = reinterpret_cast<const S*>(parts);
     for (int64_t i = 0; i < whole; ++i) sums[i] += lanes[i];
     for (int64_t i = whole; i < columns; ++i) sums[i] += lanes[i + overlap];
@@ -126,15 +179,15 @@ double AddScaled(const T* x, const T* next, int64_t size, Wide<T> a, Wide<T> b, 
     return value * value;
   };
   double squares = 0;
-  int64_t i = 0;
-  while (i + 4 * n <= size) {
-    Vector<S> parts[4] = {};
-    for (const int64_t end = Min(size, i + 4 * n * kRun); i + 4 * n <= end; i += 4 * n) {
-      for (int k = 0; k < 4; ++k) parts[k] += step(Many{}, i + k * n);
+  const int64_t apart = size / (n * kStreams) * n;
+  for (int64_t i = 0; i < apart;) {
+    Vector<S> parts[kStreams] = {};
+    for (const int64_t end = Min(apart, i + n * kRun); i < end; i += n) {
+      for (int k = 0; k < kStreams; ++k) parts[k] += step(Many{}, k * apart + i);
     }
-    squares += AddLanes<S>((parts[0] + parts[1]) + (parts[2] + parts[3]));
+    for (int k = 0; k < kStreams; ++k) squares += AddLanes<S>(parts[k]);
   }
-  for (; i < size; ++i) squares += step(One{}, i);
+  for (int64_t i = apart * kStreams; i < size; ++i) squares += step(One{}, i);
   return squares;
 }
 

@@ -1,0 +1,89 @@
+"""Pairwise distances and nearest codes, in float32."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import Row, check, jitted, normal, race, temporary_bytes, wide
+
+import jaxnorms
+
+N, M = 2048, 1024
+
+FORMS = {
+    "exact": jaxnorms.pairwise_squared_l2_distance,
+    "broadcast": lambda x, y: jnp.sum((x[:, None] - y) ** 2, -1),
+    "matmul": functools.partial(jaxnorms.pairwise_squared_l2_distance, method="matmul"),
+}
+
+
+def _true_distances(x: Any, y: Any) -> Any:
+    x, y = wide((x, y))  # float64 has digits to spare for the matrix-product form
+    return np.sum(x * x, 1)[:, None] + np.sum(y * y, 1) - 2 * x @ y.T
+
+
+def _with_gradients(form: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.value_and_grad(lambda x, y, weights: jnp.sum(weights * form(x, y) ** 2), (0, 1))
+
+
+def _other_libraries(x: Any, y: Any) -> dict[str, Callable[[], Any]]:
+    x, y, peers = np.array(x), np.array(y), {}
+    if importlib.util.find_spec("torch") and jax.default_backend() == "cpu":
+        import torch
+
+        exact = "donot_use_mm_for_euclid_dist"
+        points = torch.from_numpy(x), torch.from_numpy(y)
+        peers["torch exact"] = lambda: torch.cdist(*points, compute_mode=exact)
+        peers["torch default"] = lambda: torch.cdist(*points)
+    if importlib.util.find_spec("scipy"):
+        from scipy.spatial.distance import cdist
+
+        peers["SciPy"] = lambda: cdist(x, y, "sqeuclidean")
+    return peers
+
+
+def _row(depth: int, times: dict[str, float]) -> Row:
+    row = {"D": depth} | {f"{name} ms": seconds * 1e3 for name, seconds in times.items()}
+    return row | {"ratio": times["broadcast"] / times["exact"]}
+
+
+def pairwise() -> Iterator[Row]:
+    """2048 x 1024 distances. The ratio is to the jitted broadcast form."""
+    for depth in (3, 128, 768):
+        x, y = normal((N, depth)), normal((M, depth), seed=1)
+        contenders = {name: jitted(form, x, y) for name, form in FORMS.items()}
+        for name in ("exact", "matmul"):
+            check(contenders[name](), _true_distances(x, y), np.float32)
+        times = race(contenders | _other_libraries(x, y))
+        # A subtraction, a multiplication and an addition for each pair of features.
+        yield _row(depth, times) | {"GFLOP/s": 3 * N * M * depth / times["exact"] / 1e9}
+
+
+def pairwise_gradient() -> Iterator[Row]:
+    """The same, with the value and both gradients of a weighted sum of their squares."""
+    for depth in (3, 128, 768):
+        args = normal((N, depth)), normal((M, depth), seed=1), abs(normal((N, M), seed=2))
+        x, y, weights = wide(args)
+        distances = _true_distances(x, y)
+        pull = 4 * weights * distances
+        dx, dy = x * pull.sum(1)[:, None] - pull @ y, y * pull.sum(0)[:, None] - pull.T @ x
+        contenders = {name: jitted(_with_gradients(form), *args) for name, form in FORMS.items()}
+        for name in ("exact", "matmul"):
+            check(contenders[name](), (np.sum(weights * distances**2), dx, dy), np.float32)
+        temporaries = temporary_bytes(_with_gradients(FORMS["exact"]), *args)
+        yield _row(depth, race(contenders)) | {"temporary bytes a pair": temporaries / (N * M)}
+
+
+def nearest() -> Iterator[Row]:
+    """100,000 points, 8192 codes and 32 features."""
+    x, codes = normal((100_000, 32)), normal((8192, 32), seed=1)
+    searches = {m: functools.partial(jaxnorms.nearest, method=m) for m in ("exact", "matmul")}
+    contenders = {method: jitted(search, x, codes) for method, search in searches.items()}
+    for method, seconds in race(contenders).items():
+        check(contenders[method]()[1][::100], _true_distances(x[::100], codes).min(1), np.float32)
+        megabytes = temporary_bytes(searches[method], x, codes) / 1e6
+        yield {"method": method, "ms": seconds * 1e3, "XLA temporaries MB": megabytes}

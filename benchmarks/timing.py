@@ -1,0 +1,99 @@
+"""Times contenders side by side, checks their values, and prints tables."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+Row = dict[str, Any]
+
+ROUNDS = 21
+BURST_SECONDS = 0.008
+
+
+def race(contenders: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, float]:
+    """Median seconds a call. The contenders take turns, so that noise falls on all alike.
+
+    A turn is one untimed call, which gives each the same warm caches, and then a burst of calls.
+    """
+
+    def seconds(fun: Callable[[], Any]) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready(fun())
+        return time.perf_counter() - start
+
+    first = {name: min(seconds(fun), seconds(fun)) for name, fun in contenders.items()}
+    if max(first.values()) > 0.1:
+        rounds = min(rounds, 5)
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(rounds):
+        for name, fun in list(contenders.items())[:: 1 if turn % 2 else -1]:
+            if first[name] < 0.1:
+                seconds(fun)
+            calls = min(100, math.ceil(BURST_SECONDS / first[name]))
+            samples[name].append(float(np.median([seconds(fun) for _ in range(calls)])))
+    return {name: float(np.median(times)) for name, times in samples.items()}
+
+
+def jitted(fun: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    compiled = jax.jit(fun)
+    return lambda: compiled(*args)
+
+
+def stepping(step: Callable[..., Any], state: Any, *args: Any) -> Callable[[], Any]:
+    """Calls `state = step(state, *args)` on a donated copy of `state`."""
+    compiled, current = jax.jit(step, donate_argnums=0), jax.tree.map(jax.numpy.copy, state)
+
+    def call() -> Any:
+        nonlocal current
+        current = compiled(current, *args)
+        return jax.tree.leaves(current)[0]
+
+    return call
+
+
+def temporary_bytes(fun: Callable[..., Any], *args: Any, **options: Any) -> int:
+    return jax.jit(fun, **options).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def wide(tree: Any) -> Any:
+    return jax.tree.map(lambda x: np.asarray(x).astype(np.float64), tree)
+
+
+def check(found: Any, right: Any, dtype: Any) -> None:
+    """Stops the benchmark unless `found` is `right`, to the precision of `dtype`."""
+    tolerance = 2e-2 if np.dtype(dtype).itemsize == 2 else 1e-4
+    for a, b in zip(jax.tree.leaves(wide(found)), jax.tree.leaves(wide(right)), strict=True):
+        if not np.abs(a - b).max() <= tolerance * np.abs(b).max():
+            raise AssertionError(f"wrong values: off by {np.abs(a - b).max()} of {np.abs(b).max()}")
+
+
+def normal(shape: Sequence[int], dtype: Any = np.float32, seed: int = 0) -> jax.Array:
+    return jax.numpy.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32), dtype)
+
+
+def geometric_mean(values: Iterable[float]) -> float:
+    return float(np.exp(np.mean(np.log(list(values)))))
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+    return str(value)
+
+
+def progress(row: Row) -> None:
+    print("  " + ", ".join(f"{k} {cell(v)}" for k, v in row.items()), file=sys.stderr, flush=True)
+
+
+def table(rows: Sequence[Row]) -> str:
+    """A Markdown table."""
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    lines = [columns, *([cell(row.get(key, "")) for key in columns] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
