@@ -37,7 +37,10 @@ def sparse_step() -> Iterator[Row]:
         for height in (1_000_000, 100_000, 10_000, 3000, 1000):
             rng = np.random.default_rng(0)
             ids = rng.permutation(height)[(rng.zipf(1.1, BATCH) - 1) % height]
-            table, batch = normal((height, WIDTH)), (jnp.asarray(ids), normal((BATCH, WIDTH), seed=1))
+            table, batch = (
+                normal((height, WIDTH)),
+                (jnp.asarray(ids), normal((BATCH, WIDTH), seed=1)),
+            )
             state = table, dense.init(table)
             # On the first step, lazy and dense Adam agree too.
             moved = [jax.jit(step)(state, *batch)[0] - table for step in steps.values()]
@@ -49,5 +52,6 @@ def sparse_step() -> Iterator[Row]:
                 "sparse ms": times["sparse"] * 1e3,
                 "dense ms": times["dense"] * 1e3,
                 "ratio": times["dense"] / times["sparse"],
-                "temporaries MB": temporary_bytes(steps["sparse"], state, *batch, donate_argnums=0) / 1e6,
+                "temporaries MB": temporary_bytes(steps["sparse"], state, *batch, donate_argnums=0)
+                / 1e6,
             }

@@ -111,7 +111,11 @@ def steps() -> Iterator[Row]:
     """Whole training steps, with the parameters donated."""
     for dtype in DTYPES:
         for name, size, model, params, shape in _models(dtype):
-            args = (jnp.zeros((), dtype), params), normal(shape, dtype, 20), normal(shape, dtype, 21)
+            args = (
+                (jnp.zeros((), dtype), params),
+                normal(shape, dtype, 20),
+                normal(shape, dtype, 21),
+            )
             ours, plain = _step(model, ours=True), _step(model, ours=False)
             with jax.enable_x64(True):
                 right = wide(jax.jit(plain)(*wide(args)))

@@ -23,7 +23,7 @@ _NOT_KERNELS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"
 
 
 def inspect(fun: Callable[..., Any], leaves: list[shapes.Shape], device: Any) -> Row:
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "gpu"), jax.P())
     args = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding) for shape in leaves]
     compiled = jax.jit(fun).lower(*args).compile()
     text = compiled.as_text()
@@ -59,8 +59,16 @@ def main() -> None:
         "clip_by_norm": (lambda x: jaxnorms.clip_by_norm(x, 1.0), [SHAPE], twice),
         "clip of each row": (lambda x: jaxnorms.clip_by_norm(x, 1.0, 1), [SHAPE], twice),
         "clipped_sum": (lambda x: jaxnorms.clipped_sum(x, 1.0), [SHAPE], twice),
-        "pairwise with gradients": (jax.value_and_grad(pairwise, (0, 1)), [(2048, 128), (1024, 128)], {}),
-        "global clip of GPT-2": (lambda *xs: jaxnorms.clip_by_global_norm(xs, 1.0), shapes.gpt2(), {"kernels": 220}),
+        "pairwise with gradients": (
+            jax.value_and_grad(pairwise, (0, 1)),
+            [(2048, 128), (1024, 128)],
+            {},
+        ),
+        "global clip of GPT-2": (
+            lambda *xs: jaxnorms.clip_by_global_norm(xs, 1.0),
+            shapes.gpt2(),
+            {"kernels": 220},
+        ),
         "the same in optax": (theirs, shapes.gpt2(), {}),
     }
     rows, missed = [], []

@@ -16,7 +16,13 @@ from timing import Row, check, jitted, normal, race, stepping, wide
 import jaxnorms
 
 # How many times an op must move an array's bytes, forward and with its gradient.
-PASSES = {"l1_norm": (1, 3), "distance": (2, 5), "mean axis 0": (1, 2), "mean axis 1": (1, 2), "clip": (3, 8)}
+PASSES = {
+    "l1_norm": (1, 3),
+    "distance": (2, 5),
+    "mean axis 0": (1, 2),
+    "mean axis 1": (1, 2),
+    "clip": (3, 8),
+}
 
 
 def _installed(name: str) -> Any:
@@ -51,7 +57,11 @@ def _paddle(name: str, backward: bool, *arrays: Any) -> Callable[[], Any] | None
         "mean axis 0": lambda: x.mean(0),
         "mean axis 1": lambda: x.mean(1),
         # Paddle's own clip has no gradient.
-        "clip": lambda: x / x.square().sum().sqrt().clip(min=1) if backward else paddle._C_ops.clip_by_norm(x, 1.0),
+        "clip": lambda: (
+            x / x.square().sum().sqrt().clip(min=1)
+            if backward
+            else paddle._C_ops.clip_by_norm(x, 1.0)
+        ),
     }[name]
     x.stop_gradient = not backward
     return (lambda: paddle.grad(op(), x, dout)[0]) if backward else op
@@ -65,7 +75,9 @@ def _with_gradient(op: Callable[..., Any]) -> Callable[..., Any]:
     return both
 
 
-def _versus(name: str, backward: bool, x: Any, y: Any, extra: Any = ()) -> tuple[Row, dict[str, float]]:
+def _versus(
+    name: str, backward: bool, x: Any, y: Any, extra: Any = ()
+) -> tuple[Row, dict[str, float]]:
     ours, plain = OPS[name]
     forms = {"ours": ours, "jax.numpy": functools.partial(plain, jnp)}
     if name == "clip" and importlib.util.find_spec("optax"):
@@ -102,7 +114,9 @@ def bandwidth() -> Iterator[Row]:
     in-place negation, which touches no fresh page.
     """
     x, y = normal(_shape(10**8)) + 1, normal(_shape(10**8), seed=1)
-    probes = {f"read {axis}": jitted(functools.partial(jnp.sum, axis=axis), x) for axis in (0, 1, None)}
+    probes = {
+        f"read {axis}": jitted(functools.partial(jnp.sum, axis=axis), x) for axis in (0, 1, None)
+    }
     probes["copy"] = stepping(jnp.negative, x)
     for backward in (False, True):
         for name, passes in PASSES.items():
@@ -133,7 +147,10 @@ def rows() -> Iterator[Row]:
     """Per-row ops on two million float32 values, down to very short rows, against jax.numpy."""
     ops = {name: OPS[name] for name in ("distance", "mean axis 0", "mean axis 1")} | {
         "l2_norm": (lambda x, y: jaxnorms.l2_norm(x, 1), lambda m, x, y: m.linalg.norm(x, axis=1)),
-        "clip": (lambda x, y: jaxnorms.clip_by_norm(x, 1.0, 1), lambda m, x, y: plain_clip(m, x, axis=1)),
+        "clip": (
+            lambda x, y: jaxnorms.clip_by_norm(x, 1.0, 1),
+            lambda m, x, y: plain_clip(m, x, axis=1),
+        ),
     }
     for name, (ours, plain) in ops.items():
         for length in (3, 16, 100, 1000):
@@ -160,4 +177,9 @@ def eager() -> Iterator[Row]:
             contenders = [functools.partial(form, x, y) for form in forms]
             yield _against_plain(contenders, work=name, size=f"eager, 1e{exponent}")
         seconds = np.median([[compile_time(form, x) for form in forms] for _ in range(5)], 0)
-        yield {"work": name, "size": "compile", "ours us": seconds[0] * 1e6, "ratio": seconds[1] / seconds[0]}
+        yield {
+            "work": name,
+            "size": "compile",
+            "ours us": seconds[0] * 1e6,
+            "ratio": seconds[1] / seconds[0],
+        }

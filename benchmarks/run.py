@@ -1,7 +1,7 @@
 """Runs the benchmarks and prints tables. A ratio is the peer's time over ours: above 1 we win.
 
-    python benchmarks/run.py                      the grid
-    python benchmarks/run.py all --out DIRECTORY  everything, with results.json and speed.png
+python benchmarks/run.py                      the grid
+python benchmarks/run.py all --out DIRECTORY  everything, with results.json and speed.png
 """
 
 import argparse
@@ -44,7 +44,9 @@ def plot(results: dict[str, list[Row]], path: Path) -> None:
     """One dot for each cell that has a ratio, and a bar at the geometric mean."""
     from matplotlib.figure import Figure
 
-    ratios = {name: [r["ratio"] for r in rows] for name, rows in results.items() if "ratio" in rows[0]}
+    ratios = {
+        name: [r["ratio"] for r in rows] for name, rows in results.items() if "ratio" in rows[0]
+    }
     figure = Figure(figsize=(7.5, 1 + 0.28 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     for y, values in enumerate(ratios.values()):
@@ -60,7 +62,9 @@ def plot(results: dict[str, list[Row]], path: Path) -> None:
 
 def main() -> None:
     names = [name for suite in SUITES.values() for name in suite]
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("what", nargs="*", help=f"all, {', '.join([*SUITES, *names])}")
     parser.add_argument("--out", type=Path, help="a directory for results.json and speed.png")
     args = parser.parse_args()
@@ -85,7 +89,9 @@ def main() -> None:
             jax.clear_caches()
     if args.out:
         args.out.mkdir(parents=True, exist_ok=True)
-        (args.out / "results.json").write_text(json.dumps({"machine": machine()} | results, indent=1))
+        (args.out / "results.json").write_text(
+            json.dumps({"machine": machine()} | results, indent=1)
+        )
         plot(results, args.out / "speed.png")
 
 

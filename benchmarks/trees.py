@@ -97,7 +97,9 @@ def leaf_scaling() -> Iterator[Row]:
         start = time.perf_counter()
         bare = jax.jit(lambda tree: [x * tree[0][0] for x in tree]).lower(tree).compile()
         bare_seconds = time.perf_counter() - start
-        run = race({"ours": functools.partial(compiled, tree), "bare": functools.partial(bare, tree)})
+        run = race(
+            {"ours": functools.partial(compiled, tree), "bare": functools.partial(bare, tree)}
+        )
         yield {
             "leaves": count,
             "compile ms a leaf": seconds / count * 1e3,

@@ -1,6 +1,7 @@
 """Checks a public function's arguments, and converts them to the forms that its rules expect."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -22,8 +23,15 @@ def is_array(value: Any) -> bool:
     return isinstance(value, (Array, np.ndarray, np.generic))
 
 
+# These run for every leaf of every call, and `jnp.issubdtype` takes microseconds.
+@functools.cache
 def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
+
+
+@functools.cache
+def _is_numeric(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.number) or dtype == bool
 
 
 def float_dtype(dtype: DTypeLike) -> np.dtype:
@@ -54,10 +62,10 @@ class Checks:
 
     def numeric(self, name: str, value: Any) -> Array | np.ndarray:
         """A JAX or NumPy array of numbers or booleans."""
+        if is_array(value) and _is_numeric(value.dtype):
+            return value
         if isinstance(value, _NUMBERS) or (not is_array(value) and hasattr(value, "__jax_array__")):
             return jnp.asarray(value)
-        if is_array(value) and (jnp.issubdtype(value.dtype, jnp.number) or value.dtype == bool):
-            return value
         if isinstance(value, (list, tuple)):
             remedy = "Convert it with jnp.asarray."
         elif hasattr(value, "to_dense"):
@@ -93,6 +101,8 @@ class Checks:
     def float_pair(self, names: tuple[str, str], x: Any, y: Any) -> tuple[Array, Array]:
         """Two arrays in the dtype of their difference, promoted to float."""
         x, y = map(self.numeric, names, (x, y))
+        if x.dtype == y.dtype:
+            return self.floats(names[0], x), self.floats(names[1], y)
         dtype = float_dtype(jnp.result_type(x, y))
         return jnp.asarray(x, dtype), jnp.asarray(y, dtype)
 

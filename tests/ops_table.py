@@ -143,6 +143,13 @@ OPS = [
         forward=False,
     ),
     Op(
+        "clipped_sum_many",
+        lambda m, x, y, c: m.clipped_sum([x, y], c),
+        _clipped_sum,
+        ((17, 2), (17,), ()),
+        forward=False,
+    ),
+    Op(
         "clip_gradient",
         lambda m, x: m.clip_gradient(x, 0.1),
         _plain_clip_gradient,

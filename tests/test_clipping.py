@@ -18,7 +18,7 @@ def true_norm(tree):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("axis", [None, 0, 1, (0, 2)])
+@pytest.mark.parametrize("axis", [None, 0, 1, 2, (0, 2), (1, 2)])
 def test_clip_by_norm(dtype, axis, rng, x64):
     x = normal(rng, (5, 7, 199), dtype)
     norm = np.sqrt(np.sum(abs(wide(x)) ** 2, axis, keepdims=True))

@@ -22,7 +22,8 @@ def array(*shape, dtype=np.float32):
 def view(**changes):
     sizes = {"leading": 1, "trailing": 0, "repeats": 1, "period": 1, "term": 2} | changes
     return {k: np.int64(v) for k, v in sizes.items()} | {
-        "subtract": np.bool_(sizes.get("subtract"))
+        "subtract": np.bool_(sizes.get("subtract")),
+        "divisor": np.float64(1),
     }
 
 
@@ -33,7 +34,11 @@ X, ROWS, MASK, IDS = array(4, 3), array(4), array(4, dtype=bool), array(4, dtype
     ("handler", "operands", "results", "attributes", "message"),
     [
         ("sum", [X], [array(5)], view(), "wrong size"),
-        ("sum", [X], [array(4, dtype=np.float16)], view(), "wrong dtype"),
+        ("norm", [X], [ROWS, array(4, dtype=np.float16)], view(), "wrong dtype"),
+        ("clip_factors", [array(), X], [ROWS, ROWS], view(), "result is missing"),
+        ("clip_factors", [ROWS, X], [ROWS] * 4, view(), "wrong size"),
+        ("clip_rows", [array(), X], [ROWS] * 3, view(), "wrong size"),
+        ("clip_rows", [array(), X, X], [ROWS, ROWS, X], view(), "one array"),
         ("sum", [IDS], [ROWS], view(), "dtype must be"),
         ("sum", [], [ROWS], view(), "operand is missing"),
         ("sum", [X], [ROWS], {}, "attribute is missing"),
@@ -71,7 +76,8 @@ def _every_kernel(x, ids):
         jaxnorms.reduce_mean(x, 0),
         jaxnorms.l2_norm(x, 1),
         jaxnorms.squared_l2_distance(x, x[0]),
-        jaxnorms.global_norm([x, points]),
+        jaxnorms.clip_by_global_norm([x, points], 1.0),
+        jaxnorms.clip_by_norm(x.reshape(-1, 8), 2.0, 1),
         jaxnorms.clipped_sum(x, 1.0),
         jaxnorms.SelectedRows(ids, x, 500).merge(),
         jax.vjp(jaxnorms.pairwise_squared_l2_distance, points)[1](x[:300, :300]),

@@ -287,3 +287,35 @@ def test_sixteen_bit_floats_are_read_exactly():
             for _ in isas():
                 out = jaxnorms.reduce_mean(x.reshape(shape), shape.index(1), dtype=np.float32)
                 np.testing.assert_allclose(out, right, rtol=0, atol=np.finfo(np.float32).tiny)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_sixteen_bit_results_are_rounded_to_even(dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(all="ignore"):
+        x = x.astype(np.float32)
+        x = np.concatenate(
+            [x, x[:-1] / 2 + x[1:] / 2, x * 1.0003, np.float32([65519, 65520, 3.4e38])]
+        )
+        x[abs(x) < np.finfo(np.float32).tiny] = 0
+        right = x.astype(dtype).astype(np.float32)
+    for _ in isas():
+        out = jaxnorms.reduce_mean(x[:, None], 1, dtype=dtype)
+        np.testing.assert_array_equal(np.asarray(out).astype(np.float32), right)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("shape", [(64, 513), (199, 1128), (3, 65, 199), (40_001,), (33, 33, 33)])
+def test_operands_that_the_program_computes(shape, dtype, rng):
+    x, y = normal(rng, shape, dtype), normal(rng, shape[1:], dtype)
+    axes = [None, *range(len(shape))]
+
+    @jax.jit
+    def run(x, y):
+        ops = jaxnorms.l1_norm, jaxnorms.reduce_mean
+        results = [[op(abs(x), axis, dtype=np.float32) for op in ops] for axis in axes]
+        return results, jaxnorms.squared_l2_distance(-x, y, dtype=np.float32)
+
+    sums = [[op(abs(wide(x)), axis) for op in (np.sum, np.mean)] for axis in axes]
+    distance = np.sum((wide(x) + wide(y)) ** 2, tuple(range(1, x.ndim)) or None)
+    assert_close(run(x, y), (sums, distance))

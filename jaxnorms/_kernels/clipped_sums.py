@@ -12,8 +12,9 @@ from jaxnorms._kernels.norms import joint_norm
 from jaxnorms._kernels.primitive import Form, Site, define_shortcut, native_dtypes
 from jaxnorms._kernels.scaled import Norm
 
-# The native kernel gives each thread 16 examples or more, and the XLA form on CPU takes the batch
-# in this many pieces.
+# With fewer examples than this, the native kernel has work for one thread only.
+_MIN_NATIVE_EXAMPLES = 16
+
 _PIECES = 16
 
 
@@ -83,7 +84,7 @@ def _choose(site: Site, *, summed: int) -> Form:
         site.native
         and native_dtypes(xs)
         and all(floats.wide_dtype(x.dtype) == max_norm.dtype for x in xs)
-        and where.size >= 2 * _PIECES
+        and where.size >= _MIN_NATIVE_EXAMPLES
     ):
         return _native
     return functools.partial(_xla, add=_sum_in_pieces)

@@ -1,22 +1,26 @@
 """Elementwise arithmetic that treats real and complex arrays of any precision alike."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 
+@functools.cache
 def is_complex(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.complexfloating)
 
 
+@functools.cache
 def real_dtype(dtype: DTypeLike) -> np.dtype:
     return np.dtype(jnp.finfo(dtype).dtype)
 
 
 def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The real dtype to compute in: float32, or float64 if one of `dtypes` is that precise."""
-    return np.dtype(np.float64 if any(jnp.finfo(d).bits == 64 for d in set(dtypes)) else np.float32)
+    return np.dtype("f8" if any(real_dtype(d).itemsize == 8 for d in dtypes) else "f4")
 
 
 def widen(x: Array, at_least: DTypeLike = np.float32) -> Array:

@@ -15,7 +15,7 @@ from jaxnorms._kernels.primitive import Site
 _SLICES = 8
 
 # Below this many elements, an array costs next to nothing to write out.
-_SMALL = 1 << 14
+_SMALL = 1 << 15
 
 # Above this many, rows come from memory, and XLA's single pass along each beats slices of them.
 _BEYOND_CACHE = 1 << 21

@@ -17,7 +17,9 @@ def kept_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
     return tuple(size for i, size in enumerate(shape) if i not in axes)
 
 
-def native_view(site: Site, operands: Sequence[jax.core.ShapedArray], axes: Axes, subtract: bool) -> dict[str, np.generic] | None:
+def native_view(
+    site: Site, operands: Sequence[jax.core.ShapedArray], axes: Axes, subtract: bool
+) -> dict[str, np.generic] | None:
     """The handlers' attributes for a reduction of the first operand, or None if they cannot do it.
 
     They reduce one run of adjacent axes, and keep the `leading` and `trailing` ones. What they

@@ -56,6 +56,7 @@ def auto_sharded(fun: Callable[..., Array], like: Array) -> Callable[..., Array]
     if not sharding.mesh.explicit_axes:
         return fun
 
+    @jax.jit  # outside `jit`, an abstract mesh is not enough
     def wrapped(*args: Array) -> Array:
         with jax.sharding.use_abstract_mesh(sharding.mesh):
             axes = sharding.mesh.explicit_axes

@@ -1,6 +1,7 @@
 """The L2 norm of one array, of a difference, or of many arrays together, at any magnitude."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 
@@ -10,9 +11,12 @@ from jax import Array, lax
 
 from jaxnorms._kernels import floats, scaled
 from jaxnorms._kernels.layout import Axes, batch_in_place, kept_shape, native_view
-from jaxnorms._kernels.primitive import BatchAxes, Form, Site, define_kernel
+from jaxnorms._kernels.primitive import BatchAxes, Form, Site, define_kernel, inline_jit
 from jaxnorms._kernels.scaled import Norm
 from jaxnorms._kernels.sums import difference, sum_axis_by_axis
+
+_SMALL = 1 << 14
+_MIN_ROW = 128
 
 
 def norm(x: Array, y: Array | None, axes: Axes) -> Norm:
@@ -48,19 +52,48 @@ def _types(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Arr
     return [_add(floats.squared_abs(x).sum(a) for x, a in distinct.values())] * 2
 
 
-def _xla(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array]:
+def _xla(
+    *operands: Array, axes: tuple[Axes, ...], subtract: bool, few_kernels: bool = False
+) -> list[Array]:
     """Sums at all three scales in one read and then picks one, which takes no branch."""
-    arrays = list(zip(_arrays(operands, subtract), axes, strict=True))
+    arrays = _arrays(operands, subtract)
     dtype = floats.wide_dtype(operands[0].dtype)
     step = scaled.step(dtype)
     # The barrier stops XLA from rewriting (x * c)**2 as x**2 * c**2.
     down, up = lax.optimization_barrier((jnp.asarray(1 / step, dtype), jnp.asarray(step, dtype)))
-    large, middle, small = (
-        _add(floats.squared_abs(floats.times(x, scale)).sum(a) for x, a in arrays)
-        for scale in (down, jnp.ones((), dtype), up)
-    )
+    scales = down, jnp.ones((), dtype), up
+    if few_kernels:
+        large, middle, small = _sums_in_few_kernels(arrays, scales)
+    else:
+        large, middle, small = (
+            _add(_squares(x, scale).sum(a) for x, a in zip(arrays, axes, strict=True))
+            for scale in scales
+        )
     scale = scaled.choose_scale(middle)
     return [jnp.sqrt(jnp.where(scale < 1, large, jnp.where(scale > 1, small, middle))), scale]
+
+
+def _squares(x: Array, scale: Array) -> Array:
+    return floats.squared_abs(floats.times(x, scale))
+
+
+def _sums_in_few_kernels(xs: Sequence[Array], scales: Sequence[Array]) -> list[Array]:
+    """Whole sums of squares at each scale, in about one GPU kernel for each large array.
+
+    A whole sum takes two or more kernels, but the sums of rows take one. These and the small arrays
+    are joined and summed together. The barrier keeps XLA from splitting that sum up again.
+    """
+    small = [floats.widen(x).ravel() for x in xs if x.size <= _SMALL]
+    pieces = [x for x in xs if x.size > _SMALL]
+    if small:
+        pieces.append(lax.optimization_barrier(jnp.concatenate(small)))
+
+    def row_sums(x: Array, scale: Array) -> Array:
+        first = max((i for i in range(x.ndim) if math.prod(x.shape[i:]) >= _MIN_ROW), default=0)
+        return _squares(x, scale).sum(range(first, x.ndim)).ravel()
+
+    joined = [jnp.concatenate([row_sums(x, scale) for x in pieces]) for scale in scales]
+    return [rows.sum() for rows in lax.optimization_barrier(joined)]
 
 
 def _xla_cpu(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array]:
@@ -77,7 +110,7 @@ def _xla_cpu(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[A
     return [jnp.sqrt(lax.cond(jnp.all(scale == 1), lambda: plain, lambda: squares(scale))), scale]
 
 
-@functools.partial(jax.jit, static_argnums=2, inline=True)
+@functools.partial(inline_jit, static_argnums=2)
 def _sum_of_squares(x: Array, scale: Array | None, axes: Axes) -> Array:
     x = x if scale is None else floats.times(x, lax.expand_dims(scale, axes))
     return sum_axis_by_axis(floats.squared_abs(x), axes)
@@ -85,7 +118,8 @@ def _sum_of_squares(x: Array, scale: Array | None, axes: Axes) -> Array:
 
 def _choose(site: Site, *, axes: tuple[Axes, ...], subtract: bool) -> Form:
     if not site.cpu:
-        return _xla
+        whole_tree = len(axes) > 1 and len(axes[0]) == site.operands[0].ndim
+        return functools.partial(_xla, few_kernels=site.local and whole_tree)
     view = native_view(site, site.operands, axes[0], subtract)
     if view is None:
         return _xla_cpu
@@ -123,7 +157,9 @@ def _jvp(
     size = Norm(*results)
 
     def tangent(x: Array, dx: Array, axes: Axes) -> Array:
-        return sum_axis_by_axis(floats.real_product(size.expand(axes).direction(x.conj()), dx), axes)
+        return sum_axis_by_axis(
+            floats.real_product(size.expand(axes).direction(x.conj()), dx), axes
+        )
 
     arrays = _arrays(operands, subtract), _arrays(tangents, subtract)
     return [_add(map(tangent, *arrays, axes)) * size.scale, None]

@@ -17,12 +17,18 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxnorms._kernels import cpu
+from jaxnorms._kernels.meshes import spec_of, with_spec
 
 Form = Callable[..., Sequence[Array]]
 BatchAxes = Sequence[int | None]
 
 NATIVE_DTYPES = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _NO_MESH = jax.sharding.AbstractMesh((), ())
+
+# Caches a trace, and leaves no call in the jaxpr to hide what produced a kernel's operands.
+inline_jit = functools.partial(
+    jax.jit, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +59,9 @@ def _is_local(module: mlir.ModuleContext) -> bool:
 
 def batch_in_front(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
     """Gives every argument a leading batch axis."""
-    size = next(x.shape[d] for x, d in zip(args, dims, strict=True) if d is not None)
-    return [batching.bdim_at_front(x, d, size) for x, d in zip(args, dims, strict=True)]
+    first = next(jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True) if d is not None)
+    moved = [batching.bdim_at_front(x, d, first.shape[0]) for x, d in zip(args, dims, strict=True)]
+    return [with_spec(x, spec_of(first)[:1] + spec_of(x)[1:], first) for x in moved]
 
 
 def define_kernel(
@@ -127,7 +134,9 @@ def define_kernel(
     return primitive
 
 
-def define_shortcut(name: str, composed: Form, choose: Callable[..., Form]) -> Primitive:
+def define_shortcut(
+    name: str, composed: Form, choose: Callable[..., Form], types: Form | None = None
+) -> Primitive:
     """Returns a kernel that means `composed`, a function of other kernels, and may beat it."""
 
     def batch(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
@@ -137,4 +146,4 @@ def define_shortcut(name: str, composed: Form, choose: Callable[..., Form]) -> P
     def jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
         return jax.jvp(functools.partial(composed, **params), tuple(operands), tuple(tangents))[1]
 
-    return define_kernel(name, types=composed, choose=choose, batch=batch, jvp=jvp)
+    return define_kernel(name, types=types or composed, choose=choose, batch=batch, jvp=jvp)

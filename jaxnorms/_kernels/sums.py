@@ -108,7 +108,9 @@ def _choose(site: Site, *, how: _Sum) -> Form:
     axis = folding.axis_to_fold(x, how.axes)
     if axis is None:
         return _xla_cpu
-    return lambda *operands, how: native(folding.fold(how.terms(*operands), axis), term=Term.IDENTITY)
+    return lambda *operands, how: native(
+        folding.fold(how.terms(*operands), axis), term=Term.IDENTITY
+    )
 
 
 def _batch(args: Sequence[Array], dims: BatchAxes, *, how: _Sum) -> tuple[list[Array], list[int]]:
@@ -116,11 +118,15 @@ def _batch(args: Sequence[Array], dims: BatchAxes, *, how: _Sum) -> tuple[list[A
     return _kernel.bind(*args, how=how._replace(axes=axes)), [dim]
 
 
-def _jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], *, how: _Sum) -> list[Array]:
+def _jvp(
+    operands: Sequence[Array], _: object, tangents: Sequence[Array], *, how: _Sum
+) -> list[Array]:
     x, dx = difference(*operands), difference(*tangents)
     if how.term != Term.IDENTITY:
         dx = floats.real_product(jnp.conj(floats.sign(x) if how.term == Term.ABS else 2 * x), dx)
     return [how.finish(sum_axis_by_axis(dx, how.axes), x)]
 
 
-_kernel = define_kernel("sum", types=_xla, choose=_choose, batch=_batch, jvp=_jvp, reads_program=True)
+_kernel = define_kernel(
+    "sum", types=_xla, choose=_choose, batch=_batch, jvp=_jvp, reads_program=True
+)

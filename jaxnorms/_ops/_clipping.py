@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._kernels import floats, meshes, scaled
-from jaxnorms._kernels.clip_factors import norm_and_factors
+from jaxnorms._kernels.clips import clip_arrays, rescale
 from jaxnorms._kernels.layout import Axes
 from jaxnorms._kernels.norms import joint_norm
 from jaxnorms._kernels.scaled import Norm
@@ -23,13 +23,14 @@ class Scope(NamedTuple):
     axes: Axes | None = None
     mesh_axes: tuple[Hashable, ...] = ()
 
-    def norm_and_factors(self, xs: Sequence[Array], bound: Array) -> tuple[Norm, Sequence[Array]]:
-        """The norm and the factors that clip it, in a shape that broadcasts against `xs`."""
+    def clip(self, xs: Sequence[Array], bound: Array) -> tuple[list[Array], Norm]:
+        """The clipped arrays, and their norm in a shape that broadcasts against them."""
         if self.mesh_axes:
             size = self.joint_norm(xs)
-            return size, size.clip_factors(bound)
-        size, factors = norm_and_factors(xs, self.axes, bound)
-        return size.expand(self.axes or ()), [lax.expand_dims(f, self.axes or ()) for f in factors]
+            factors = size.clip_factors(bound)
+            return [rescale(x, *factors) for x in xs], size
+        clipped, size = clip_arrays(xs, self.axes, bound)
+        return clipped, size.expand(self.axes or ())
 
     def joint_norm(self, xs: Sequence[Array]) -> Norm:
         if not self.mesh_axes:
@@ -63,13 +64,6 @@ def valid_bound(max_norm: Array) -> Array:
     return floats.nan_unless(max_norm >= 0, max_norm)
 
 
-# Jitted so that the leaves of a tree that share a shape are traced once.
-@functools.partial(jax.jit, inline=True)
-def _shrink(x: Array, a: Array, b: Array) -> Array:
-    # Multiplying by 1 would flush subnormals.
-    return jnp.where((a == 1) & (b == 1), x, floats.times(x, a, b).astype(x.dtype))
-
-
 Results = tuple[list[Array], Array | None]
 Saved = tuple[list[Array], Array, Norm]
 
@@ -82,8 +76,7 @@ def clip(scope: Scope, xs: list[Array], max_norm: Array) -> Results:
 
 def _forward(scope: Scope, xs: list[Array], max_norm: Array) -> tuple[Results, Saved]:
     bound = valid_bound(max_norm)
-    size, factors = scope.norm_and_factors(xs, bound)
-    clipped = [_shrink(x, *factors) for x in xs]
+    clipped, size = scope.clip(xs, bound)
     return (clipped, size.value() if scope.axes is None else None), (xs, bound, size)
 
 

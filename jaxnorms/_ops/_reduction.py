@@ -19,8 +19,9 @@ class Reduction(NamedTuple):
 
     def operand(self, x: Array) -> Array:
         """Widens `x` if the result is to be more precise than it would be summed."""
-        wider = floats.wide_dtype(self.dtype) != floats.wide_dtype(x.dtype)
-        return floats.widen(x, self.dtype) if wider and self.dtype.itemsize >= 8 else x
+        if self.dtype == x.dtype or floats.wide_dtype(self.dtype) == np.float32:
+            return x
+        return floats.widen(x, self.dtype)
 
     def finish(self, result: Array) -> Array:
         """Gives a kernel's result the shape and dtype that were asked for."""
@@ -66,7 +67,7 @@ def distance_arguments(
             f"`x` of shape {x.shape} and `y` of shape {y.shape} do not fit. Give them one rank, "
             "with equal sizes or 1 on each axis, or give `y` exactly the last axes of `x`."
         )
-    y = lax.expand_dims(y, range(missing))
+    y = lax.expand_dims(y, range(missing)) if missing else y
     if isinstance(axis, str) and axis == "row":
         axis = range(1, x.ndim) if x.ndim > 1 else None
     dtype = check.dtype(dtype, floats.real_dtype(x.dtype))

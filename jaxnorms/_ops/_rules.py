@@ -9,13 +9,11 @@ import jax
 from jax import Array, lax
 
 from jaxnorms._kernels import meshes
+from jaxnorms._kernels.primitive import inline_jit
 from jaxnorms._kernels.sums import total
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
-
-# Ops are inlined while tracing, so that a kernel's lowering can see what produced its operands.
-_INLINE = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 _forward_mode = contextvars.ContextVar("forward_mode", default=False)
 
@@ -33,7 +31,7 @@ def _compiled(rule: jax.custom_vjp, forward_mode: bool, except_along: tuple[Hash
         return fun(*args[:static], *meshes.vary_together(args[static:], except_along=except_along))
 
     op.__name__ = rule.fun.__name__.lstrip("_")
-    return jax.jit(op, static_argnums=range(static), inline=_INLINE)
+    return inline_jit(op, static_argnums=range(static))
 
 
 def with_forward_mode(op: F) -> F:

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._checks import Axis
-from jaxnorms._kernels.floats import sign, times
+from jaxnorms._kernels.floats import sign, times, widen
 from jaxnorms._kernels.sums import total_abs
 from jaxnorms._ops._reduction import Reduction, norm_arguments
 from jaxnorms._ops._rules import call, cotangent
@@ -49,7 +49,7 @@ def _forward(how: Reduction, x: Array) -> tuple[Array, Array]:
 
 
 def _backward(how: Reduction, x: Array, dout: Array) -> tuple[Array]:
-    return (cotangent(times(sign(x).conj(), how.expand(dout)), x),)
+    return (cotangent(times(sign(widen(x)).conj(), how.expand(dout)), x),)
 
 
 _l1_norm.defvjp(_forward, _backward)

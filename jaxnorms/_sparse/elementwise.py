@@ -39,7 +39,10 @@ def first_mixing(jaxpr: Any, sizes: Collection[int]) -> tuple[int, str] | None:
         elif not (
             size is None
             or name in _ELEMENTWISE
-            or (name == "broadcast_in_dim" and (shapes[0] == shapes[-1] or math.prod(shapes[0]) == 1))
+            or (
+                name == "broadcast_in_dim"
+                and (shapes[0] == shapes[-1] or math.prod(shapes[0]) == 1)
+            )
             # Rows that are left out have a gradient of zero, which cannot change this test.
             or (name == "reduce_and" and id(eqn.invars[0]) in finite_flags)
         ):

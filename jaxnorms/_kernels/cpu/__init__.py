@@ -8,7 +8,17 @@ from collections.abc import Sequence
 import jax
 
 ISAS = ("baseline", "avx2", "avx512")
-_HANDLERS = ("sum", "norm", "clip_factors", "clipped_sum", "merge", "pairwise", "pull", "nearest")
+_HANDLERS = (
+    "sum",
+    "norm",
+    "clip_factors",
+    "clip_rows",
+    "clipped_sum",
+    "merge",
+    "pairwise",
+    "pull",
+    "nearest",
+)
 
 
 def _setting(variable: str, choices: Sequence[str], default: str) -> str:

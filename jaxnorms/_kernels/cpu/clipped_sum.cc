@@ -1,7 +1,8 @@
 // Clips each example by its norm over all leaves and sums the examples, reading each from memory
-// once: the loop that adds one example from cache also takes the norm of the next.
+// once: it takes the norms of a few examples, and adds them while they are still in cache.
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 #include <vector>
 
 #include "handler.h"
@@ -11,9 +12,12 @@
 namespace jaxnorms {
 namespace {
 
-// Examples are summed in groups, a task each. A group needs a sum of its own, so there are at
-// most 16 groups, unless they would grow so long that their rounding errors do.
-constexpr int64_t kMinGroup = 16, kMaxGroup = 1024, kGroups = 16;
+// Examples are summed in groups, a task each. Each group needs a sum of its own, which takes time
+// and memory, so there are 4 to 16 groups, unless they would be tiny or so long that errors grow.
+int64_t GroupSize(int64_t examples) {
+  const int64_t least = std::clamp<int64_t>(CeilDiv(examples, 4), 8, 32);
+  return std::clamp<int64_t>(CeilDiv(examples, 16), least, 1024);
+}
 
 struct Leaf {
   Type type;
@@ -24,14 +28,6 @@ struct Leaf {
 
   const void* Example(int64_t i) const { return Advance(data, type, i * size); }
 };
-
-double SumOfSquares(const Leaf& leaf, int64_t example, const double* scale) {
-  double squares = 0;
-  ActiveLoops().sum_rows(
-      {leaf.type, Term::kSquare, leaf.Example(example), nullptr, scale, 1, leaf.size, 0, 0},
-      &squares);
-  return squares;
-}
 
 template <class T>
 struct Batch {
@@ -45,38 +41,47 @@ struct Batch {
     const auto target = [&](const Leaf& leaf) {
       return sum ? sum + leaf.offset : static_cast<T*>(leaf.sum);
     };
-    double next_squares = 0;
     for (const Leaf& leaf : leaves) {
       if (leaf.sum) std::fill_n(target(leaf), leaf.size, T{0});
-      if (begin < end) next_squares += SumOfSquares(leaf, begin, nullptr);
     }
-    for (int64_t i = begin; i < end; ++i) {
-      RecordNorm(i, next_squares);
-      const bool counts = where[i] && std::isfinite(roots[i]);
-      const auto [a, b] = ClipFactors(roots[i], scales[i], max_norm);
-      const int64_t next = std::min(i + 1, end - 1);
-      next_squares = 0;
+    for (int64_t i = begin; i < end;) {
+      Examples examples{};
+      int64_t picked[kStreams], count = 0;
+      for (; i < end && count < kStreams; ++i) {
+        RecordNorm(i);
+        if (!where[i] || !std::isfinite(roots[i])) continue;
+        std::tie(examples.a[count], examples.b[count]) = ClipFactors(roots[i], scales[i], max_norm);
+        picked[count++] = i;
+      }
       for (const Leaf& leaf : leaves) {
-        next_squares += counts && leaf.sum ? ActiveLoops().add_scaled(leaf.type, leaf.Example(i),
-                                                                      leaf.Example(next), leaf.size,
-                                                                      a, b, target(leaf))
-                                           : SumOfSquares(leaf, next, nullptr);
+        if (!leaf.sum || count == 0) continue;
+        // Zero times a finite example fills the places that are left over.
+        for (int k = 0; k < kStreams; ++k) examples.x[k] = leaf.Example(picked[k < count ? k : 0]);
+        ActiveLoops().add_examples(leaf.type, examples, leaf.size, target(leaf));
       }
     }
   }
 
-  void RecordNorm(int64_t example, double sum) const {
-    const double scale = Range(leaves[0].type).Scale(sum);
-    if (scale != 1) {
-      sum = 0;
-      for (const Leaf& leaf : leaves) sum += SumOfSquares(leaf, example, &scale);
-    }
-    roots[example] = std::sqrt(sum);
+  void RecordNorm(int64_t example) const {
+    double squares = SumOfSquares(example, nullptr);
+    const double scale = Range(leaves[0].type).Scale(squares);
+    if (scale != 1) squares = SumOfSquares(example, &scale);
+    roots[example] = std::sqrt(squares);
     scales[example] = scale;
   }
 
+  double SumOfSquares(int64_t example, const double* scale) const {
+    double squares = 0;
+    for (const Leaf& leaf : leaves) {
+      ActiveLoops().sum_rows(
+          {leaf.type, Term::kSquare, leaf.Example(example), nullptr, scale, 1, leaf.size, 0, 0},
+          &squares);
+    }
+    return squares;
+  }
+
   void Run(ffi::ThreadPool& pool, int64_t examples, int64_t sum_size) const {
-    const int64_t group = std::clamp(CeilDiv(examples, kGroups), kMinGroup, kMaxGroup);
+    const int64_t group = GroupSize(examples);
     const int64_t groups = std::max<int64_t>(1, CeilDiv(examples, group));
     const auto sums = Scratch<T>((groups - 1) * sum_size);
     ParallelFor(pool, groups, examples * sum_size * sizeof(T), [&](int64_t g) {
@@ -128,17 +133,16 @@ void ClippedSum(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi
       const auto sum = Result(sums, i);
       RequireArray(sum, wide, leaf.size);
       leaf.sum = sum.untyped_data();
-      sum_size += leaf.size;
+      sum_size += CeilDiv(leaf.size, 16) * 16;  // keeps the next leaf aligned
     }
     leaves.push_back(leaf);
   }
-  const auto run = [&](auto zero) {
+  WithWide(wide, [&](auto zero) {
     using T = decltype(zero);
     Batch<T>{std::move(leaves), *Data<T>(max_norm), where.typed_data(), Data<T>(*roots),
              Data<T>(*scales)}
         .Run(pool, examples, sum_size);
-  };
-  wide == Type::kF64 ? run(double{}) : run(float{});
+  });
 }
 
 }  // namespace

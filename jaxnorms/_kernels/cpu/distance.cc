@@ -60,7 +60,7 @@ template <class T>
 struct Panels {
   const T* points;
   int64_t count, depth, width, per_batch, total;
-  std::unique_ptr<T[]> storage;
+  ScratchPtr<T> storage;
 
   Panels(const T* points, int64_t batch, int64_t count, int64_t depth, int64_t width)
       : points(points),

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <new>
 #include <stdexcept>
 #include <string>
 
@@ -69,6 +70,12 @@ inline Type TypeOf(const ffi::AnyBuffer& buffer) {
 
 inline Type Widened(Type type) { return type == Type::kF64 ? Type::kF64 : Type::kF32; }
 
+// Calls f with a zero of the C++ type that `type` is computed in.
+template <class F>
+void WithWide(Type type, F f) {
+  type == Type::kF64 ? f(double{}) : f(float{});
+}
+
 inline int64_t SizeOf(Type type) { return type == Type::kF64 ? 8 : type == Type::kF32 ? 4 : 2; }
 
 inline int64_t Rank(const ffi::AnyBuffer& buffer) { return buffer.dimensions().size(); }
@@ -96,10 +103,19 @@ inline void* Advance(const void* array, Type type, int64_t index) {
   return static_cast<char*>(const_cast<void*>(array)) + index * SizeOf(type);
 }
 
-// Uninitialised memory.
+constexpr std::align_val_t kCacheLine{64};
+
+struct FreeScratch {
+  void operator()(void* p) const { operator delete(p, kCacheLine); }
+};
 template <class T>
-std::unique_ptr<T[]> Scratch(int64_t size) {
-  return std::unique_ptr<T[]>(new T[size]);
+using ScratchPtr = std::unique_ptr<T[], FreeScratch>;
+
+// Uninitialised memory, aligned so that no vector straddles two cache lines.
+template <class T>
+ScratchPtr<T> Scratch(int64_t size) {
+  return ScratchPtr<T>(size ? static_cast<T*>(operator new(size * sizeof(T), kCacheLine))
+                            : nullptr);
 }
 
 }  // namespace jaxnorms

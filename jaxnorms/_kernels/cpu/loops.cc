@@ -36,12 +36,10 @@ void AnySumColumns(const Block& block, double* sums) {
   WithTerms(block, [&](auto terms) { SumColumns(terms, block, sums); });
 }
 
-double AnyAddScaled(Type type, const void* x, const void* next, int64_t size, double a, double b,
-                    void* sum) {
-  return WithType(type, [&](auto element) {
+void AnyAddExamples(Type type, const Examples& examples, int64_t size, void* sum) {
+  WithType(type, [&](auto element) {
     using T = decltype(element);
-    return AddScaled(static_cast<const T*>(x), static_cast<const T*>(next), size, a, b,
-                     static_cast<Wide<T>*>(sum));
+    AddExamples<T>(examples, size, static_cast<Wide<T>*>(sum));
   });
 }
 
@@ -56,7 +54,8 @@ void AnySumPicked(Type type, const void* x, int64_t columns, const int64_t* pick
 void AnyStore(Type type, const double* values, int64_t size, double divisor, void* out) {
   WithType(type, [&](auto element) {
     auto* to = static_cast<decltype(element)*>(out);
-    for (int64_t i = 0; i < size; ++i) Store(divisor == 1 ? values[i] : values[i] / divisor, to + i);
+    for (int64_t i = 0; i < size; ++i)
+      Store(divisor == 1 ? values[i] : values[i] / divisor, to + i);
   });
 }
 
@@ -65,7 +64,8 @@ constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Neare
 
 }  // namespace
 
-const Loops JAXNORMS_LOOPS = {AnySumRows,   AnySumColumns,         AnyAddScaled,
-                              AnySumPicked, AnyStore, kDistanceLoops<float>, kDistanceLoops<double>};
+const Loops JAXNORMS_LOOPS = {
+    AnySumRows, AnySumColumns,         AnyAddExamples,        AnySumPicked,
+    AnyStore,   kDistanceLoops<float>, kDistanceLoops<double>};
 
 }  // namespace jaxnorms

@@ -24,6 +24,16 @@ struct Block {
   int64_t rows, columns, x_stride, y_stride;
 };
 
+// Loops read this many distant parts of an array at once. One stream keeps too few loads in flight
+// to use the memory's bandwidth, and software prefetching does not make up for it.
+constexpr int kStreams = 4;
+
+// Arrays to add as x * a * b.
+struct Examples {
+  const void* x[kStreams];
+  double a[kStreams], b[kStreams];
+};
+
 // A panel holds `panel_width` points feature by feature, so that a vector spans several points.
 template <class T>
 struct DistanceLoops {
@@ -43,9 +53,7 @@ struct Loops {
   // Both add to `sums`: one sum for each row of the block, or one for each column.
   void (*sum_rows)(const Block& block, double* sums);
   void (*sum_columns)(const Block& block, double* sums);
-  // sum += x * a * b. Returns the sum of the squares of `next`, which it reads meanwhile.
-  double (*add_scaled)(Type type, const void* x, const void* next, int64_t size, double a, double b,
-                       void* sum);
+  void (*add_examples)(Type type, const Examples& examples, int64_t size, void* sum);
   // out = the sum of the rows `picks` of the matrix x.
   void (*sum_picked)(Type type, const void* x, int64_t columns, const int64_t* picks, int64_t count,
                      void* out);

@@ -42,8 +42,8 @@ std::pair<T, T> ClipFactors(T root, T scale, T max_norm) {
   if (root <= max_norm * scale) return {1, 1};
   constexpr bool wide = sizeof(T) == 8;
   const T numerator = max_norm * std::max<T>(scale, 1), down = std::min<T>(scale, 1);
-  const bool tiny = numerator / root * down < (wide ? 0x1p-800 : 0x1p-100);
-  const T shift = !tiny ? 1 : wide ? 0x1p504 : 0x1p63;
+  const T ratio = numerator / root * down, shift = wide ? 0x1p504 : 0x1p63;
+  if (!(ratio < (wide ? 0x1p-800 : 0x1p-100))) return {ratio, 1};
   return {numerator * shift / root * (down * shift), 1 / (shift * shift)};
 }
 

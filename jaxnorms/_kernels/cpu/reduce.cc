@@ -1,208 +1,14 @@
-// Sums over the middle axis of arrays viewed as (outer, reduced, inner).
-//
-// The results are cut into tiles. The reduced axes of all operands, laid end to end, are cut into
-// slabs, so that many small arrays and one large one balance alike. A task is one slab of one tile.
+// The handlers that are one reduction: sums, norms, and the clips that follow from a norm.
 #include <algorithm>
 #include <cmath>
 #include <tuple>
-#include <vector>
 
 #include "handler.h"
-#include "parallel.h"
 #include "range.h"
+#include "reduction.h"
 
 namespace jaxnorms {
 namespace {
-
-constexpr int64_t kTaskSize = 1 << 16;  // elements
-constexpr int64_t kMinSlab = 256;       // keeps the partial sums far smaller than the input
-constexpr int64_t kNarrow = 64;         // columns; narrower rows are read kFold at a time
-constexpr int64_t kFold = 16;
-
-// The handlers' attributes. Operands keep their first `leading` and last `trailing` axes.
-// With `subtract` they are x and y, and the terms are those of x - y. The outer axis of x is then
-// (..., repeats, period), and that of y is (..., 1, period).
-struct View {
-  bool subtract;
-  int64_t leading, trailing, repeats, period;
-};
-
-struct Operand {
-  Type type;
-  const void* x;
-  const void* y;           // or null
-  int64_t start, reduced;  // its stretch of the joined reduced axis
-};
-
-// A run of results: `outers` whole inner axes, or part of one.
-struct Tile {
-  int64_t outer, outers, column, columns;
-  int64_t size() const { return outers * columns; }
-};
-
-void SumNarrowColumns(const Loops& loops, Block block, double* sums) {
-  const int64_t columns = block.columns, folded_rows = block.rows / kFold;
-  double wide_sums[kNarrow * kFold], wide_scales[kNarrow * kFold];
-  Block wide = block;
-  wide.rows = folded_rows;
-  wide.columns = wide.x_stride = wide.y_stride = columns * kFold;
-  std::fill_n(wide_sums, wide.columns, 0.0);
-  if (block.scale) {
-    for (int64_t k = 0; k < kFold; ++k)
-      std::copy_n(block.scale, columns, wide_scales + k * columns);
-    wide.scale = wide_scales;
-  }
-  loops.sum_columns(wide, wide_sums);
-  for (int64_t k = 0; k < kFold; ++k) {
-    for (int64_t i = 0; i < columns; ++i) sums[i] += wide_sums[k * columns + i];
-  }
-  block.rows -= folded_rows * kFold;
-  block.x = Advance(block.x, block.type, folded_rows * wide.columns);
-  if (block.y) block.y = Advance(block.y, block.type, folded_rows * wide.columns);
-  loops.sum_columns(block, sums);
-}
-
-class Reduction {
- public:
-  Reduction(const ffi::RemainingArgs& args, Term term, View view) : term_(term), view_(view) {
-    Require(Term::kIdentity <= term && term <= Term::kSquare, "unknown term");
-    const auto first = Argument(args, 0);
-    wide_ = Widened(TypeOf(first));
-    outer_ = Extent(first, 0, view.leading);
-    inner_ = Extent(first, Rank(first) - view.trailing, Rank(first));
-    operands_.reserve(args.size());
-    for (size_t i = 0; i < (view.subtract ? 1 : args.size()); ++i) {
-      const auto x = Argument(args, i);
-      const int64_t stop = Rank(x) - view.trailing, reduced = Extent(x, view.leading, stop);
-      Require(Extent(x, 0, view.leading) == outer_ && Extent(x, stop, Rank(x)) == inner_,
-              "the operands' shapes differ");
-      Require(Widened(TypeOf(x)) == wide_, "float64 cannot be mixed with other dtypes");
-      operands_.push_back({TypeOf(x), x.untyped_data(), nullptr, length_, reduced});
-      length_ += reduced;
-      bytes_ += x.size_bytes();
-    }
-    if (view.subtract && outer_ > 0) {
-      Require(args.size() == 2 && term == Term::kSquare, "only squares of x - y can be summed");
-      Require(view.repeats > 0 && view.period > 0 && outer_ % view.repeats == 0 &&
-                  outer_ / view.repeats % view.period == 0,
-              "y does not broadcast to x");
-      const auto y = Argument(args, 1);
-      RequireArray(y, operands_[0].type, outer_ / view.repeats * length_ * inner_);
-      operands_[0].y = y.untyped_data();
-      bytes_ += y.size_bytes();
-    }
-  }
-
-  Type wide() const { return wide_; }
-  int64_t results() const { return outer_ * inner_; }
-
-  // Calls write(first result, count, sums, scales) for runs that cover the results. With `rescale`,
-  // sums that leave the range are taken again with scaled terms.
-  template <class Write>
-  void Run(ffi::ThreadPool& pool, bool rescale, const Write& write) const {
-    if (results() == 0) return;
-    const int64_t across = CeilDiv(inner_, kMaxColumns), columns = CeilDiv(inner_, across);
-    const int64_t slabs = std::max<int64_t>(1, length_ / std::max(kMinSlab, kTaskSize / columns));
-    const int64_t slab_length = std::max<int64_t>(1, CeilDiv(length_, slabs));
-    const int64_t outers =
-        std::clamp<int64_t>(kTaskSize / (slab_length * columns), 1, kMaxColumns / columns);
-    const int64_t results = this->results(), partials = slabs > 1 ? slabs * results : 0;
-    const auto part_sums = Scratch<double>(partials);
-    const auto part_scales = Scratch<double>(rescale ? partials : 0);
-
-    ParallelFor(pool, CeilDiv(outer_, outers) * slabs * across, bytes_, [&](int64_t task) {
-      const int64_t slab = task / across % slabs;
-      Tile tile{task / across / slabs * outers, 0, task % across * columns, 0};
-      tile.outers = std::min(outers, outer_ - tile.outer);
-      tile.columns = std::min(columns, inner_ - tile.column);
-      if (tile.columns <= 0) return;
-      const int64_t begin = slab * slab_length, end = begin + slab_length, size = tile.size();
-
-      double sums[kMaxColumns], scales[kMaxColumns];
-      SumSlab(tile, begin, end, nullptr, sums);
-      if (rescale && ChooseScales(sums, size, scales)) SumSlab(tile, begin, end, scales, sums);
-
-      const int64_t at = tile.outer * inner_ + tile.column;
-      if (slabs == 1) {
-        write(at, size, sums, scales);
-      } else {
-        std::copy_n(sums, size, &part_sums[slab * results + at]);
-        if (rescale) std::copy_n(scales, size, &part_scales[slab * results + at]);
-      }
-    });
-    if (slabs == 1) return;
-
-    for (int64_t at = results; at < partials; at += results) {
-      if (rescale) {
-        for (int64_t i = 0; i < results; ++i) {
-          AddScaledSquares(part_sums[i], part_scales[i], part_sums[at + i], part_scales[at + i]);
-        }
-      } else {
-        for (int64_t i = 0; i < results; ++i) part_sums[i] += part_sums[at + i];
-      }
-    }
-    write(0, results, part_sums.get(), part_scales.get());
-  }
-
- private:
-  // Returns whether any scale is not 1.
-  bool ChooseScales(const double* sums, int64_t size, double* scales) const {
-    const Range range(wide_);
-    bool outside = false;
-    for (int64_t i = 0; i < size; ++i) outside |= range.Outside(sums[i]);
-    for (int64_t i = 0; i < size; ++i) scales[i] = outside ? range.Scale(sums[i]) : 1;
-    return outside;
-  }
-
-  void SumSlab(const Tile& tile, int64_t begin, int64_t end, const double* scales,
-               double* sums) const {
-    std::fill_n(sums, tile.size(), 0.0);
-    auto operand = std::partition_point(operands_.begin(), operands_.end(), [&](const Operand& o) {
-      return o.start + o.reduced <= begin;
-    });
-    for (; operand != operands_.end() && operand->start < end; ++operand) {
-      const int64_t first = std::max<int64_t>(0, begin - operand->start);
-      const int64_t count = std::min(operand->reduced, end - operand->start) - first;
-      if (count > 0) SumOperand(*operand, tile, first, count, scales, sums);
-    }
-  }
-
-  void SumOperand(const Operand& operand, const Tile& tile, int64_t first, int64_t count,
-                  const double* scales, double* sums) const {
-    const int64_t step = operand.reduced * inner_, offset = first * inner_ + tile.column;
-    const bool broadcast = operand.y && view_.repeats > 1;
-    for (int64_t i = 0; i < tile.outers;) {
-      // Take the outer positions over which y moves at one pace.
-      const int64_t outer = tile.outer + i;
-      int64_t outers = inner_ == 1 ? tile.outers - i : 1, y_outer = outer, y_step = step;
-      if (broadcast) {
-        const int64_t run = view_.period == 1 ? view_.repeats : view_.period;
-        outers = std::min(outers, run - outer % run);
-        y_outer = outer / (view_.repeats * view_.period) * view_.period + outer % view_.period;
-        y_step = view_.period == 1 ? 0 : step;
-      }
-      const int64_t at = i * tile.columns;
-      const void* x = Advance(operand.x, operand.type, outer * step + offset);
-      const void* y = operand.y ? Advance(operand.y, operand.type, y_outer * step + offset) : nullptr;
-      const double* scale = scales ? scales + at : nullptr;
-      if (inner_ == 1) {
-        loops_.sum_rows({operand.type, term_, x, y, scale, outers, count, step, y_step}, sums + at);
-      } else {
-        const Block block{operand.type, term_, x, y, scale, count, tile.columns, inner_, inner_};
-        if (inner_ < kNarrow && count >= 8 * kFold) SumNarrowColumns(loops_, block, sums + at);
-        else loops_.sum_columns(block, sums + at);
-      }
-      i += outers;
-    }
-  }
-
-  const Loops& loops_ = ActiveLoops();
-  Term term_;
-  View view_;
-  Type wide_;
-  int64_t outer_, inner_, length_ = 0, bytes_ = 0;
-  std::vector<Operand> operands_;
-};
 
 View ViewOf(const ffi::Dictionary& attributes) {
   return {Attribute<bool>(attributes, "subtract"), Attribute<int64_t>(attributes, "leading"),
@@ -222,39 +28,69 @@ void Sum(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuff
   });
 }
 
-// Writes the roots and scales of norms and, given a bound, the two factors that clip to it.
+template <class T>
+T* Checked(const ffi::AnyBuffer& buffer, int64_t size) {
+  RequireArray(buffer, sizeof(T) == 8 ? Type::kF64 : Type::kF32, size);
+  return Data<T>(buffer);
+}
+
+// Writes roots and scales to the first two results, and calls then(i, root, scale) for each.
+template <class T, class Then>
 void WriteNorms(ffi::ThreadPool& pool, const Reduction& reduction, const ffi::RemainingRets& rets,
-                const ffi::AnyBuffer* bound) {
-  Require(rets.size() == (bound ? 4 : 2), "wrong number of results");
-  if (bound) RequireArray(*bound, reduction.wide(), 1);
-  const auto run = [&](auto zero) {
-    using T = decltype(zero);
-    T* out[4];
-    for (size_t i = 0; i < rets.size(); ++i) {
-      const auto result = Result(rets, i);
-      RequireArray(result, reduction.wide(), reduction.results());
-      out[i] = Data<T>(result);
-    }
-    reduction.Run(pool, true, [&](int64_t at, int64_t count, const double* sums, const double* scales) {
-      T *roots = out[0] + at, *root_scales = out[1] + at;
-      for (int64_t i = 0; i < count; ++i) roots[i] = std::sqrt(static_cast<T>(sums[i]));
-      std::copy_n(scales, count, root_scales);
-      for (int64_t i = 0; bound && i < count; ++i) {
-        std::tie(out[2][at + i], out[3][at + i]) = ClipFactors(roots[i], root_scales[i], *Data<T>(*bound));
-      }
-    });
-  };
-  reduction.wide() == Type::kF64 ? run(double{}) : run(float{});
+                const Then& then) {
+  T* const roots = Checked<T>(Result(rets, 0), reduction.results());
+  T* const scales = Checked<T>(Result(rets, 1), reduction.results());
+  reduction.Run(pool, true, [&](int64_t at, int64_t count, const double* sums, const double* by) {
+    for (int64_t i = 0; i < count; ++i) roots[at + i] = std::sqrt(static_cast<T>(sums[i]));
+    std::copy_n(by, count, scales + at);
+    for (int64_t i = at; i < at + count; ++i) then(i, roots[i], scales[i]);
+  });
 }
 
 void Norm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
           ffi::Dictionary attributes) {
-  WriteNorms(pool, Reduction(args, Term::kSquare, ViewOf(attributes)), rets, nullptr);
+  const Reduction reduction(args, Term::kSquare, ViewOf(attributes));
+  WithWide(reduction.wide(), [&](auto zero) {
+    WriteNorms<decltype(zero)>(pool, reduction, rets, [](auto...) {});
+  });
 }
 
-void Factors(ffi::ThreadPool pool, ffi::AnyBuffer bound, ffi::RemainingArgs args,
+// The last two results are the factors that clip each slice.
+void Factors(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args,
              ffi::RemainingRets rets, ffi::Dictionary attributes) {
-  WriteNorms(pool, Reduction(args, Term::kSquare, ViewOf(attributes)), rets, &bound);
+  const Reduction reduction(args, Term::kSquare, ViewOf(attributes));
+  WithWide(reduction.wide(), [&](auto zero) {
+    using T = decltype(zero);
+    const T bound = *Checked<T>(max_norm, 1);
+    T* const a = Checked<T>(Result(rets, 2), reduction.results());
+    T* const b = Checked<T>(Result(rets, 3), reduction.results());
+    WriteNorms<T>(pool, reduction, rets, [&](int64_t i, T root, T scale) {
+      std::tie(a[i], b[i]) = ClipFactors(root, scale, bound);
+    });
+  });
+}
+
+// The last result is the one operand, with each of its rows clipped.
+void ClipRows(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args,
+              ffi::RemainingRets rets, ffi::Dictionary attributes) {
+  const View view = ViewOf(attributes);
+  Require(args.size() == 1 && view.trailing == 0, "only the rows of one array can be clipped");
+  const Reduction reduction(args, Term::kSquare, view);
+  const auto operand = Argument(args, 0);
+  const int64_t length = Extent(operand, view.leading, Rank(operand));
+  WithWide(reduction.wide(), [&](auto zero) {
+    using T = decltype(zero);
+    const T bound = *Checked<T>(max_norm, 1);
+    const T* const x = Checked<T>(operand, reduction.results() * length);
+    T* const out = Checked<T>(Result(rets, 2), reduction.results() * length);
+    WriteNorms<T>(pool, reduction, rets, [=](int64_t row, T root, T scale) {
+      const auto [a, b] = ClipFactors(root, scale, bound);
+      const T* __restrict from = x + row * length;
+      T* __restrict to = out + row * length;
+      if (a == 1 && b == 1) std::copy_n(from, length, to);
+      else for (int64_t i = 0; i < length; ++i) to[i] = from[i] * a * b;
+    });
+  });
 }
 
 }  // namespace
@@ -262,6 +98,8 @@ void Factors(ffi::ThreadPool pool, ffi::AnyBuffer bound, ffi::RemainingArgs args
 JAXNORMS_HANDLER(jaxnorms_sum, Sum, .RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
 JAXNORMS_HANDLER(jaxnorms_norm, Norm, .RemainingArgs().RemainingRets().Attrs());
 JAXNORMS_HANDLER(jaxnorms_clip_factors, Factors,
+                 .Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets().Attrs());
+JAXNORMS_HANDLER(jaxnorms_clip_rows, ClipRows,
                  .Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets().Attrs());
 
 }  // namespace jaxnorms

@@ -11,10 +11,6 @@ namespace {
 // How many terms one lane adds before its sum moves to a double.
 constexpr int64_t kRun = 64;
 
-// Loops read this many distant parts of an array at once. One stream keeps too few loads in flight
-// to use the memory's bandwidth, and software prefetching does not make up for it.
-constexpr int kStreams = 4;
-
 // A row this long is cut into streams. Shorter rows are each a stream.
 constexpr int64_t kLongRow = 4096;
 
@@ -170,25 +166,22 @@ void SumColumns(const Terms terms, const Block& block, double* sums) {
 }
 
 template <class T>
-double AddScaled(const T* x, const T* next, int64_t size, Wide<T> a, Wide<T> b, Wide<T>* sum) {
-  using S = Wide<T>;
-  constexpr int64_t n = kLanes<T>;
-  const auto step = [&](auto width, int64_t i) {
-    Write(sum + i, width.Load(sum + i) + width.Load(x + i) * a * b);
-    const auto value = width.Load(next + i);
-    return value * value;
-  };
-  double squares = 0;
-  const int64_t apart = size / (n * kStreams) * n;
-  for (int64_t i = 0; i < apart;) {
-    Vector<S> parts[kStreams] = {};
-    for (const int64_t end = Min(apart, i + n * kRun); i < end; i += n) {
-      for (int k = 0; k < kStreams; ++k) parts[k] += step(Many{}, k * apart + i);
-    }
-    for (int k = 0; k < kStreams; ++k) squares += AddLanes<S>(parts[k]);
+void AddExamples(const Examples& examples, int64_t size, Wide<T>* sum) {
+  const T* x[kStreams];
+  Wide<T> a[kStreams], b[kStreams];
+  for (int k = 0; k < kStreams; ++k) {
+    x[k] = static_cast<const T*>(examples.x[k]);
+    a[k] = examples.a[k];
+    b[k] = examples.b[k];
   }
-  for (int64_t i = apart * kStreams; i < size; ++i) squares += step(One{}, i);
-  return squares;
+  const auto add = [&](auto width, int64_t i) {
+    auto total = width.Load(sum + i);
+    for (int k = 0; k < kStreams; ++k) total += width.Load(x[k] + i) * a[k] * b[k];
+    Write(sum + i, total);
+  };
+  int64_t i = 0;
+  for (; i + kLanes<T> <= size; i += kLanes<T>) add(Many{}, i);
+  for (; i < size; ++i) add(One{}, i);
 }
 
 template <class T>
