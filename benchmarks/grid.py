@@ -52,7 +52,7 @@ def _ops(produce: Callable[[Any, Any], Any]) -> Iterator[Row]:
         pairs = [(normal(shape, dtype, i) + 1, normal(shape, dtype, 99 + i)) for i in range(count)]
 
         def program(op: Callable[..., Any]) -> Callable[..., Any]:
-            return lambda pairs: [op(produce(x, y), y) for x, y in pairs]
+            return lambda arrays: [op(produce(x, y), y) for x, y in arrays]
 
         for name, (ours, plain) in OPS.items():
             contenders = {

@@ -27,14 +27,14 @@ def race(contenders: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS) -> d
         return time.perf_counter() - start
 
     first = {name: min(seconds(fun), seconds(fun)) for name, fun in contenders.items()}
-    if max(first.values()) > 0.1:
-        rounds = min(rounds, 5)
+    # Beside a slow contender there are few turns, so the bursts are longer.
+    rounds, burst = (5, 0.1) if max(first.values()) > 0.1 else (rounds, BURST_SECONDS)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
         for name, fun in list(contenders.items())[:: 1 if turn % 2 else -1]:
             if first[name] < 0.1:
                 seconds(fun)
-            calls = min(100, math.ceil(BURST_SECONDS / first[name]))
+            calls = min(100, math.ceil(burst / first[name]))
             samples[name].append(float(np.median([seconds(fun) for _ in range(calls)])))
     return {name: float(np.median(times)) for name, times in samples.items()}
 

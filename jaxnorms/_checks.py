@@ -25,13 +25,13 @@ def is_array(value: Any) -> bool:
 
 # These run for every leaf of every call, and `jnp.issubdtype` takes microseconds.
 @functools.cache
-def is_inexact(dtype: DTypeLike) -> bool:
+def is_inexact(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
 @functools.cache
 def _is_numeric(dtype: np.dtype) -> bool:
-    return jnp.issubdtype(dtype, jnp.number) or dtype == bool
+    return jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_
 
 
 def float_dtype(dtype: DTypeLike) -> np.dtype:

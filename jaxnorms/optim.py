@@ -45,8 +45,8 @@ def clip_by_global_norm(
     Args:
         max_norm: As for `jaxnorms.clip_by_norm`.
         axis_name: As for `jaxnorms.global_norm`.
-        record_norm: Whether the state is a `ClipState`. Otherwise it is optax's empty state, so that
-            checkpoints made with optax's clip load.
+        record_norm: Whether the state is a `ClipState`. Otherwise it is optax's empty state, so
+            that checkpoints made with optax's clip load.
 
     Returns:
         A gradient transformation.
@@ -100,7 +100,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     inner = optax.with_extra_args_support(inner)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        step = functools.partial(inner.update, **extra_args)
+        step: Any = functools.partial(inner.update, **extra_args)
         sparse = [p for p, x in jax.tree.leaves_with_path(updates, is_sparse) if is_sparse(x)]
         if not sparse:
             return step(updates, state, params)

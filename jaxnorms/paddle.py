@@ -60,8 +60,8 @@ def squared_l2_distance(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
         and math.prod(x.shape[1:]) == math.prod(y.shape[1:])
     ):
         raise check.value_error(
-            f"`x` of shape {x.shape} and `y` of shape {y.shape} do not fit. Give them one rank of 2 "
-            "or more and as many values a row, and give `y` one row or as many as `x`."
+            f"`x` of shape {x.shape} and `y` of shape {y.shape} do not fit. Give them one rank of "
+            "2 or more and as many values a row, and give `y` one row or as many as `x`."
         )
     x, y = lax.collapse(x, 1), lax.collapse(y, 1)
     return x - y, _squared_l2_distance(x, y, keepdims=True)

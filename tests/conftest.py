@@ -1,4 +1,4 @@
-"""Runs every test on both backends, with four simulated devices and JAX's strict settings."""
+"""Four simulated devices and JAX's strict settings. `JAXNORMS_BACKEND` picks the backend."""
 
 import jax
 import numpy as np
@@ -12,16 +12,13 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
-@pytest.fixture(scope="session", params=["native", "xla"], autouse=True)
-def backend(request):
-    if request.param == "native" and cpu.library is None:
-        pytest.skip(f"the CPU backend is {cpu.status}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAXNORMS_BACKEND", request.param)  # for child processes
-        if request.param == "xla":
-            patch.setattr(cpu, "library", None)
-        jax.clear_caches()
-        yield request.param
+def pytest_report_header():
+    return f"JAX {jax.__version__}, CPU backend: {cpu.status}"
+
+
+@pytest.fixture(scope="session")
+def backend():
+    return "native" if cpu.library and jax.default_backend() == "cpu" else "xla"
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -32,7 +29,7 @@ def _free_compiled_programs():
 
 @pytest.fixture
 def native_only(backend):
-    if backend != "native" or jax.default_backend() != "cpu":
+    if backend != "native":
         pytest.skip("a test of the native library")
 
 
@@ -52,3 +49,11 @@ def default_promotion():
     """For other libraries' code, which need not pass the strict settings."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@pytest.fixture(params=[np.float32, jax.numpy.bfloat16], ids=["float32", "bfloat16"])
+def table_dtype(request, backend):
+    """The dtypes of table that a scatter updates in place."""
+    if request.param != np.float32 and backend == "xla" and jax.__version_info__ < (0, 12):
+        request.applymarker(pytest.mark.xfail(reason="this jaxlib's CPU scatter widens the table"))
+    return request.param

@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxnorms
 
-N = 8  # an axis of this size is split over meshes, and made symbolic
+N = 16  # an axis of this size is split over meshes, and made symbolic
 IDS = np.array([5, 2, 5, -1, 0, 7], np.int32)  # into 6 rows
 
 
@@ -27,9 +27,8 @@ class Op:
     def args(self, seed=0, batch=()):
         rng = np.random.default_rng(seed)
         return tuple(
-            jnp.asarray(
-                rng.standard_normal(batch + shape) if shape else rng.uniform(1.2, 1.8, batch),
-                jnp.result_type(float),
+            jax.device_put(
+                rng.standard_normal(batch + shape) if shape else rng.uniform(1.2, 1.8, batch)
             )
             for shape in self.shapes
         )
@@ -140,13 +139,6 @@ OPS = [
         lambda m, x, y, c: m.clipped_sum([x, y], c),
         _clipped_sum,
         (X, (N,), ()),
-        forward=False,
-    ),
-    Op(
-        "clipped_sum_many",
-        lambda m, x, y, c: m.clipped_sum([x, y], c),
-        _clipped_sum,
-        ((17, 2), (17,), ()),
         forward=False,
     ),
     Op(

@@ -320,11 +320,21 @@ def test_lazy_on_a_mesh(kind, rng):
             assert_close(step(sharded, optimizer.init(sharded), ids), right, 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("inner", [optax.sgd(0.1), optax.adamw(0.1)], ids=["sgd", "adamw"])
-def test_a_step_holds_no_copy_of_the_table(inner, dtype):
+def test_a_step_holds_no_copy_of_the_table(inner, table_dtype):
     optimizer = optax.chain(optim.clip_by_global_norm(1.0), optim.lazy(inner))
-    table = jax.ShapeDtypeStruct((1_000_000, 64), dtype)
+    table = jax.ShapeDtypeStruct((1_000_000, 64), table_dtype)
     args = table, jax.eval_shape(optimizer.init, table), np.zeros(4096, np.int32)
     compiled = jax.jit(embedding_step(optimizer), donate_argnums=(0, 1)).lower(*args).compile()
     assert compiled.memory_analysis().temp_size_in_bytes <= 16e6
+
+
+def test_lazy_with_a_bfloat16_table(rng):
+    table = jnp.asarray(normal(rng, (5, 3)), jnp.bfloat16)
+    grads = [gradient(rng, [0, 1, 2, 3, 4, -1])["table"].astype(jnp.bfloat16) for _ in range(3)]
+    inner = optax.sgd(0.5, 0.5)
+    before = np.array(table)
+    assert_close(
+        train(optim.lazy(inner), table, grads), train(inner, table, [g.to_dense() for g in grads])
+    )
+    np.testing.assert_array_equal(table, before)  # it was not donated

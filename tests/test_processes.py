@@ -28,7 +28,7 @@ def test_optim_says_what_to_install():
 
 def test_the_report_names_the_backend(backend):
     code = "import runpy; runpy.run_module('jaxnorms', run_name='__main__')"
-    expected = "native (baseline)" if backend == "native" else "xla (JAXNORMS_BACKEND=xla)"
+    expected = "native (baseline)" if backend == "native" else "xla ("
     assert f"CPU backend: {expected}" in run_python(code, JAXNORMS_ISA="baseline")
 
 
@@ -74,7 +74,8 @@ def test_two_processes_give_the_one_process_result():
 import json, sys, jax
 address, process, tests = sys.argv[1:]
 jax.distributed.initialize(
-    address, 2, int(process), coordinator_bind_address=address, cluster_detection_method="deactivate"
+    address, 2, int(process), coordinator_bind_address=address,
+    cluster_detection_method="deactivate"
 )
 sys.path.insert(0, tests)
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P

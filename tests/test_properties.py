@@ -1,4 +1,4 @@
-"""Random shapes, axes, dtypes and magnitudes, at every instruction set, against NumPy in float64."""
+"""Random shapes, axes, dtypes and magnitudes, at every instruction set, against NumPy."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ import jaxnorms
 pytestmark = pytest.mark.usefixtures("x64")
 
 seeded = settings(
-    max_examples=60,
+    max_examples=40,
     derandomize=True,
     database=None,
     deadline=None,

@@ -117,10 +117,9 @@ def test_arithmetic(a, b):
         assert_close(result, right)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_adding_to_a_donated_table_is_in_place(dtype):
-    table = jax.ShapeDtypeStruct((100_000, 64), dtype)
-    update = SelectedRows(np.arange(16), jnp.ones((16, 64), dtype), 100_000)
+def test_adding_to_a_donated_table_is_in_place(table_dtype):
+    table = jax.ShapeDtypeStruct((100_000, 64), table_dtype)
+    update = SelectedRows(np.arange(16), jnp.ones((16, 64), table_dtype), 100_000)
     compiled = jax.jit(optax.apply_updates, donate_argnums=0).lower(table, update).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1e6
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import accelerator_form, assert_close, make_mesh
+from helpers import accelerator_form, assert_close, make_mesh, wide
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -32,13 +32,22 @@ def both(fun):
     return lambda *args: (fun(*args), grads(fun)(*args))
 
 
-def compare(transform, op, *args):
-    assert_close(jax.jit(transform(op))(*args), jax.jit(transform(op.plain))(*args), TOL)
-
-
 @functools.cache
+def reference(op):
+    return jax.jit(both(op.plain))
+
+
 def expected(op):
-    return jax.jit(both(op.plain))(*op.args())
+    return reference(op)(*op.args())
+
+
+def stacked(results):
+    return jax.tree.map(lambda *xs: np.stack(xs), *results)
+
+
+def one_by_one(op, batch):
+    """The reference for each of a batch of arguments."""
+    return stacked([reference(op)(*args) for args in zip(*map(np.asarray, batch), strict=True)])
 
 
 @every_op
@@ -55,25 +64,25 @@ def test_is_a_custom_vjp(op):
 def test_backend_in_the_lowered_program(op, backend):
     # Nothing is reduced here, or it is done by a matrix product.
     unaided = op.name in ("pairwise_matmul", "clip_gradient")
-    native = backend == "native" and jax.default_backend() == "cpu" and not unaided
+    native = backend == "native" and not unaided
     assert ("custom_call @jaxnorms_" in jax.jit(op).lower(*op.args()).as_text()) == native
 
 
 @every_op
 def test_higher_order(op):
-    def derivatives(fun):
-        def run(*args):
-            argnums = tuple(range(len(args)))
-            return (
-                jax.jacrev(fun, argnums)(*args),
-                jax.hessian(scalar(fun), argnums)(*args),
-                grads(grads(fun))(*args),
-                jax.jvp(grads(fun), args, op.args(seed=1))[1],
-            )
+    args, tangents = op.args(), op.args(seed=1)
+    argnums = tuple(range(len(args)))
+    first_two = lambda f: (jax.jacrev(f, argnums)(*args), jax.hessian(scalar(f), argnums)(*args))
+    along = lambda *xs: sum(map(jnp.vdot, grads(op)(*xs), tangents))
+    products = lambda: (jax.grad(along, argnums)(*args), jax.jvp(grads(op), args, tangents)[1])
 
-        return run
-
-    compare(derivatives, op, *op.args())
+    jacobian, hessian = jax.jit(lambda: first_two(op.plain))()
+    product = [
+        sum(np.tensordot(wide(h), wide(t), t.ndim) for h, t in zip(row, tangents, strict=True))
+        for row in hessian
+    ]
+    result = jax.jit(lambda: (first_two(op), products()))()
+    assert_close(result, (jacobian, hessian, product, product), TOL)
 
 
 @forward_ops
@@ -112,23 +121,29 @@ def test_vmap_over_any_axis_of_any_arguments(op):
     choices = [[0 if mapped else None for mapped in subset] for subset in subsets]
     choices += [[min(shift + i, x.ndim) for i, x in enumerate(single)] for shift in (1, 2)]
 
-    def mapped(fun):
-        def run():
-            for axes in choices:
-                args = [
-                    x if axis is None else jnp.moveaxis(xs, 0, axis)
-                    for x, xs, axis in zip(single, batched, axes, strict=True)
-                ]
-                yield jax.vmap(both(fun), axes)(*args)
+    @jax.jit
+    def run(single, batched):
+        def arguments(axes):
+            return [
+                x if axis is None else jnp.moveaxis(xs, 0, axis)
+                for x, xs, axis in zip(single, batched, axes, strict=True)
+            ]
 
-        return lambda: list(run())
+        return [jax.vmap(both(op), axes)(*arguments(axes)) for axes in choices]
 
-    compare(mapped, op)
+    for axes, result in zip(choices, run(single, batched), strict=True):
+        batch = [
+            np.stack([x, x]) if axis is None else xs
+            for x, xs, axis in zip(single, batched, axes, strict=True)
+        ]
+        assert_close(result, one_by_one(op, batch), TOL)
 
 
 @every_op
 def test_nested_vmap_inside_grad(op):
-    compare(lambda fun: both(jax.vmap(jax.vmap(fun))), op, *op.args(batch=(2, 3)))
+    args = op.args(batch=(2, 3))
+    right = stacked([one_by_one(op, [np.asarray(x)[i] for x in args]) for i in range(2)])
+    assert_close(jax.jit(both(jax.vmap(jax.vmap(op))))(*args), right, TOL)
 
 
 @every_op
@@ -145,23 +160,19 @@ def test_vmap_is_not_a_loop(op):
 
 @every_op
 def test_control_flow(op):
-    def flows(fun):
-        def run(*args):
-            first = [x[0] for x in args]
-            scanned = lambda *xs: lax.scan(lambda c, x: (c, fun(*x)), 0, xs)[1]
-            halved = lambda *xs: fun(*(x / 2 for x in xs))
-            branched = lambda *xs: lax.cond(xs[0].sum() > 0, fun, halved, *xs)
-            descend = lambda s: (s[0] + 1, s[1] - 0.1 * grads(fun)(s[1], *first[1:])[0])
-            return (
-                both(scanned)(*args),
-                both(branched)(*first),
-                both(jax.checkpoint(fun))(*first),
-                lax.while_loop(lambda s: s[0] < 2, descend, (0, first[0]))[1],
-            )
+    @jax.jit
+    def flows(batch, args):
+        scanned = lambda *xs: lax.scan(lambda c, x: (c, op(*x)), 0, xs)[1]
+        zeros = lambda *xs: jax.tree.map(jnp.zeros_like, op(*xs))
+        branched = lambda *xs: lax.cond(xs[0].sum() < 1e9, jax.checkpoint(op), zeros, *xs)
+        descend = lambda s: (s[0] + 1, s[1] - 0.1 * grads(op)(s[1], *args[1:])[0])
+        descended = lax.while_loop(lambda s: s[0] < 2, descend, (0, args[0]))[1]
+        return both(scanned)(*batch), both(branched)(*args), descended
 
-        return run
-
-    compare(flows, op, *op.args(batch=(3,)))
+    batch, (x, *rest) = op.args(batch=(3,)), op.args()
+    for _ in range(2):
+        x = x - 0.1 * reference(op)(x, *rest)[1][0]
+    assert_close(flows(batch, op.args()), (one_by_one(op, batch), expected(op), x), TOL)
 
 
 @every_op
@@ -203,9 +214,9 @@ def test_explicit_mesh_with_no_context_and_under_vmap(op):
     assert_close(op(*args), expected(op)[0], TOL)
 
     batch = op.args(batch=(4,))
-    reference = jax.jit(jax.vmap(both(op.plain)))(*batch)
+    right = one_by_one(op, batch)
     with jax.set_mesh(mesh):
-        assert_close(jax.jit(jax.vmap(both(op)))(*jax.device_put(batch, P("data"))), reference, TOL)
+        assert_close(jax.jit(jax.vmap(both(op)))(*jax.device_put(batch, P("data"))), right, TOL)
 
 
 @every_op
@@ -225,8 +236,14 @@ def test_shard_map_with_replicated_and_varying_arguments(op):
         specs = tuple(P() if axis is None else P("data") for axis in axes)
         sharded = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P("data"))
         args = jax.tree.map(np.asarray, args)
-        reference = jax.jit(both(jax.vmap(op.plain, axes)))(*args)
-        assert_close(jax.jit(both(sharded))(*args), reference, TOL)
+        batch = [
+            np.stack([x] * 4) if axis is None else x for x, axis in zip(args, axes, strict=True)
+        ]
+        out, gradients = one_by_one(op, batch)
+        gradients = [
+            g.sum(0) if axis is None else g for g, axis in zip(gradients, axes, strict=True)
+        ]
+        assert_close(jax.jit(both(sharded))(*args), (out, gradients), TOL)
 
 
 @every_op
@@ -257,11 +274,11 @@ def test_x64(op, x64):
 
 @every_op
 def test_float32_stays_float32_under_x64(op):
-    args, reference = op.args(), expected(op)
+    args, right = op.args(), expected(op)
     with jax.enable_x64(True):
         result = jax.jit(both(op))(*args)
     assert all(x.dtype == np.float32 for x in jax.tree.leaves(result))
-    assert_close(result, reference, TOL)
+    assert_close(result, right, TOL)
 
 
 @every_op

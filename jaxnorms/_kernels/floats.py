@@ -9,18 +9,18 @@ from jax.typing import DTypeLike
 
 
 @functools.cache
-def is_complex(dtype: DTypeLike) -> bool:
+def is_complex(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.complexfloating)
 
 
 @functools.cache
-def real_dtype(dtype: DTypeLike) -> np.dtype:
+def real_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(jnp.finfo(dtype).dtype)
 
 
 def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The real dtype to compute in: float32, or float64 if one of `dtypes` is that precise."""
-    return np.dtype("f8" if any(real_dtype(d).itemsize == 8 for d in dtypes) else "f4")
+    return np.dtype("f8" if any(real_dtype(np.dtype(d)).itemsize == 8 for d in dtypes) else "f4")
 
 
 def widen(x: Array, at_least: DTypeLike = np.float32) -> Array:

@@ -32,7 +32,7 @@ _ELEMENTWISE = {"func.call", "chlo.square"} | {
 
 
 def would_be_written_out(site: Site) -> bool:
-    """Whether a large operand is computed elementwise by the program, rather than already stored."""
+    """Whether a large operand is computed elementwise by the program, not already stored."""
     return any(
         operand.size >= _SMALL and getattr(value.owner, "name", None) in _ELEMENTWISE
         for operand, value in zip(site.operands, site.values, strict=True)

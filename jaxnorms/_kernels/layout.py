@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ def kept_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
 
 def native_view(
     site: Site, operands: Sequence[jax.core.ShapedArray], axes: Axes, subtract: bool
-) -> dict[str, np.generic] | None:
+) -> dict[str, Any] | None:
     """The handlers' attributes for a reduction of the first operand, or None if they cannot do it.
 
     They reduce one run of adjacent axes, and keep the `leading` and `trailing` ones. What they

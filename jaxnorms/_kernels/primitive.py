@@ -70,7 +70,7 @@ def define_kernel(
     types: Form,
     choose: Callable[..., Form],
     batch: Callable[..., tuple[Sequence[Array], Sequence[int | None]]],
-    jvp: Callable[..., Sequence[Array]],
+    jvp: Callable[..., Sequence[Array | None]],
     reads_program: bool = False,
 ) -> Primitive:
     """Returns a primitive with several results. Each function also gets its parameters.
@@ -100,7 +100,7 @@ def define_kernel(
     def _(*avals: jax.core.ShapedArray, **params: Any) -> list[jax.core.AbstractValue]:
         return jax.make_jaxpr(functools.partial(types, **params))(*avals).out_avals
 
-    def lower(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
+    def lower(ctx: Any, *values: Any, **params: Any) -> Any:
         # The results' types are settled, so the forms can be written as if there were no mesh.
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
         local = _is_local(ctx.module_context)

@@ -66,7 +66,7 @@ def _choose(site: Site, *, exact: bool) -> Form:
 
 def _batch(args: Sequence[Array], dims: BatchAxes, *, exact: bool) -> tuple[list[Array], list[int]]:
     x, codes = args
-    if dims[1] is None:  # more points for the same codes
+    if dims[0] is not None and dims[1] is None:  # more points for the same codes
         dim = codes.ndim - 2
         return _kernel.bind(jnp.moveaxis(x, dims[0], dim), codes, exact=exact), [dim]
     return _kernel.bind(*batch_in_front(args, dims), exact=exact), [0]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -64,7 +64,7 @@ def valid_bound(max_norm: Array) -> Array:
     return floats.nan_unless(max_norm >= 0, max_norm)
 
 
-Results = tuple[list[Array], Array | None]
+Results = tuple[list[Array], Any]
 Saved = tuple[list[Array], Array, Norm]
 
 
@@ -80,7 +80,7 @@ def _forward(scope: Scope, xs: list[Array], max_norm: Array) -> tuple[Results, S
     return (clipped, size.value() if scope.axes is None else None), (xs, bound, size)
 
 
-def _backward(scope: Scope, saved: Saved, cotangents: Results) -> tuple[list[Array], Array]:
+def clip_backward(scope: Scope, saved: Saved, cotangents: Results) -> tuple[list[Array], Array]:
     (xs, bound, size), (douts, dnorm) = saved, cotangents
     keep, factors = size.at_most(bound), size.clip_factors(bound)
     # A clipped array is `max_norm * direction`. So the part of `dout` along the direction goes to
@@ -98,4 +98,4 @@ def _backward(scope: Scope, saved: Saved, cotangents: Results) -> tuple[list[Arr
     return dxs, total(jnp.where(keep, 0, along), tuple(range(along.ndim)))
 
 
-clip.defvjp(_forward, _backward)
+clip.defvjp(_forward, clip_backward)

@@ -41,7 +41,7 @@ class Counted:
 
     def with_leaves(self, leaves: Sequence[Array | SelectedRows]) -> Any:
         new = dict(zip(self._places, leaves, strict=True))
-        return self._treedef.unflatten(new.get(i, leaf) for i, leaf in enumerate(self._all))
+        return jax.tree.unflatten(self._treedef, [new.get(i, x) for i, x in enumerate(self._all)])
 
     def with_arrays(self, arrays: Sequence[Array]) -> Any:
         """The tree with new `arrays`, each leaf of the type and dtype that it had."""
@@ -56,8 +56,8 @@ class Counted:
         """Checks that the leaves can be counted as shards along `axis_name`."""
         if axis_name is None:
             return Scope()
-        several = isinstance(axis_name, (tuple, list))
-        names = tuple(dict.fromkeys(axis_name if several else [axis_name]))
+        given = axis_name if isinstance(axis_name, (tuple, list)) else [axis_name]
+        names = tuple(dict.fromkeys(given))
         for name in names:
             self._check_axis(name)
         return Scope(mesh_axes=names)
@@ -80,6 +80,6 @@ class Counted:
             if is_sparse(leaf) and name in meshes.varying_axes(leaf.values):
                 raise self._check.value_error(
                     f"the sparse leaf {self.name(i)} varies along `axis_name` {name!r}, and a row "
-                    "may be on several devices. Join its leaves first, with jax.lax.all_gather(leaf, "
-                    f"{name!r}, tiled=True, to='invarying'), or use .to_dense()."
+                    "may be on several devices. Use .to_dense(), or join the shards first with "
+                    f"jax.lax.all_gather(leaf, {name!r}, tiled=True, to='invarying')."
                 )

@@ -31,7 +31,8 @@ def clip_by_norm(
         x: An array, or a `SelectedRows`, which is merged first and comes back merged.
         max_norm: A number above 0 (`math.inf` for no clipping), or a traced scalar. A traced 0
             gives zeros, and a traced negative or NaN gives NaN.
-        axis: The axes that one norm is taken over. Each slice is clipped on its own. None means all.
+        axis: The axes that one norm is taken over, so that each slice is clipped on its own. None
+            means all.
 
     Returns:
         The clipped `x`, with its shape and dtype.

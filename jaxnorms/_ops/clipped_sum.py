@@ -13,7 +13,7 @@ from jaxnorms._checks import Checks
 from jaxnorms._kernels import floats
 from jaxnorms._kernels.clipped_sums import clip_weights, clipped_examples, sum_clipped
 from jaxnorms._kernels.scaled import Norm
-from jaxnorms._ops._clipping import Scope, clip, valid_bound
+from jaxnorms._ops._clipping import Scope, clip_backward, valid_bound
 from jaxnorms._ops._rules import call, cotangent
 from jaxnorms._ops._trees import Counted
 from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse
@@ -137,7 +137,7 @@ def _example_backward(
     xs = [jnp.where(finite, x, 0) for x in xs]
     size = Norm(jnp.where(finite, size.root, 0), size.scale)
     douts = [jnp.where(counts, dout, 0) for dout in douts]
-    return clip.bwd(Scope(), (xs, bound, size), (douts, dnorm))
+    return clip_backward(Scope(), (xs, bound, size), (douts, dnorm))
 
 
 _clipped_sum.defvjp(_forward, _backward)

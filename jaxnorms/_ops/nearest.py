@@ -25,9 +25,9 @@ def nearest(
 ) -> tuple[Array, Array]:
     """Computes the `argmin` and `min` over `j` of `sum(abs(x - codebook[j])**2)`.
 
-    It never holds all the distances. It compares in float32 or wider, and takes the first code on a
-    tie. A code that holds NaN is never chosen over a finite one. A point that holds NaN gets a valid
-    index and a NaN distance.
+    It never holds all the distances. It compares in float32 or wider, and takes the first code on
+    a tie. A code that holds NaN is never chosen over a finite one. A point that holds NaN gets a
+    valid index and a NaN distance.
 
     Args:
         x: Points of shape `(..., D)`.

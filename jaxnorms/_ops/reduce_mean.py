@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -58,7 +59,7 @@ def reduce_mean(
     return call(_reduce_mean, how, how.operand(x), mask)
 
 
-def _check_dtypes(check: Checks, x: Any, dtype: DTypeLike | None) -> tuple[Array, DTypeLike]:
+def _check_dtypes(check: Checks, x: Any, dtype: DTypeLike | None) -> tuple[Array, np.dtype]:
     x = check.numeric("x", x)
     given = jax.dtypes.canonicalize_dtype(x.dtype)
     if floats.is_complex(given):

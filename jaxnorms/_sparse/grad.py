@@ -127,7 +127,7 @@ def _table_names(check: Checks, argument: Any, sparse: Any) -> list[str | None]:
             raise check.type_error(f"`sparse` gives {describe(flag)} for {name}. Give a boolean.")
         if flag and not (is_array(leaf) and is_inexact(leaf.dtype) and leaf.ndim):
             raise check.type_error(
-                f"{name} is {describe(leaf)}, not a float table with rows. Leave it out of `sparse`."
+                f"{name} is {describe(leaf)}, not a float table. Leave it out of `sparse`."
             )
         names.append(name if flag else None)
     if not any(names):
@@ -149,7 +149,7 @@ def _differentiate(
     def run(dense: dict[int, Array], probes: Any) -> tuple[Any, Any]:
         args = [(tables if i in tables else dense)[i] for i in range(len(leaves))]
         results, reads = Interpreter(check).run(jaxpr, args, probes)
-        result = jax.tree.structure(shapes).unflatten(map(plain, results))
+        result = jax.tree.unflatten(jax.tree.structure(shapes), map(plain, results))
         return result[0] if has_aux else result, (result, reads)
 
     probes = probes_for(jax.eval_shape(lambda: run(dense, None)[1][1]))
@@ -162,7 +162,7 @@ def _differentiate(
         nothing = jnp.zeros(0, int), table.value[:0]
         rows, values = map(jnp.concatenate, zip(*(parts or [nothing]), strict=True))
         grads[i] = SelectedRows(rows, values, table.value.shape[0])
-    return result, treedef.unflatten(grads[i] for i in range(len(leaves)))
+    return result, jax.tree.unflatten(treedef, [grads[i] for i in range(len(leaves))])
 
 
 def _rows(table: Array, read: Read, gradient: Array) -> tuple[Array, Array]:

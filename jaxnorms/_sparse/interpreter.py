@@ -111,7 +111,12 @@ class Interpreter:
         else:
             result = table.cast(*_bind(eqn, [table.value, *indices]))
         read = Read(rows.ids, result, table.name, rows.row_axes)
-        return [result if probe is None else result + probe], read
+        if probe is None:
+            return [result], read
+        # A read with an `out_sharding` sees an Explicit mesh as an Auto one.
+        if (sharding := jax.typeof(result).sharding) != jax.typeof(probe).sharding:
+            probe = probe if sharding.mesh.empty else jax.reshard(probe, sharding)
+        return [result + probe], read
 
     def _scan(self, eqn: JaxprEqn, operands: list[Any], probes: Nest | None) -> Outcome:
         params = eqn.params
@@ -138,8 +143,8 @@ class Interpreter:
         return self.check.value_error(
             f"{table.name} is used by `{eqn.primitive.name}` at "
             f"{source_info_util.summarize(eqn.source_info)}, which is not a gather of whole rows, "
-            "so its gradient cannot stay sparse. Leave this leaf out of `sparse`, gather rows before "
-            "that operation, or apply jax.lax.stop_gradient to the table there."
+            "so its gradient cannot stay sparse. Leave this leaf out of `sparse`, gather rows "
+            "before that operation, or apply jax.lax.stop_gradient to the table there."
         )
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from jaxnorms._checks import Checks
 from jaxnorms._kernels import meshes
+from jaxnorms._kernels.scatter import scatter_rows
 from jaxnorms._sparse.elementwise import first_mixing
 from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse, with_values
 
@@ -24,6 +24,8 @@ def lazy_update(
     init: Callable[[Any], Any], update: Callable[..., Any], grads: Any, state: Any, params: Any
 ) -> tuple[Any, Any]:
     """Calls `update(grads, state, params)` as if each table had only the rows that were hit."""
+    treedef: Any
+    state_def: Any
     found, treedef = jax.tree.flatten_with_path(grads, is_leaf=is_sparse)
     names = [
         f"the sparse leaf `{jax.tree_util.keystr(path) or 'at the root'}`" for path, _ in found
@@ -74,17 +76,10 @@ def lazy_update(
     updates, new = step(values, hit_rows(slots, owners), weights and hit_rows(weights, everyone))
     updates = [with_values(tables[i], x) if i in tables else x for i, x in enumerate(updates)]
     new = [
-        _set_rows(jnp.asarray(slot), tables[i].rows, x) if i in tables else x
+        scatter_rows(jnp.asarray(slot), tables[i].rows, x, add=False) if i in tables else x
         for slot, x, i in zip(slots, new, owners, strict=True)
     ]
     return treedef.unflatten(updates), state_def.unflatten(new)
-
-
-def _set_rows(table: Array, rows: Array, values: Array) -> Array:
-    def scatter(table: Array, rows: Array, values: Array) -> Array:
-        return table.at[rows].set(values, mode="drop", indices_are_sorted=True)
-
-    return meshes.auto_sharded(scatter, table)(table, rows, values.astype(table.dtype))
 
 
 def _unused_sizes(arrays: list[Any], tables: dict[int, SelectedRows]) -> dict[int, int]:

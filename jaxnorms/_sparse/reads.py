@@ -1,12 +1,12 @@
 """Recognises the equations that read whole rows of a table, and says which rows they read."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Rows:
     row_axes: tuple[int, ...]  # the axes of the result that lie within a row, counted from the end
 
 
-def rows_read(eqn: JaxprEqn, indices: list[Array]) -> Rows | None:
+def rows_read(eqn: Any, indices: list[Array]) -> Rows | None:
     """The rows that `eqn` reads of its first operand, or None if it is no read of whole rows."""
     name, params = eqn.primitive.name, eqn.params
     if name not in ("gather", "dynamic_slice", "slice"):
@@ -37,7 +37,7 @@ def rows_read(eqn: JaxprEqn, indices: list[Array]) -> Rows | None:
     )
 
 
-def _gathered(shape: tuple[int, ...], indices: Array, eqn: JaxprEqn) -> Rows | None:
+def _gathered(shape: tuple[int, ...], indices: Array, eqn: Any) -> Rows | None:
     numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
     if (
         eqn.params["slice_sizes"] != (1, *shape[1:])

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._checks import Checks, describe, is_array, is_inexact
 from jaxnorms._kernels import floats, meshes
 from jaxnorms._kernels.merge import merge_rows
+from jaxnorms._kernels.scatter import scatter_rows
 from jaxnorms._sparse.ids import check_ids, seal_of
 
 _check = Checks("SelectedRows")
@@ -99,8 +100,11 @@ class SelectedRows:
 
     def to_dense(self) -> Array:
         """The array that this stands for."""
-        rows, values = self.merge()._parts()
-        fill = lambda rows, values: _scatter_add(jnp.zeros(self.shape, self.dtype), rows, values)
+
+        def fill(rows: Array, values: Array) -> Array:
+            return scatter_rows(jnp.zeros(self.shape, self.dtype), rows, values, add=True)
+
+        rows, values = merged_wide(self)._parts()
         return meshes.auto_sharded(fill, values)(rows, values)
 
     def astype(self, dtype: DTypeLike) -> "SelectedRows":
@@ -168,7 +172,7 @@ class SelectedRows:
     def _add_to(self, dense: Array) -> Array:
         dtype = jnp.result_type(dense, self.dtype)
         dense, (rows, values) = dense.astype(dtype), merged_wide(self)._parts()
-        return meshes.auto_sharded(_scatter_add, dense)(dense, rows, values.astype(dtype))
+        return scatter_rows(dense, rows, values, add=True)
 
     def _parts(self) -> tuple[Array, Array]:
         """The ids and values. If the ids were changed leaf by leaf, the values are all NaN."""
@@ -219,12 +223,6 @@ def with_values(a: SelectedRows, values: Array) -> SelectedRows:
             lax.expand_dims(rows < a.height, range(rows.ndim, values.ndim)), values, 0
         )
     return _assemble(rows, values, a.height, merged=a._merged)
-
-
-def _scatter_add(dense: Array, rows: Array, values: Array) -> Array:
-    if rows.ndim > 1:
-        return jax.vmap(_scatter_add)(dense, rows, values)
-    return dense.at[rows].add(values, mode="drop", indices_are_sorted=True)
 
 
 def _assemble(rows: Array, values: Array, height: int, *, merged: bool) -> SelectedRows:

@@ -15,6 +15,7 @@ _HANDLERS = (
     "clip_rows",
     "clipped_sum",
     "merge",
+    "set_rows",
     "pairwise",
     "pull",
     "nearest",

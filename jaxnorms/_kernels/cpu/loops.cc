@@ -53,9 +53,12 @@ void AnySumPicked(Type type, const void* x, int64_t columns, const int64_t* pick
 
 void AnyStore(Type type, const double* values, int64_t size, double divisor, void* out) {
   WithType(type, [&](auto element) {
-    auto* to = static_cast<decltype(element)*>(out);
-    for (int64_t i = 0; i < size; ++i)
-      Store(divisor == 1 ? values[i] : values[i] / divisor, to + i);
+    using T = decltype(element);
+    // Rounding comes first, so that a mean overflows where its sum does, as it would in XLA.
+    for (int64_t i = 0; i < size; ++i) {
+      const double sum = values[i], rounded = static_cast<Wide<T>>(sum);
+      Store(divisor == 1 ? sum : rounded / divisor, static_cast<T*>(out) + i);
+    }
   });
 }
 

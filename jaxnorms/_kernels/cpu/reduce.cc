@@ -50,9 +50,8 @@ void WriteNorms(ffi::ThreadPool& pool, const Reduction& reduction, const ffi::Re
 void Norm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
           ffi::Dictionary attributes) {
   const Reduction reduction(args, Term::kSquare, ViewOf(attributes));
-  WithWide(reduction.wide(), [&](auto zero) {
-    WriteNorms<decltype(zero)>(pool, reduction, rets, [](auto...) {});
-  });
+  WithWide(reduction.wide(),
+           [&](auto zero) { WriteNorms<decltype(zero)>(pool, reduction, rets, [](auto...) {}); });
 }
 
 // The last two results are the factors that clip each slice.
@@ -88,7 +87,8 @@ void ClipRows(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs 
       const T* __restrict from = x + row * length;
       T* __restrict to = out + row * length;
       if (a == 1 && b == 1) std::copy_n(from, length, to);
-      else for (int64_t i = 0; i < length; ++i) to[i] = from[i] * a * b;
+      else
+        for (int64_t i = 0; i < length; ++i) to[i] = from[i] * a * b;
     });
   });
 }

@@ -1,4 +1,4 @@
-// Sorts row ids and sums the values of equal ones.
+// The handlers for lists of rows: merging those with equal ids, and writing them to a table.
 #include <algorithm>
 #include <cstring>
 #include <limits>
@@ -10,6 +10,13 @@
 
 namespace jaxnorms {
 namespace {
+
+template <class F>
+void WithIdType(const ffi::AnyBuffer& ids, F f) {
+  Require(ids.element_type() == ffi::S32 || ids.element_type() == ffi::S64,
+          "ids must be int32 or int64");
+  ids.element_type() == ffi::S64 ? f(int64_t{}) : f(int32_t{});
+}
 
 // The positions of the ids in [0, height), in the order of their ids. A radix sort is stable, so
 // duplicates are always added in the same order, and it takes a tenth of a comparison sort's time.
@@ -72,15 +79,13 @@ void Merge(ffi::ThreadPool pool, ffi::AnyBuffer ids, ffi::AnyBuffer values,
   const int64_t rank = Rank(ids), lists = Extent(ids, 0, rank - 1);
   const int64_t count = Extent(ids, rank - 1, rank), columns = Extent(values, rank, Rank(values));
   const Type type = TypeOf(values);
-  Require(ids.element_type() == ffi::S32 || ids.element_type() == ffi::S64,
-          "ids must be int32 or int64");
   Require(out_ids->element_type() == ids.element_type() &&
               out_ids->element_count() == ids.element_count(),
           "the merged ids must be like the ids");
   RequireArray(values, type, lists * count * columns);
   RequireArray(*out_values, Widened(type), lists * count * columns);
 
-  const auto run = [&](auto zero) {
+  WithIdType(ids, [&](auto zero) {
     using Id = decltype(zero);
     Require(0 <= height && height <= std::numeric_limits<Id>::max(), "height does not fit the ids");
     for (int64_t at = 0; at < lists * count; at += count) {
@@ -88,11 +93,33 @@ void Merge(ffi::ThreadPool pool, ffi::AnyBuffer ids, ffi::AnyBuffer values,
                Advance(values.untyped_data(), type, at * columns), columns, Data<Id>(*out_ids) + at,
                Data<char>(*out_values) + at * columns * SizeOf(Widened(type)));
     }
-  };
-  ids.element_type() == ffi::S64 ? run(int64_t{}) : run(int32_t{});
+  });
+}
+
+// table[ids] = values, in place. Ids out of range are skipped.
+void SetRows(ffi::ThreadPool, ffi::AnyBuffer table, ffi::AnyBuffer ids, ffi::AnyBuffer values,
+             ffi::Result<ffi::AnyBuffer> out) {
+  const Type type = TypeOf(table);
+  const int64_t height = Extent(table, 0, 1), columns = Extent(table, 1, Rank(table));
+  const int64_t count = ids.element_count();
+  RequireArray(values, type, count * columns);
+  RequireArray(*out, type, height * columns);
+  Require(out->untyped_data() == table.untyped_data(), "the result must alias the table");
+  WithIdType(ids, [&](auto zero) {
+    for (int64_t i = 0; i < count && columns > 0; ++i) {
+      const int64_t id = Data<decltype(zero)>(ids)[i];
+      if (id < 0 || id >= height) continue;
+      std::memmove(Advance(out->untyped_data(), type, id * columns),
+                   Advance(values.untyped_data(), type, i * columns), columns * SizeOf(type));
+    }
+  });
 }
 
 }  // namespace
+
+JAXNORMS_HANDLER(
+    jaxnorms_set_rows, SetRows,
+    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());
 
 JAXNORMS_HANDLER(jaxnorms_merge, Merge,
                  .Arg<ffi::AnyBuffer>()

@@ -1,0 +1,23 @@
+site_name: jaxnorms
+docs_dir: ../docs
+site_dir: ../site
+theme: readthedocs
+nav:
+  - index.md
+  - migrating.md
+  - numerics.md
+  - sparse.md
+  - transforms.md
+  - performance.md
+  - architecture.md
+  - api.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [..]
+          options:
+            show_root_heading: true
+            show_source: false
+            show_if_no_docstring: false

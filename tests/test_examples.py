@@ -1,0 +1,91 @@
+"""The example programs train on real data, and the examples in the documentation run."""
+
+import doctest
+import re
+
+import jax
+import jax.numpy as jnp
+import movielens
+import numpy as np
+import optax
+import pytest
+import quickstart
+from helpers import ROOT
+
+import jaxnorms
+import jaxnorms.optim
+
+pytestmark = pytest.mark.usefixtures("default_promotion")
+
+
+@jax.jit
+def plain_step(layers, images, penalty):
+    def loss(layers):
+        errors = jnp.sum((quickstart.reconstruct(layers, images) - images) ** 2, 1)
+        return jnp.mean(errors) + penalty * sum(jnp.sum(jnp.abs(w)) for w, _ in layers)
+
+    value, grads = jax.value_and_grad(loss)(layers)
+    clip = lambda g: g * jnp.minimum(1, 1 / jnp.linalg.norm(g))
+    return jax.tree.map(lambda p, g: p - quickstart.RATE * clip(g), layers, grads), value
+
+
+def test_the_quickstart_follows_plain_jax(backend):
+    images, _ = quickstart.digits()
+    ours, plain = (
+        np.array([loss for _, loss in quickstart.train(images, 300, step=step)])
+        for step in (quickstart.step, plain_step)
+    )
+    np.testing.assert_allclose(ours, plain, rtol=1e-4)
+    assert ours[-1] < ours[0] / 4
+    program = quickstart.step.lower(quickstart.initial_layers(), images[:64], 1e-4).as_text()
+    native = backend == "native"
+    assert ("@jaxnorms_sum" in program) == ("@jaxnorms_clip" in program) == native
+
+
+def test_sparse_training_on_movielens():
+    seen, held_out = movielens.ratings()
+    runs = {name: movielens.train(seen, *run, epochs=4) for name, run in movielens.RUNS.items()}
+    np.testing.assert_allclose(runs["sparse SGD"][1], runs["dense SGD"][1], rtol=1e-4)
+    assert movielens.rmse(runs["lazy Adam"][0], *held_out) < 0.9 * held_out[2].std()
+
+
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module in (jaxnorms, jaxnorms.paddle, jaxnorms.optim)
+    for name in module.__all__
+    if name not in ("paddle", "ClipState")
+}
+
+
+def run_examples(text, name, names):
+    test = doctest.DocTestParser().get_doctest(text, names, name, name, 0)
+    result = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(
+        test, clear_globs=False
+    )
+    assert result.attempted > 0
+    assert result.failed == 0
+    return test.globs
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_docstrings(name):
+    text = PUBLIC[name].__doc__
+    assert "Args:" in text or name == "jaxnorms.forward"
+    run_examples(text, name, {"jax": jax, "jnp": jnp, "jaxnorms": jaxnorms, "optax": optax})
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```py" in p.read_text()], ids=lambda p: p.name
+)
+def test_pages(page):
+    """A page's blocks share their names. What a `pycon` block shows is checked."""
+    names = {}
+    for kind, code in re.findall(r"```(python|pycon)\n(.*?)```", page.read_text(), re.DOTALL):
+        if kind == "pycon":
+            names = run_examples(code, page.name, names)
+        else:
+            exec(code, names)
+    assert "jaxnorms" in names
