@@ -32,9 +32,15 @@ def both(fun):
     return lambda *args: (fun(*args), grads(fun)(*args))
 
 
+# jaxlib 0.10.2's YNNPACK fusions get some derivatives of the plain formulas wrong.
+reference_jit = functools.partial(
+    jax.jit, compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""}
+)
+
+
 @functools.cache
 def reference(op):
-    return jax.jit(both(op.plain))
+    return reference_jit(both(op.plain))
 
 
 def expected(op):
@@ -73,21 +79,26 @@ def test_higher_order(op):
     args, tangents = op.args(), op.args(seed=1)
     argnums = tuple(range(len(args)))
     first_two = lambda f: (jax.jacrev(f, argnums)(*args), jax.hessian(scalar(f), argnums)(*args))
-    along = lambda *xs: sum(map(jnp.vdot, grads(op)(*xs), tangents))
-    products = lambda: (jax.grad(along, argnums)(*args), jax.jvp(grads(op), args, tangents)[1])
 
-    jacobian, hessian = jax.jit(lambda: first_two(op.plain))()
+    def products(f):
+        along = lambda *xs: sum(map(jnp.vdot, grads(f)(*xs), tangents))
+        return jax.grad(along, argnums)(*args), jax.jvp(grads(f), args, tangents)[1]
+
+    jacobian, hessian = reference_jit(lambda: first_two(op.plain))()
     product = [
         sum(np.tensordot(wide(h), wide(t), t.ndim) for h, t in zip(row, tangents, strict=True))
         for row in hessian
     ]
-    result = jax.jit(lambda: (first_two(op), products()))()
-    assert_close(result, (jacobian, hessian, product, product), TOL)
+    right = [product, product]
+    if op.name == "clip_gradient":  # a second backward pass clips again
+        right = jax.jit(lambda: products(op.plain))()
+    result = jax.jit(lambda: (first_two(op), products(op)))()
+    assert_close(result, (jacobian, hessian, right), TOL)
 
 
 @forward_ops
 def test_forward_mode(op):
-    def derivatives(fun):
+    def derivatives(fun, jit=jax.jit):
         def run(*args):
             tangents = op.args(seed=1)
             return (
@@ -98,10 +109,12 @@ def test_forward_mode(op):
                 grads(fun)(*args),
             )
 
-        return jax.jit(run)(*op.args())
+        return jit(run)(*op.args())
 
     assert_close(
-        derivatives(functools.partial(op.call, jaxnorms.forward)), derivatives(op.plain), TOL
+        derivatives(functools.partial(op.call, jaxnorms.forward)),
+        derivatives(op.plain, reference_jit),
+        TOL,
     )
 
 

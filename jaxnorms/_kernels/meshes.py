@@ -47,6 +47,13 @@ def unshard(x: Array, *axes: int) -> Array:
     return with_spec(x, tuple(None if i in whole else s for i, s in enumerate(spec_of(x))), x)
 
 
+def replicate(x: Array) -> Array:
+    """Makes `x` whole on the current Explicit mesh, even if it was made where that was Auto."""
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        return jax.reshard(x, PartitionSpec())
+    return unshard(x, *range(x.ndim))
+
+
 def auto_sharded(fun: Callable[..., Array], like: Array) -> Callable[..., Array]:
     """Leaves the shardings inside `fun` to XLA, and gives its result the sharding of `like`.
 

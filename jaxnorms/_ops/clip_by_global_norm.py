@@ -31,8 +31,8 @@ def clip_by_global_norm(
         sparse leaves come back merged.
 
     Examples:
-        >>> jaxnorms.clip_by_global_norm([jnp.array(6.0), jnp.array(8.0)], 5.0)
-        ([Array(3., dtype=float32), Array(4., dtype=float32)], Array(10., dtype=float32))
+        >>> jaxnorms.clip_by_global_norm([jnp.array([6.0]), jnp.array([8.0])], 5.0)
+        ([Array([3.], dtype=float32), Array([4.], dtype=float32)], Array(10., dtype=float32))
     """
     check = Checks("clip_by_global_norm")
     counted = Counted(check, tree)

@@ -61,7 +61,7 @@ def sparse_grad(
         A function that returns the gradient, or with `has_aux` the gradient and the second result.
 
     Examples:
-        >>> params = {"table": jnp.ones((3, 1)), "scale": jnp.array(2.0)}
+        >>> params = {"table": jnp.ones((3, 1)), "scale": jnp.float32(2)}
         >>> loss = lambda p: p["scale"] * p["table"][jnp.array([2, 2])].sum()
         >>> grads = jaxnorms.sparse_grad(loss, {"table": True, "scale": False})(params)
         >>> grads["table"].to_dense().ravel(), grads["scale"]
@@ -167,7 +167,7 @@ def _differentiate(
 
 def _rows(table: Array, read: Read, gradient: Array) -> tuple[Array, Array]:
     """Flat ids and values, from the gradient of one read."""
-    ids, gradient = (meshes.unshard(x, *range(x.ndim)) for x in (read.ids, gradient))
+    ids, gradient = meshes.replicate(read.ids), meshes.replicate(gradient)
     gradient = gradient if floats.is_complex(table.dtype) else gradient.real
     values = jnp.moveaxis(gradient, read.row_axes, range(-len(read.row_axes), 0))
     values = values.reshape(math.prod(ids.shape), *table.shape[1:]).astype(table.dtype)
