@@ -113,19 +113,17 @@ def bandwidth() -> Iterator[Row]:
     Bandwidth is measured in the same turns. Reading is the fastest of XLA's sums, and copying an
     in-place negation, which touches no fresh page.
     """
-    x, y = normal(_shape(10**8)) + 1, normal(_shape(10**8), seed=1)
-    probes = {
-        f"read {axis}": jitted(functools.partial(jnp.sum, axis=axis), x) for axis in (0, 1, None)
-    }
-    probes["copy"] = stepping(jnp.negative, x)
+    # No value is zero, where the gradients of an L1 norm differ.
+    x, y = normal(_shape(10**8)) + 8, normal(_shape(10**8), seed=1)
+    sums = {axis: functools.partial(jnp.sum, axis=axis) for axis in (0, 1, None)}
+    reads = {f"read {axis}": jitted(fun, x) for axis, fun in sums.items()}
+    copy = {"copy": stepping(jnp.negative, x)}
     for backward in (False, True):
         for name, passes in PASSES.items():
+            probes, probe_passes = (copy, 2) if backward or name == "clip" else (reads, 1)
             row, times = _versus(name, backward, x, y, probes)
             rate = passes[backward] * x.nbytes / times["ours"]
-            if backward or name == "clip":
-                limit = 2 * x.nbytes / times["copy"]
-            else:
-                limit = x.nbytes / min(t for key, t in times.items() if key.startswith("read"))
+            limit = probe_passes * x.nbytes / min(times[probe] for probe in probes)
             work = f"{name} and gradient" if backward else name
             yield {"work": work, "GB/s": rate / 1e9, "share %": 100 * rate / limit} | row
 

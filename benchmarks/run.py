@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from timing import Row, geometric_mean, progress, table
+from timing import Row, geometric_mean, keep_freed_memory, progress, table
 
 from jaxnorms._kernels import cpu
 
@@ -73,6 +73,7 @@ def main() -> None:
         parser.error(f"there is no benchmark called {', '.join(unknown)}")
 
     print(", ".join(f"{key} {value}" for key, value in machine().items()))
+    keep_freed_memory()
     results: dict[str, list[Row]] = {}
     for suite, members in SUITES.items():
         for name in (name for name in members if chosen & {"all", suite, name}):

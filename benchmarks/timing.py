@@ -1,6 +1,8 @@
 """Times contenders side by side, checks their values, and prints tables."""
 
+import ctypes
 import math
+import platform
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,6 +15,18 @@ Row = dict[str, Any]
 
 ROUNDS = 21
 BURST_SECONDS = 0.008
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from giving freed memory back between calls, for every contender alike.
+
+    Otherwise whichever has its results at the top of the heap spends most of its time in page
+    faults, and the ratio of a clip swings between 0.6 and 2.2 from run to run.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def race(contenders: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, float]:
@@ -28,7 +42,7 @@ def race(contenders: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS) -> d
 
     first = {name: min(seconds(fun), seconds(fun)) for name, fun in contenders.items()}
     # Beside a slow contender there are few turns, so the bursts are longer.
-    rounds, burst = (5, 0.1) if max(first.values()) > 0.1 else (rounds, BURST_SECONDS)
+    rounds, burst = (3, 0.1) if max(first.values()) > 0.1 else (rounds, BURST_SECONDS)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
         for name, fun in list(contenders.items())[:: 1 if turn % 2 else -1]:
