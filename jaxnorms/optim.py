@@ -13,7 +13,7 @@ from jaxnorms._checks import Checks, describe
 from jaxnorms._ops._trees import Counted
 from jaxnorms._ops.clip_by_global_norm import clip_by_global_norm as _clip_by_global_norm
 from jaxnorms._sparse import lazy as _lazy
-from jaxnorms._sparse.selected_rows import is_sparse
+from jaxnorms._sparse.selected_rows import is_sparse, sparse_leaf_name
 
 try:
     import optax
@@ -107,8 +107,8 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         # These are elementwise, but would hold back the rows that the last gradient misses.
         if any(map(_accumulates, jax.tree.leaves(state, _accumulates))):
             raise _lazy.check.value_error(
-                "MultiSteps and apply_every cannot accumulate the sparse leaf "
-                f"`{jax.tree_util.keystr(sparse[0])}`. Add the gradients with `a + b` instead."
+                f"MultiSteps and apply_every cannot accumulate {sparse_leaf_name(sparse[0])}. "
+                "Add the gradients with `a + b` instead."
             )
         return _lazy.lazy_update(inner.init, step, updates, state, params)
 

@@ -31,7 +31,7 @@ def test_clip_by_norm(dtype, axis, rng, x64):
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.complex64])
 def test_nothing_changes_within_the_bound(dtype):
     x = np.array([3, -0.0, -4, 1e-40]).astype(dtype)
-    for bound in (5, 1e30, 1e300, np.inf, jnp.float32(5)):
+    for bound in (5, 10**30, 1e300, np.inf, jnp.float32(5)):
         out, pullback = jax.vjp(lambda x, bound=bound: jaxnorms.clip_by_norm(x, bound), x)
         assert np.asarray(out).tobytes() == x.tobytes()
         np.testing.assert_array_equal(pullback(jnp.ones_like(x))[0], np.ones(4))

@@ -16,7 +16,7 @@ def test_importing_starts_nothing():
     code = """
 import sys, jax, jaxnorms
 jax.config.update("jax_num_cpu_devices", 3)  # an error once a backend has started
-print(jax.device_count(), {"optax", "chex", "flax"} & set(sys.modules))
+print(jax.device_count(), {"optax", "chex", "flax", "jax.extend"} & set(sys.modules))
 """
     assert run_python(code).strip() == "3 set()"
 

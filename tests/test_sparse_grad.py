@@ -124,12 +124,14 @@ def loss(table, ids):
 
 def test_argnums_aux_and_keywords(rng):
     def fun(ids, table, scale, *, name):
-        return scale * loss(table, ids), {name: table}
+        return scale * loss(table, ids), {name: table, "count": 3, "label": "text"}
 
     args = IDS, normal(rng, (7, 2)), 2.0
     grads, aux = sparse_grad(fun, (True, False), (1, -1), has_aux=True)(*args, name="t")
     assert is_sparse(grads[0])
-    assert_close((densify(grads), aux), jax.grad(fun, (1, 2), has_aux=True)(*args, name="t"))
+    assert (aux.pop("count"), aux.pop("label")) == (3, "text")
+    right = jax.grad(fun, (1, 2), has_aux=True)(*args, name="t")[0]
+    assert_close((densify(grads), aux), (right, {"t": args[1]}))
 
 
 @pytest.mark.parametrize("axes", [(None, 0), (0, None), (0, 0)], ids=str)

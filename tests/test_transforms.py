@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,7 +59,9 @@ def one_by_one(op, batch):
 
 @every_op
 def test_eager(op):
-    assert_close(both(op)(*op.args()), expected(op), TOL)
+    result = both(op)(*op.args())
+    assert_close(result, expected(op), TOL)
+    chex.assert_trees_all_equal_shapes_and_dtypes(result[1], op.args())
 
 
 @every_op
@@ -195,8 +198,7 @@ def test_donation_and_eval_shape(op):
     result = jax.jit(both(op), donate_argnums=0)(*args)
     assert args[0].is_deleted()
     assert_close(result, expected(op), TOL)
-    for found, promised in zip(jax.tree.leaves(result), jax.tree.leaves(types), strict=True):
-        assert (found.shape, found.dtype) == (promised.shape, promised.dtype)
+    chex.assert_trees_all_equal_shapes_and_dtypes(result, types)
 
 
 def spec(x):

@@ -12,9 +12,9 @@ from jaxnorms._kernels import floats, meshes
 from jaxnorms._kernels.primitive import (
     BatchAxes,
     Form,
+    Kernel,
     Site,
     batch_in_front,
-    define_kernel,
     native_dtypes,
 )
 
@@ -66,4 +66,4 @@ def _jvp(
     return [None, merged(operands[0], tangents[1])]
 
 
-_kernel = define_kernel("merge", types=_types, choose=_choose, batch=_batch, jvp=_jvp)
+_kernel = Kernel("merge", types=_types, choose=_choose, batch=_batch, jvp=_jvp)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxnorms._kernels import floats, scaled
 from jaxnorms._kernels.layout import Axes, batch_in_place, kept_shape, native_view
-from jaxnorms._kernels.primitive import BatchAxes, Form, Site, define_kernel, inline_jit
+from jaxnorms._kernels.primitive import BatchAxes, Form, Kernel, Site, inline_jit
 from jaxnorms._kernels.scaled import Norm
 from jaxnorms._kernels.sums import difference, sum_axis_by_axis
 
@@ -165,4 +165,4 @@ def _jvp(
     return [_add(map(tangent, *arrays, axes)) * size.scale, None]
 
 
-_kernel = define_kernel("norm", types=_types, choose=_choose, batch=_batch, jvp=_jvp)
+_kernel = Kernel("norm", types=_types, choose=_choose, batch=_batch, jvp=_jvp)

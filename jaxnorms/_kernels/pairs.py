@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
 
-from jaxnorms._kernels.primitive import BatchAxes, Form, Site, batch_in_front, define_kernel
+from jaxnorms._kernels.primitive import BatchAxes, Form, Kernel, Site, batch_in_front
 
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
@@ -75,7 +74,7 @@ def _pull_by_feature(weights: Array, x: Array, y: Array, *, transposed: bool) ->
     return [jnp.moveaxis(lax.map(pull, _features(x, y)), 0, -1)]
 
 
-def _define(name: str, fused: Callable[..., list[Array]], by_feature: Form) -> Primitive:
+def _define(name: str, fused: Callable[..., list[Array]], by_feature: Form) -> Kernel:
     def native(*operands: Array, **params: Any) -> Sequence[Array]:
         results = jax.eval_shape(functools.partial(fused, **params), *operands)
         return jax.ffi.ffi_call(f"jaxnorms_{name}", results)(*operands, **params)
@@ -91,7 +90,7 @@ def _define(name: str, fused: Callable[..., list[Array]], by_feature: Form) -> P
     def jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
         return jax.jvp(functools.partial(by_feature, **params), tuple(operands), tuple(tangents))[1]
 
-    kernel = define_kernel(name, types=fused, choose=choose, batch=batch, jvp=jvp)
+    kernel = Kernel(name, types=fused, choose=choose, batch=batch, jvp=jvp)
     return kernel
 
 

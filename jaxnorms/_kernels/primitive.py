@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxnorms._kernels import cpu
@@ -64,18 +63,11 @@ def batch_in_front(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
     return [with_spec(x, spec_of(first)[:1] + spec_of(x)[1:], first) for x in moved]
 
 
-def define_kernel(
-    name: str,
-    *,
-    types: Form,
-    choose: Callable[..., Form],
-    batch: Callable[..., tuple[Sequence[Array], Sequence[int | None]]],
-    jvp: Callable[..., Sequence[Array | None]],
-    reads_program: bool = False,
-) -> Primitive:
-    """Returns a primitive with several results. Each function also gets its parameters.
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A primitive with several results. Each function also gets the parameters of `bind`.
 
-    Args:
+    Attributes:
         name: Shown in jaxprs, after `jaxnorms_`.
         types: A cheap function whose results have the kernel's types. It is traced, never run.
         choose: Maps a `Site` to the function to lower.
@@ -84,23 +76,38 @@ def define_kernel(
             JAX. A result that has no tangent gets None.
         reads_program: Whether `choose` looks at `Site.values`, so that it cannot be cached.
     """
-    primitive = Primitive(f"jaxnorms_{name}")
-    primitive.multiple_results = True
 
-    @functools.cache
-    def compiled(**params: Any) -> Callable[..., Sequence[Array]]:
-        return jax.jit(functools.partial(primitive.bind, **params))
+    name: str
+    types: Form
+    choose: Callable[..., Form]
+    batch: Callable[..., tuple[Sequence[Array], Sequence[int | None]]]
+    jvp: Callable[..., Sequence[Array | None]]
+    reads_program: bool = False
 
-    @primitive.def_impl
-    def _(*args: Array, **params: Any) -> Sequence[Array]:
+    def bind(self, *operands: Array, **params: Any) -> list[Array]:
+        return self._primitive.bind(*operands, **params)
+
+    @functools.cached_property
+    def _primitive(self) -> Any:
+        from jax.extend.core import Primitive  # slower to import than all of jaxnorms
+
+        primitive = Primitive(f"jaxnorms_{self.name}")
+        primitive.multiple_results = True
+        primitive.def_impl(self._run)
+        primitive.def_abstract_eval(self._result_types)
+        mlir.register_lowering(primitive, self._lower, cacheable=not self.reads_program)
+        batching.primitive_batchers[primitive] = self.batch
+        ad.primitive_jvps[primitive] = self._differentiate
+        return primitive
+
+    def _run(self, *operands: Array, **params: Any) -> list[Array]:
         with jax.disable_jit(False):
-            return compiled(**params)(*args)
+            return _compiled(self, **params)(*operands)
 
-    @primitive.def_abstract_eval
-    def _(*avals: jax.core.ShapedArray, **params: Any) -> list[jax.core.AbstractValue]:
-        return jax.make_jaxpr(functools.partial(types, **params))(*avals).out_avals
+    def _result_types(self, *operands: jax.core.ShapedArray, **params: Any) -> list[Any]:
+        return jax.make_jaxpr(functools.partial(self.types, **params))(*operands).out_avals
 
-    def lower(ctx: Any, *values: Any, **params: Any) -> Any:
+    def _lower(self, ctx: Any, *values: Any, **params: Any) -> Any:
         # The results' types are settled, so the forms can be written as if there were no mesh.
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
         local = _is_local(ctx.module_context)
@@ -108,7 +115,7 @@ def define_kernel(
         def form(on_cpu: bool) -> Form:
             native = on_cpu and local and cpu.library is not None
             site = Site(operands, values, on_cpu, local, native)
-            return functools.partial(choose(site, **params), **params)
+            return functools.partial(self.choose(site, **params), **params)
 
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to
         # a platform and not cacheable.
@@ -120,23 +127,25 @@ def define_kernel(
         with jax.sharding.use_abstract_mesh(_NO_MESH):
             return mlir.lower_fun(fun)(ctx.replace(avals_in=operands), *values)
 
-    def differentiate(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-        results = primitive.bind(*primals, **params)
-        out = jvp(primals, results, [ad.instantiate_zeros(t) for t in tangents], **params)
+    def _differentiate(
+        self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+    ) -> Any:
+        results = self.bind(*primals, **params)
+        out = self.jvp(primals, results, [ad.instantiate_zeros(t) for t in tangents], **params)
         return results, [
             ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
             for result, tangent in zip(results, out, strict=True)
         ]
 
-    mlir.register_lowering(primitive, lower, cacheable=not reads_program)
-    batching.primitive_batchers[primitive] = batch
-    ad.primitive_jvps[primitive] = differentiate
-    return primitive
+
+@functools.cache
+def _compiled(kernel: Kernel, **params: Any) -> Callable[..., list[Array]]:
+    return jax.jit(functools.partial(kernel.bind, **params))
 
 
 def define_shortcut(
     name: str, composed: Form, choose: Callable[..., Form], types: Form | None = None
-) -> Primitive:
+) -> Kernel:
     """Returns a kernel that means `composed`, a function of other kernels, and may beat it."""
 
     def batch(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
@@ -146,4 +155,4 @@ def define_shortcut(
     def jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
         return jax.jvp(functools.partial(composed, **params), tuple(operands), tuple(tangents))[1]
 
-    return define_kernel(name, types=types or composed, choose=choose, batch=batch, jvp=jvp)
+    return Kernel(name, types=types or composed, choose=choose, batch=batch, jvp=jvp)

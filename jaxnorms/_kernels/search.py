@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._kernels import pairs
-from jaxnorms._kernels.primitive import BatchAxes, Form, Site, batch_in_front, define_kernel
+from jaxnorms._kernels.primitive import BatchAxes, Form, Kernel, Site, batch_in_front
 
 _DISTANCES_AT_ONCE = 1 << 21
 _MIN_CODES_AT_ONCE = 16
@@ -72,6 +72,6 @@ def _batch(args: Sequence[Array], dims: BatchAxes, *, exact: bool) -> tuple[list
     return _kernel.bind(*batch_in_front(args, dims), exact=exact), [0]
 
 
-_kernel = define_kernel(
+_kernel = Kernel(
     "nearest", types=_types, choose=_choose, batch=_batch, jvp=lambda *_, exact: [None]
 )

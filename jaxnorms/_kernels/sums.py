@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxnorms._kernels import floats, folding
 from jaxnorms._kernels.layout import Axes, batch_in_place, kept_shape, native_view
-from jaxnorms._kernels.primitive import NATIVE_DTYPES, BatchAxes, Form, Site, define_kernel
+from jaxnorms._kernels.primitive import NATIVE_DTYPES, BatchAxes, Form, Kernel, Site
 
 
 class Term(enum.IntEnum):
@@ -127,6 +127,4 @@ def _jvp(
     return [how.finish(sum_axis_by_axis(dx, how.axes), x)]
 
 
-_kernel = define_kernel(
-    "sum", types=_xla, choose=_choose, batch=_batch, jvp=_jvp, reads_program=True
-)
+_kernel = Kernel("sum", types=_xla, choose=_choose, batch=_batch, jvp=_jvp, reads_program=True)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxnorms._checks import Checks, describe, is_array, is_inexact
 from jaxnorms._kernels import floats, meshes
 from jaxnorms._sparse.interpreter import Interpreter, Read, Table, is_read, plain, probes_for
-from jaxnorms._sparse.selected_rows import SelectedRows
+from jaxnorms._sparse.selected_rows import SelectedRows, sparse_leaf_name
 
 
 def sparse_value_and_grad(
@@ -122,7 +122,7 @@ def _table_names(check: Checks, argument: Any, sparse: Any) -> list[str | None]:
             ) from None
     names: list[str | None] = []
     for (path, leaf), flag in zip(leaves, flags, strict=True):
-        name = f"the sparse leaf `{jax.tree_util.keystr(path) or 'at the root'}`"
+        name = sparse_leaf_name(path)
         if not isinstance(flag, (bool, np.bool_)):
             raise check.type_error(f"`sparse` gives {describe(flag)} for {name}. Give a boolean.")
         if flag and not (is_array(leaf) and is_inexact(leaf.dtype) and leaf.ndim):
@@ -135,6 +135,24 @@ def _table_names(check: Checks, argument: Any, sparse: Any) -> list[str | None]:
     return names
 
 
+def _trace(
+    fun: Callable[[Any], Any], argument: Any
+) -> tuple[Any, Callable[[Iterator[Array]], Any]]:
+    """The jaxpr of the arrays that `fun` returns, and a function that rebuilds its result."""
+    leaves: list[Any] = []
+    treedef: Any = None
+
+    def arrays(argument: Any) -> list[Array]:
+        nonlocal leaves, treedef
+        leaves, treedef = jax.tree.flatten(fun(argument))
+        return [x for x in leaves if isinstance(x, Array)]
+
+    def rebuild(new: Iterator[Array]) -> Any:
+        return treedef.unflatten([next(new) if isinstance(x, Array) else x for x in leaves])
+
+    return jax.make_jaxpr(arrays)(argument), rebuild
+
+
 def _differentiate(
     check: Checks, fun: Callable[[Any], Any], argument: Any, sparse: Any, has_aux: bool
 ) -> tuple[Any, Any]:
@@ -142,14 +160,14 @@ def _differentiate(
     leaves, treedef = jax.tree.flatten(argument)
     tables = {i: Table(jnp.asarray(leaves[i]), name) for i, name in enumerate(names) if name}
     dense = {i: leaf for i, leaf in enumerate(leaves) if i not in tables}
-    jaxpr, shapes = jax.make_jaxpr(fun, return_shape=True)(argument)
-    if has_aux and not (isinstance(shapes, (tuple, list)) and len(shapes) == 2):
-        raise check.type_error("with `has_aux`, `fun` must return a pair (loss, aux).")
+    jaxpr, rebuild = _trace(fun, argument)
 
     def run(dense: dict[int, Array], probes: Any) -> tuple[Any, Any]:
         args = [(tables if i in tables else dense)[i] for i in range(len(leaves))]
         results, reads = Interpreter(check).run(jaxpr, args, probes)
-        result = jax.tree.unflatten(jax.tree.structure(shapes), map(plain, results))
+        result = rebuild(map(plain, results))
+        if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
+            raise check.type_error("with `has_aux`, `fun` must return a pair (loss, aux).")
         return result[0] if has_aux else result, (result, reads)
 
     probes = probes_for(jax.eval_shape(lambda: run(dense, None)[1][1]))

@@ -10,7 +10,7 @@ from jaxnorms._checks import Checks
 from jaxnorms._kernels import meshes
 from jaxnorms._kernels.scatter import scatter_rows
 from jaxnorms._sparse.elementwise import first_mixing
-from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse, with_values
+from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse, sparse_leaf_name, with_values
 
 check = Checks("optim.lazy")
 
@@ -27,9 +27,7 @@ def lazy_update(
     treedef: Any
     state_def: Any
     found, treedef = jax.tree.flatten_with_path(grads, is_leaf=is_sparse)
-    names = [
-        f"the sparse leaf `{jax.tree_util.keystr(path) or 'at the root'}`" for path, _ in found
-    ]
+    names = [sparse_leaf_name(path) for path, _ in found]
     leaves = [leaf for _, leaf in found]
     weights = None if params is None else treedef.flatten_up_to(params)
     tables = {i: leaf.merge() for i, leaf in enumerate(leaves) if is_sparse(leaf)}

@@ -207,6 +207,11 @@ def is_sparse(leaf: Any) -> TypeGuard[SelectedRows]:
     return isinstance(leaf, SelectedRows)
 
 
+def sparse_leaf_name(path: Any) -> str:
+    """Names a leaf in an error."""
+    return f"the sparse leaf `{jax.tree_util.keystr(path)}`" if path else "the sparse table"
+
+
 def merged_wide(a: SelectedRows) -> SelectedRows:
     """`a.merge()`, with the values left in the dtype that they were summed in."""
     if a._merged:
