@@ -97,7 +97,9 @@ print(json.dumps([np.asarray(x).tolist() for x in results]))
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    processes = [start_python(code, address, i, ROOT / "tests") for i in range(2)]
+    # JAX's CPU processes deadlock when only one of them finds a program in the cache.
+    uncached = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    processes = [start_python(code, address, i, ROOT / "tests", **uncached) for i in range(2)]
     try:
         outputs = [finish(process) for process in processes]
     finally:
