@@ -167,6 +167,18 @@ def test_under_shard_map(table_spec, ids_spec, rng):
     assert_close(sharded(lambda f: sparse_grad(f, True))(*args), sharded(jax.grad)(*args))
 
 
+def test_tables_whose_paths_print_alike_keep_their_own_rows():
+    class Pair(tuple):
+        pass
+
+    key = jax.tree_util.GetAttrKey("table")
+    jax.tree_util.register_pytree_with_keys(
+        Pair, lambda pair: ([(key, x) for x in pair], None), lambda _, xs: Pair(xs)
+    )
+    grads = sparse_grad(lambda p: p[0][0] + 2 * p[1][3], True)(Pair([jnp.ones(4)] * 2))
+    assert_values(np.stack(densify(grads)), [[1, 0, 0, 0], [0, 0, 0, 2]])
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_on_a_mesh(kind, rng):
     table, fun = normal(rng, (8, 4)), lambda t, i: jnp.sin(jaxnorms.embedding_lookup(t, i)).sum()

@@ -158,7 +158,7 @@ def _differentiate(
 ) -> tuple[Any, Any]:
     names = _table_names(check, argument, sparse)
     leaves, treedef = jax.tree.flatten(argument)
-    tables = {i: Table(jnp.asarray(leaves[i]), name) for i, name in enumerate(names) if name}
+    tables = {i: Table(jnp.asarray(leaves[i]), i, name) for i, name in enumerate(names) if name}
     dense = {i: leaf for i, leaf in enumerate(leaves) if i not in tables}
     jaxpr, rebuild = _trace(fun, argument)
 
@@ -176,7 +176,7 @@ def _differentiate(
     )
     found = list(zip(jax.tree.leaves(reads, is_read), jax.tree.leaves(read_grads), strict=True))
     for i, table in tables.items():
-        parts = [_rows(table.value, read, g) for read, g in found if read.table == table.name]
+        parts = [_rows(table.value, read, g) for read, g in found if read.table == i]
         nothing = jnp.zeros(0, int), table.value[:0]
         rows, values = map(jnp.concatenate, zip(*(parts or [nothing]), strict=True))
         grads[i] = SelectedRows(rows, values, table.value.shape[0])

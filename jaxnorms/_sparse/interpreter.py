@@ -28,6 +28,7 @@ class Table:
     """A chosen leaf, and the casts of it that are put off until rows have been read."""
 
     value: Array
+    index: int = dataclasses.field(metadata={"static": True})  # names need not be distinct
     name: str = dataclasses.field(metadata={"static": True})
     casts: tuple[DTypeLike, ...] = dataclasses.field(default=(), metadata={"static": True})
 
@@ -40,7 +41,7 @@ class Table:
 class Read:
     ids: Array
     result: Array
-    table: str = dataclasses.field(metadata={"static": True})
+    table: int = dataclasses.field(metadata={"static": True})
     row_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
@@ -112,7 +113,7 @@ class Interpreter:
             (result,) = _bind(eqn, operands)
         else:
             result = table.cast(*_bind(eqn, [table.value, *indices]))
-        read = Read(rows.ids, result, table.name, rows.row_axes)
+        read = Read(rows.ids, result, table.index, rows.row_axes)
         if probe is None:
             return [result], read
         # A read with an `out_sharding` sees an Explicit mesh as an Auto one.
