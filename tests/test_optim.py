@@ -320,6 +320,19 @@ def test_lazy_on_a_mesh(kind, rng):
             assert_close(step(sharded, optimizer.init(sharded), ids), right, 1e-5)
 
 
+def test_eager_sparse_arithmetic_on_an_explicit_mesh_compiles_once(caplog):
+    with jax.set_mesh(make_mesh(kind=AxisType.Explicit)):
+        table, values = (jax.device_put(np.ones((n, 4), "f"), P(None, "data")) for n in (3, 2))
+        sparse = lambda values: SelectedRows(np.array([2, 2]), values, 3)
+        tangent = lambda: jax.jvp(lambda v: sparse(v).merge().values, [values], [values])[1]
+        work = lambda: [table + sparse(values), sparse(values).to_dense(), tangent()]
+        work()
+        with jax.log_compiles():
+            results = work()
+    assert "Compiling" not in caplog.text
+    assert [np.asarray(x)[:, 0].tolist() for x in results] == [[1, 1, 3], [0, 0, 2], [2, 0]]
+
+
 @pytest.mark.parametrize("inner", [optax.sgd(0.1), optax.adamw(0.1)], ids=["sgd", "adamw"])
 def test_a_step_holds_no_copy_of_the_table(inner, table_dtype):
     optimizer = optax.chain(optim.clip_by_global_norm(1.0), optim.lazy(inner))

@@ -15,10 +15,12 @@ from jaxnorms._kernels.primitive import (
     Kernel,
     Site,
     batch_in_front,
+    inline_jit,
     native_dtypes,
 )
 
 
+@functools.partial(inline_jit, static_argnums=2)
 def merge_rows(rows: Array, values: Array, height: int) -> Sequence[Array]:
     """Merges each list in `rows` of shape `(..., n)` and `values` of shape `(..., n, *row)`.
 

@@ -57,13 +57,13 @@ def replicate(x: Array) -> Array:
 def auto_sharded(fun: Callable[..., Array], like: Array) -> Callable[..., Array]:
     """Leaves the shardings inside `fun` to XLA, and gives its result the sharding of `like`.
 
-    On an Explicit mesh, JAX refuses to guess the sharding of a gather or a scatter.
+    On an Explicit mesh, JAX refuses to guess the sharding of a gather or a scatter. Call this
+    under `jit`: outside it, an abstract mesh is not enough.
     """
     sharding = jax.typeof(like).sharding
     if not sharding.mesh.explicit_axes:
         return fun
 
-    @jax.jit  # outside `jit`, an abstract mesh is not enough
     def wrapped(*args: Array) -> Array:
         with jax.sharding.use_abstract_mesh(sharding.mesh):
             axes = sharding.mesh.explicit_axes

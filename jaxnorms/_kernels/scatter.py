@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnorms._kernels import meshes
-from jaxnorms._kernels.primitive import Form, Site, define_shortcut, native_dtypes
+from jaxnorms._kernels.primitive import Form, Site, define_shortcut, inline_jit, native_dtypes
 
 
+@functools.partial(inline_jit, static_argnames="add")
 def scatter_rows(table: Array, rows: Array, values: Array, *, add: bool) -> Array:
     """Sets or adds to the merged `rows` of `table`. Leading axes of `rows` are batch axes."""
 
@@ -18,6 +19,16 @@ def scatter_rows(table: Array, rows: Array, values: Array, *, add: bool) -> Arra
         return _kernel.bind(*meshes.vary_together(operands), add=add)[0]
 
     return meshes.auto_sharded(scatter, table)(table, rows, values.astype(table.dtype))
+
+
+@functools.partial(inline_jit, static_argnums=2)
+def fill_table(rows: Array, values: Array, shape: tuple[int, ...]) -> Array:
+    """Adds the merged `rows` to zeros. The result is split over a mesh as `values` is."""
+
+    def fill(rows: Array, values: Array) -> Array:
+        return scatter_rows(jnp.zeros(shape, values.dtype), rows, values, add=True)
+
+    return meshes.auto_sharded(fill, values)(rows, values)
 
 
 def _xla(table: Array, rows: Array, values: Array, *, add: bool) -> list[Array]:

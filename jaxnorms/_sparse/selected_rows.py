@@ -12,9 +12,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._checks import Checks, describe, is_array, is_inexact
-from jaxnorms._kernels import floats, meshes
+from jaxnorms._kernels import floats
 from jaxnorms._kernels.merge import merge_rows
-from jaxnorms._kernels.scatter import scatter_rows
+from jaxnorms._kernels.scatter import fill_table, scatter_rows
 from jaxnorms._sparse.ids import check_ids, seal_of
 
 _check = Checks("SelectedRows")
@@ -100,12 +100,7 @@ class SelectedRows:
 
     def to_dense(self) -> Array:
         """The array that this stands for."""
-
-        def fill(rows: Array, values: Array) -> Array:
-            return scatter_rows(jnp.zeros(self.shape, self.dtype), rows, values, add=True)
-
-        rows, values = merged_wide(self)._parts()
-        return meshes.auto_sharded(fill, values)(rows, values)
+        return fill_table(*self.merge()._parts(), self.shape)
 
     def astype(self, dtype: DTypeLike) -> "SelectedRows":
         """The same rows with values of another float or complex dtype."""
