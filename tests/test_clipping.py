@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import DTYPES, assert_close, assert_values, isas, make_mesh, normal, wide
+from helpers import DTYPES, FLOATS, assert_close, assert_values, isas, make_mesh, normal, wide
 from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
@@ -28,13 +28,18 @@ def test_clip_by_norm(dtype, axis, rng, x64):
     assert_close(out, wide(x) * np.minimum(1, bound / norm))
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.complex64])
-def test_nothing_changes_within_the_bound(dtype):
-    x = np.array([3, -0.0, -4, 1e-40]).astype(dtype)
+# The native backend scales a small array itself, and leaves a large one to XLA.
+small_and_large = pytest.mark.parametrize("zeros", [0, 40_000], ids=["small", "large"])
+
+
+@small_and_large
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16, np.float32, np.complex64])
+def test_nothing_changes_within_the_bound(dtype, zeros):
+    x = np.pad([3, -0.0, -4, 1e-39], (0, zeros)).astype(dtype)
     for bound in (5, 10**30, 1e300, np.inf, jnp.float32(5)):
         out, pullback = jax.vjp(lambda x, bound=bound: jaxnorms.clip_by_norm(x, bound), x)
         assert np.asarray(out).tobytes() == x.tobytes()
-        np.testing.assert_array_equal(pullback(jnp.ones_like(x))[0], np.ones(4))
+        np.testing.assert_array_equal(pullback(jnp.ones_like(x))[0], np.ones_like(x))
 
 
 @pytest.mark.parametrize(
@@ -51,9 +56,10 @@ def test_nothing_changes_within_the_bound(dtype):
         (np.float64, 4e307, 1e-300),
     ],
 )
-def test_clip_range(dtype, size, bound, x64):
-    x = (np.array([3.0, 4.0]) * size).astype(dtype)
-    right = np.array([0.6, 0.8]) * bound
+@small_and_large
+def test_clip_range(dtype, size, bound, zeros, x64):
+    x = (np.pad([3.0, 4.0], (0, zeros)) * size).astype(dtype)
+    right = np.pad([0.6, 0.8], (0, zeros)) * bound
     assert_close(jaxnorms.clip_by_norm(x, bound), right)
     assert_close(jax.jit(lambda x: jaxnorms.clip_by_global_norm(x, bound)[0])(x), right)
     for count in (1, 32):
@@ -124,6 +130,33 @@ def test_a_tree_is_one_native_call(rng, native_only):
     tree = [normal(rng, s, [jnp.float32, jnp.bfloat16][i % 2]) for i, s in enumerate(shapes)]
     assert jax.jit(jaxnorms.global_norm).lower(tree).as_text().count("@jaxnorms_norm") == 1
     assert_close(jaxnorms.global_norm(tree), true_norm(tree))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_leaves_of_every_size_are_scaled_alike(dtype, rng, x64):
+    tree = [normal(rng, size, dtype) for size in (1025, 0, 199, 40_000, 1, 1024)]
+    for _ in isas():
+        for leaves in (tree, tree[:3]):
+            clipped = jaxnorms.clip_by_global_norm(leaves, 10)[0]
+            assert_close(clipped, [wide(x) * 10 / true_norm(leaves) for x in leaves])
+
+
+def test_many_clips_in_one_program(rng, backend):
+    xs = [normal(rng, (250, 260)) for _ in range(4)]
+
+    @jax.jit
+    def clip_twice(xs):
+        def step(_, xs):
+            return [jaxnorms.clip_by_norm(x + 1, 2) for x in xs]
+
+        return jax.lax.fori_loop(0, 2, step, xs)
+
+    right = [wide(x) for x in xs]
+    for _ in range(2):
+        right = [2 * (x + 1) / true_norm(x + 1) for x in right]
+    assert_close(clip_twice(xs), right)
+    handed_over = clip_twice.lower(xs).as_text().count("background = true")
+    assert handed_over == (3 if backend == "native" else 0)
 
 
 def test_empty_trees_and_leaves():

@@ -24,10 +24,13 @@ def view(**changes):
     return {k: np.int64(v) for k, v in sizes.items()} | {
         "subtract": np.bool_(sizes.get("subtract")),
         "divisor": np.float64(1),
+        "scaled": np.array(changes.get("scaled", []), np.int64),
+        "background": np.True_,
     }
 
 
-X, ROWS, MASK, IDS = array(4, 3), array(4), array(4, dtype=bool), array(4, dtype=np.int32)
+ONE, X, ROWS = array(), array(4, 3), array(4)
+MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
 
 
 @pytest.mark.parametrize(
@@ -35,10 +38,13 @@ X, ROWS, MASK, IDS = array(4, 3), array(4), array(4, dtype=bool), array(4, dtype
     [
         ("sum", [X], [array(5)], view(), "wrong size"),
         ("norm", [X], [ROWS, array(4, dtype=np.float16)], view(), "wrong dtype"),
-        ("clip_factors", [array(), X], [ROWS, ROWS], view(), "result is missing"),
+        ("clip_factors", [ONE, X], [ROWS, ROWS], view(), "result is missing"),
         ("clip_factors", [ROWS, X], [ROWS] * 4, view(), "wrong size"),
-        ("clip_rows", [array(), X], [ROWS] * 3, view(), "wrong size"),
-        ("clip_rows", [array(), X, X], [ROWS, ROWS, X], view(), "one array"),
+        ("clip_factors", [ONE, X], [*[ROWS] * 4, X], view(scaled=[0]), "only whole arrays"),
+        ("clip_factors", [ONE, X], [*[ONE] * 4, ROWS], view(leading=0, scaled=[0]), "wrong size"),
+        ("clip_factors", [ONE, X], [*[ONE] * 4, X], view(leading=0, scaled=[-1]), "is missing"),
+        ("clip_rows", [ONE, X], [ROWS] * 3, view(), "wrong size"),
+        ("clip_rows", [ONE, X, X], [ROWS, ROWS, X], view(), "one array"),
         ("sum", [IDS], [ROWS], view(), "dtype must be"),
         ("sum", [], [ROWS], view(), "operand is missing"),
         ("sum", [X], [ROWS], {}, "attribute is missing"),
@@ -51,8 +57,8 @@ X, ROWS, MASK, IDS = array(4, 3), array(4), array(4, dtype=bool), array(4, dtype
         ("sum", [X, X], [ROWS], view(subtract=True, period=0), "does not broadcast"),
         ("norm", [X, array(5, 3)], [ROWS, ROWS], view(), "shapes differ"),
         ("norm", [X], [ROWS, array(3)], view(), "wrong size"),
-        ("clipped_sum", [array(), MASK, array(5, 3)], [ROWS, ROWS], {}, "example axes differ"),
-        ("clipped_sum", [array(), MASK, X], [ROWS, ROWS, array(2)], {}, "wrong size"),
+        ("clipped_sum", [ONE, MASK, array(5, 3)], [ROWS, ROWS], {}, "example axes differ"),
+        ("clipped_sum", [ONE, MASK, X], [ROWS, ROWS, array(2)], {}, "wrong size"),
         ("merge", [IDS, array(5, 3)], [IDS, X], {"height": np.int64(9)}, "wrong size"),
         ("merge", [ROWS, X], [ROWS, X], {"height": np.int64(9)}, "int32 or int64"),
         ("merge", [IDS, X], [IDS, X], {"height": np.int64(2**40)}, "height does not fit"),
@@ -80,6 +86,7 @@ def _every_kernel(x, ids):
         jaxnorms.squared_l2_distance(x, x[0]),
         jaxnorms.clip_by_global_norm([x, points], 1.0),
         jaxnorms.clip_by_norm(x.reshape(-1, 8), 2.0, 1),
+        [jaxnorms.clip_by_norm(part, 1.0) for part in jnp.split(x, 10)],  # in the background
         jaxnorms.clipped_sum(x, 1.0),
         jaxnorms.SelectedRows(ids, x, 500).merge(),
         jax.vjp(jaxnorms.pairwise_squared_l2_distance, points)[1](x[:300, :300]),

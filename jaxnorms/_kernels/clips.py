@@ -1,13 +1,16 @@
 """Scales arrays down to a bound on their norm.
 
 On the CPU one native call gives the norm and the factors, which as a dozen scalar steps would cost
-as much as the norm of a small array. The scaling is left to XLA, to fuse with what follows it.
+as much as the norm of a small array. Large arrays are scaled by XLA, which fuses that with what
+follows it.
 """
 
+import weakref
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxnorms._kernels import floats
@@ -19,6 +22,16 @@ from jaxnorms._kernels.scaled import Norm
 # Rows up to this long are scaled natively, while they are in cache. Writing out and reading back
 # their factors would cost more than fusion saves.
 _SHORT_ROW = 256
+
+# So are arrays that hold up to this many values in all, and tiny ones among others. A kernel of
+# XLA's for each would cost more to compile and to start.
+_SMALL = 1 << 15
+_TINY = 1 << 10
+
+# A clip of this many values is too small to split over threads, so XLA would run a program's clips
+# one after another. All but the first go to the thread pool instead.
+_MIDDLE = range(3 << 14, 1 << 18)
+_has_middle_clip: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def clip_arrays(xs: Sequence[Array], axes: Axes | None, bound: Array) -> tuple[list[Array], Norm]:
@@ -33,12 +46,12 @@ def rescale(x: Array, a: Array, b: Array) -> Array:
     return floats.times(x, a, b).astype(x.dtype)
 
 
-def _apply(xs: Sequence[Array], axes: Axes | None, a: Array, b: Array) -> list[Array]:
+def _apply(x: Array, axes: Axes | None, a: Array, b: Array) -> Array:
     if axes is None:
-        return [rescale(x, a, b) for x in xs]
+        return rescale(x, a, b)
     # Even a factor of 1 flushes subnormals. Trees do without this care, to compile faster.
     a, b = lax.expand_dims(a, axes), lax.expand_dims(b, axes)
-    return [jnp.where((a == 1) & (b == 1), x, rescale(x, a, b)) for x in xs]
+    return jnp.where((a == 1) & (b == 1), x, rescale(x, a, b))
 
 
 def _norm(xs: Sequence[Array], axes: Axes | None) -> Norm:
@@ -46,35 +59,57 @@ def _norm(xs: Sequence[Array], axes: Axes | None) -> Norm:
 
 
 def _types(bound: Array, *xs: Array, axes: Axes | None) -> list[Array]:
-    return [*_norm(xs, axes), *xs]
+    distinct = {jax.typeof(x): x for x in xs}
+    return [*_norm(list(distinct.values()), axes), *xs]
 
 
 def _composed(bound: Array, *xs: Array, axes: Axes | None) -> list[Array]:
     size = _norm(xs, axes)
-    return [*size, *_apply(xs, axes, *size.clip_factors(bound))]
+    factors = size.clip_factors(bound)
+    return [*size, *(_apply(x, axes, *factors) for x in xs)]
+
+
+def _in_background(site: Site, values: int) -> bool:
+    if values not in _MIDDLE:
+        return False
+    first = site.program not in _has_middle_clip
+    _has_middle_clip.add(site.program)
+    return not first
 
 
 def _choose(site: Site, *, axes: Axes | None) -> Form:
-    bound, first, *rest = site.operands
+    bound, *arrays = site.operands
+    first, values = arrays[0], sum(x.size for x in arrays)
     reduced = tuple(range(first.ndim)) if axes is None else axes
-    view = native_view(site, [first, *rest], reduced, subtract=False)
-    if view is None or any(floats.wide_dtype(x.dtype) != bound.dtype for x in (first, *rest)):
+    view = native_view(site, arrays, reduced, subtract=False)
+    if view is None or any(floats.wide_dtype(x.dtype) != bound.dtype for x in arrays):
         return _composed
     part = jax.ShapeDtypeStruct(kept_shape(first.shape, reduced), bound.dtype)
 
     def short_rows(bound: Array, x: Array, *, axes: Axes | None) -> Sequence[Array]:
-        results = part, part, jax.ShapeDtypeStruct(x.shape, x.dtype)
-        return jax.ffi.ffi_call("jaxnorms_clip_rows", results)(bound, x, **view)
+        return jax.ffi.ffi_call("jaxnorms_clip_rows", [part, part, first])(bound, x, **view)
+
+    rows = view["leading"] > 0 and view["trailing"] == 0 and first.dtype == bound.dtype
+    if rows and first.size <= part.size * _SHORT_ROW:
+        return short_rows
+
+    limit = _SMALL if values <= _SMALL else _TINY
+    small = [i for i, x in enumerate(arrays) if part.size == 1 and x.size <= limit]
+    call = jax.ffi.ffi_call("jaxnorms_clip_factors", [part] * 4 + [arrays[i] for i in small])
+    plan = {
+        "scaled": np.array(small, np.int64),
+        "background": np.bool_(_in_background(site, values)),
+    }
 
     def factors(bound: Array, *xs: Array, axes: Axes | None) -> list[Array]:
         # Where the program computes a 16-bit array, XLA would also keep a float32 copy to scale.
         stored = [lax.optimization_barrier(x) if x.dtype.itemsize == 2 else x for x in xs]
-        call = jax.ffi.ffi_call("jaxnorms_clip_factors", [part] * 4)
-        root, scale, a, b = call(bound, *stored, **view)
-        return [root, scale, *_apply(stored, axes, a, b)]
+        root, scale, a, b, *scaled = call(bound, *stored, **view, **plan)
+        done = dict(zip(small, scaled, strict=True))
+        clipped = [done[i] if i in done else _apply(x, axes, a, b) for i, x in enumerate(stored)]
+        return [root, scale, *clipped]
 
-    rows = view["leading"] > 0 and view["trailing"] == 0 and first.dtype == bound.dtype
-    return short_rows if rows and first.size <= part.size * _SHORT_ROW else factors
+    return factors
 
 
-_kernel = define_shortcut("clip", _composed, _choose, types=_types)
+_kernel = define_shortcut("clip", _composed, _choose, types=_types, reads_program=True)

@@ -49,7 +49,7 @@ def _types(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Arr
     # Only the kept axes matter, so a thousand leaves of one type cost as little as one.
     arrays = zip(_arrays(operands, subtract), axes, strict=True)
     distinct = {(jax.typeof(x), a): (x, a) for x, a in arrays}
-    return [_add(floats.squared_abs(x).sum(a) for x, a in distinct.values())] * 2
+    return [_add(lax.reduce_sum(floats.widen(lax.abs(x)), a) for x, a in distinct.values())] * 2
 
 
 def _xla(

@@ -36,6 +36,7 @@ class Site:
 
     operands: Sequence[jax.core.ShapedArray]
     values: Sequence[Any]  # the operands in the program under construction
+    program: Any  # that program
     cpu: bool
     local: bool  # XLA will not partition this call, and its shapes are known
     native: bool  # the native library can be called
@@ -74,7 +75,8 @@ class Kernel:
         batch: Maps operands and their batch axes to results and theirs.
         jvp: Maps operands, results and the operands' tangents to the results' tangents, in plain
             JAX. A result that has no tangent gets None.
-        reads_program: Whether `choose` looks at `Site.values`, so that it cannot be cached.
+        reads_program: Whether `choose` looks at `Site.values` or `Site.program`, so that it
+            cannot be cached.
     """
 
     name: str
@@ -114,7 +116,7 @@ class Kernel:
 
         def form(on_cpu: bool) -> Form:
             native = on_cpu and local and cpu.library is not None
-            site = Site(operands, values, on_cpu, local, native)
+            site = Site(operands, values, ctx.module_context.module, on_cpu, local, native)
             return functools.partial(self.choose(site, **params), **params)
 
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to
@@ -144,7 +146,11 @@ def _compiled(kernel: Kernel, **params: Any) -> Callable[..., list[Array]]:
 
 
 def define_shortcut(
-    name: str, composed: Form, choose: Callable[..., Form], types: Form | None = None
+    name: str,
+    composed: Form,
+    choose: Callable[..., Form],
+    types: Form | None = None,
+    reads_program: bool = False,
 ) -> Kernel:
     """Returns a kernel that means `composed`, a function of other kernels, and may beat it."""
 
@@ -155,4 +161,4 @@ def define_shortcut(
     def jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
         return jax.jvp(functools.partial(composed, **params), tuple(operands), tuple(tangents))[1]
 
-    return Kernel(name, types=types or composed, choose=choose, batch=batch, jvp=jvp)
+    return Kernel(name, types or composed, choose, batch, jvp, reads_program)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <new>
 #include <stdexcept>
@@ -18,18 +19,47 @@ inline void Require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// Runs a handler's body, and turns a failed check or allocation into an error.
+// Calls f, and turns a failed check or allocation into an error.
+template <class F>
+ffi::Error Attempt(const F& f) {
+  try {
+    f();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::InvalidArgument(std::string("jaxnorms: ") + error.what());
+  }
+}
+
+// Work that has been checked but not begun. In the background it outlives the handler's arguments,
+// though not their buffers, and XLA goes on with the rest of the program meanwhile.
+struct Job {
+  bool background;
+  std::function<void()> run;
+};
+
+// Runs a handler's body, which either does its work or returns it as a job.
 template <auto kBody>
 struct Guarded;
+
 template <class... Args, void (*kBody)(Args...)>
 struct Guarded<kBody> {
   static ffi::Error Call(Args... args) {
-    try {
-      kBody(args...);
-      return ffi::Error::Success();
-    } catch (const std::exception& error) {
-      return ffi::Error::InvalidArgument(std::string("jaxnorms: ") + error.what());
-    }
+    return Attempt([&] { kBody(args...); });
+  }
+};
+
+template <class... Args, Job (*kBody)(ffi::ThreadPool, Args...)>
+struct Guarded<kBody> {
+  static ffi::Future Call(ffi::ThreadPool pool, Args... args) {
+    ffi::CountDownPromise done(1);
+    ffi::Future future(done);
+    Job job{};
+    const ffi::Error error = Attempt([&] { job = kBody(pool, args...); });
+    auto finish = [done, run = std::move(job.run)]() mutable { done.CountDown(Attempt(run)); };
+    if (error.failure()) done.CountDown(error);
+    else if (job.background) pool.Schedule(std::move(finish));
+    else finish();
+    return future;
   }
 };
 
@@ -41,7 +71,7 @@ struct Guarded<kBody> {
 
 inline ffi::AnyBuffer Argument(const ffi::RemainingArgs& args, size_t i) {
   const auto buffer = args.get<ffi::AnyBuffer>(i);
-  Require(buffer.has_value(), "an operand is missing");
+  Require(i < args.size() && buffer.has_value(), "an operand is missing");
   return *buffer;
 }
 
@@ -72,8 +102,8 @@ inline Type Widened(Type type) { return type == Type::kF64 ? Type::kF64 : Type::
 
 // Calls f with a zero of the C++ type that `type` is computed in.
 template <class F>
-void WithWide(Type type, F f) {
-  type == Type::kF64 ? f(double{}) : f(float{});
+auto WithWide(Type type, F f) {
+  return type == Type::kF64 ? f(double{}) : f(float{});
 }
 
 inline int64_t SizeOf(Type type) { return type == Type::kF64 ? 8 : type == Type::kF32 ? 4 : 2; }

@@ -51,6 +51,18 @@ void AnySumPicked(Type type, const void* x, int64_t columns, const int64_t* pick
   });
 }
 
+void AnyScale(Type type, const void* x, int64_t size, double a, double b, void* out) {
+  WithType(type, [&](auto element) {
+    using T = decltype(element);
+    const auto step = [=, a = Wide<T>(a), b = Wide<T>(b)](auto width, int64_t i) {
+      Store(width.Load(static_cast<const T*>(x) + i) * a * b, static_cast<T*>(out) + i);
+    };
+    int64_t i = 0;
+    for (; i + kLanes<T> <= size; i += kLanes<T>) step(Many{}, i);
+    for (; i < size; ++i) step(One{}, i);
+  });
+}
+
 void AnyStore(Type type, const double* values, int64_t size, double divisor, void* out) {
   WithType(type, [&](auto element) {
     using T = decltype(element);
@@ -68,7 +80,7 @@ constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Neare
 }  // namespace
 
 const Loops JAXNORMS_LOOPS = {
-    AnySumRows, AnySumColumns,         AnyAddExamples,        AnySumPicked,
-    AnyStore,   kDistanceLoops<float>, kDistanceLoops<double>};
+    AnySumRows, AnySumColumns, AnyAddExamples,        AnySumPicked,
+    AnyScale,   AnyStore,      kDistanceLoops<float>, kDistanceLoops<double>};
 
 }  // namespace jaxnorms

@@ -57,6 +57,8 @@ struct Loops {
   // out = the sum of the rows `picks` of the matrix x.
   void (*sum_picked)(Type type, const void* x, int64_t columns, const int64_t* picks, int64_t count,
                      void* out);
+  // out = x * a * b, rounded to `type`.
+  void (*scale)(Type type, const void* x, int64_t size, double a, double b, void* out);
   // out = values / divisor, rounded to `type`.
   void (*store)(Type type, const double* values, int64_t size, double divisor, void* out);
   DistanceLoops<float> f32;

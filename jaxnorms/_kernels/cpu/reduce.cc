@@ -1,7 +1,9 @@
 // The handlers that are one reduction: sums, norms, and the clips that follow from a norm.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <tuple>
+#include <vector>
 
 #include "handler.h"
 #include "range.h"
@@ -34,38 +36,66 @@ T* Checked(const ffi::AnyBuffer& buffer, int64_t size) {
   return Data<T>(buffer);
 }
 
-// Writes roots and scales to the first two results, and calls then(i, root, scale) for each.
+// Returns the `write` of a reduction that puts roots and scales in the first two results, and calls
+// then(i, root, scale) for each.
 template <class T, class Then>
-void WriteNorms(ffi::ThreadPool& pool, const Reduction& reduction, const ffi::RemainingRets& rets,
-                const Then& then) {
+auto NormWriter(const Reduction& reduction, const ffi::RemainingRets& rets, Then then) {
   T* const roots = Checked<T>(Result(rets, 0), reduction.results());
   T* const scales = Checked<T>(Result(rets, 1), reduction.results());
-  reduction.Run(pool, true, [&](int64_t at, int64_t count, const double* sums, const double* by) {
+  return [=](int64_t at, int64_t count, const double* sums, const double* by) {
     for (int64_t i = 0; i < count; ++i) roots[at + i] = std::sqrt(static_cast<T>(sums[i]));
     std::copy_n(by, count, scales + at);
     for (int64_t i = at; i < at + count; ++i) then(i, roots[i], scales[i]);
-  });
+  };
 }
 
 void Norm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
           ffi::Dictionary attributes) {
   const Reduction reduction(args, Term::kSquare, ViewOf(attributes));
-  WithWide(reduction.wide(),
-           [&](auto zero) { WriteNorms<decltype(zero)>(pool, reduction, rets, [](auto...) {}); });
+  WithWide(reduction.wide(), [&](auto zero) {
+    reduction.Run(pool, true, NormWriter<decltype(zero)>(reduction, rets, [](auto...) {}));
+  });
 }
 
-// The last two results are the factors that clip each slice.
-void Factors(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args,
-             ffi::RemainingRets rets, ffi::Dictionary attributes) {
+// An operand that is scaled here rather than by XLA.
+struct Scaled {
+  Type type;
+  const void* x;
+  int64_t size;
+  void* out;
+
+  void Write(double a, double b) const {
+    if (a != 1 || b != 1) ActiveLoops().scale(type, x, size, a, b, out);
+    else if (size > 0) std::memcpy(out, x, size * SizeOf(type));
+  }
+};
+
+// After the norms come the two factors that clip each slice. If there is one slice, the operands
+// whose positions are listed in `scaled` follow, clipped.
+Job Factors(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args,
+            ffi::RemainingRets rets, ffi::Dictionary attributes) {
   const Reduction reduction(args, Term::kSquare, ViewOf(attributes));
-  WithWide(reduction.wide(), [&](auto zero) {
+  std::vector<Scaled> scaled;
+  for (const int64_t i : Attribute<ffi::Span<const int64_t>>(attributes, "scaled")) {
+    Require(reduction.results() == 1, "only whole arrays can be scaled");
+    const auto x = Argument(args, i), out = Result(rets, 4 + scaled.size());
+    const int64_t size = x.element_count();
+    RequireArray(out, TypeOf(x), size);
+    scaled.push_back({TypeOf(x), x.untyped_data(), size, out.untyped_data()});
+  }
+  return WithWide(reduction.wide(), [&](auto zero) {
     using T = decltype(zero);
     const T bound = *Checked<T>(max_norm, 1);
     T* const a = Checked<T>(Result(rets, 2), reduction.results());
     T* const b = Checked<T>(Result(rets, 3), reduction.results());
-    WriteNorms<T>(pool, reduction, rets, [&](int64_t i, T root, T scale) {
+    const auto write = NormWriter<T>(reduction, rets, [=](int64_t i, T root, T scale) {
       std::tie(a[i], b[i]) = ClipFactors(root, scale, bound);
     });
+    auto run = [=]() mutable {
+      reduction.Run(pool, true, write);
+      for (const Scaled& array : scaled) array.Write(*a, *b);
+    };
+    return Job{Attribute<bool>(attributes, "background"), run};
   });
 }
 
@@ -82,7 +112,7 @@ void ClipRows(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs 
     const T bound = *Checked<T>(max_norm, 1);
     const T* const x = Checked<T>(operand, reduction.results() * length);
     T* const out = Checked<T>(Result(rets, 2), reduction.results() * length);
-    WriteNorms<T>(pool, reduction, rets, [=](int64_t row, T root, T scale) {
+    const auto write = NormWriter<T>(reduction, rets, [=](int64_t row, T root, T scale) {
       const auto [a, b] = ClipFactors(root, scale, bound);
       const T* __restrict from = x + row * length;
       T* __restrict to = out + row * length;
@@ -90,6 +120,7 @@ void ClipRows(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs 
       else
         for (int64_t i = 0; i < length; ++i) to[i] = from[i] * a * b;
     });
+    reduction.Run(pool, true, write);
   });
 }
 

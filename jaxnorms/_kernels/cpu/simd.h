@@ -142,24 +142,40 @@ struct One {
   }
 };
 
-// Each rounds to the nearest value, and to the even one on a tie.
-JAXNORMS_INLINE void Store(double x, double* p) { *p = x; }
-JAXNORMS_INLINE void Store(double x, float* p) { *p = static_cast<float>(x); }
-
-JAXNORMS_INLINE void Store(double x, BF16* p) {
-  const auto bits = BitCast<uint32_t>(static_cast<float>(x));
-  *p = BF16(x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16);
+// The bits of the nearest 16-bit float, and of the even one on a tie. For scalars and vectors.
+template <class Unsigned, class Float>
+JAXNORMS_INLINE Unsigned Narrow(Float x, BF16) {
+  const auto bits = BitCast<Unsigned>(x);
+  return x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
 }
 
-JAXNORMS_INLINE void Store(double x, F16* p) {
-  const auto bits = BitCast<uint32_t>(static_cast<float>(x));
-  const uint32_t magnitude = bits & 0x7fffffffu;
-  const float size = BitCast<float>(magnitude);
-  const uint32_t normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1)) >> 13;
+template <class Unsigned, class Float>
+JAXNORMS_INLINE Unsigned Narrow(Float x, F16) {
+  const auto bits = BitCast<Unsigned>(x);
+  const Unsigned magnitude = bits & 0x7fffffffu;
+  const Float size = BitCast<Float>(magnitude);
+  const Unsigned normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1)) >> 13;
   // Floats from 0.5 to 1 are as far apart as subnormal halves are.
-  const uint32_t subnormal = BitCast<uint32_t>(size + 0.5f) - BitCast<uint32_t>(0.5f);
-  const uint32_t finite = size < 0x1p-14f ? subnormal : normal;
-  *p = F16((bits >> 16 & 0x8000u) | (size < 0x1p16f ? finite : size == size ? 0x7c00u : 0x7e00u));
+  const Unsigned subnormal = BitCast<Unsigned>(size + 0.5f) - BitCast<uint32_t>(0.5f);
+  const Unsigned finite = size < 0x1p-14f ? subnormal : normal;
+  const Unsigned special = size == size ? Unsigned{} + 0x7c00u : 0x7e00u;
+  return (bits >> 16 & 0x8000u) | (size < 0x1p16f ? finite : special);
+}
+
+template <class T>
+JAXNORMS_INLINE void Store(double x, T* p) {
+  if constexpr (sizeof(T) == 2) *p = T(Narrow<uint32_t>(static_cast<float>(x), T{}));
+  else *p = static_cast<T>(x);
+}
+
+template <class T>
+JAXNORMS_INLINE void Store(Vector<Wide<T>> x, T* p) {
+  if constexpr (sizeof(T) == 2) {
+    using Shorts = Vector<uint16_t, kVectorBytes / 2>;
+    Write(p, __builtin_convertvector(Narrow<Vector<uint32_t>>(x, T{}), Shorts));
+  } else {
+    Write(p, x);
+  }
 }
 
 JAXNORMS_INLINE float Abs(float x) { return __builtin_fabsf(x); }
