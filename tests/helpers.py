@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import AxisType
 
 from jaxnorms._kernels import cpu
@@ -73,6 +74,11 @@ def accelerator_form(fun):
     unchecked = [jax.export.DisabledSafetyCheck.platform()]
     exporter = jax.export.export(jax.jit(fun), platforms=["cuda"], disabled_checks=unchecked)
     return lambda *args: exporter(*args).call(*args)
+
+
+def import_nnx():
+    """NNX uses JAX's private names, so it can lag: Flax 0.12.12's does not import on JAX 0.12.2."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 
 def start_python(code, *args, **env):

@@ -7,8 +7,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
-from helpers import assert_close, assert_values, make_mesh, normal
+from helpers import assert_close, assert_values, import_nnx, make_mesh, normal
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -47,6 +46,7 @@ WRAPPERS = {
 
 
 def train_nnx(optimizer, x, y):
+    nnx = import_nnx()
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.Linear(4, 8, rngs=rngs), nnx.tanh, nnx.Linear(8, 1, rngs=rngs))
     optimizer = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
@@ -281,6 +281,7 @@ def test_training_resumes_from_a_checkpoint(tmp_path, rng):
 
 
 def test_flax_applies_sparse_updates():
+    nnx = import_nnx()
     model = nnx.Embed(5, 2, rngs=nnx.Rngs(0))
     before = np.array(model.embedding[...])
     optimizer = nnx.Optimizer(model, LAZY["chain around"](optim.lazy), wrt=nnx.Param)

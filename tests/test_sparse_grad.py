@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
-from helpers import assert_close, assert_values, make_mesh, normal
+from helpers import assert_close, assert_values, import_nnx, make_mesh, normal
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -93,6 +92,7 @@ def path_has(word):
 
 
 def test_flax_nnx():
+    nnx = import_nnx()
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
         nnx.Embed(7, 4, dtype=jnp.bfloat16, rngs=rngs), nnx.Linear(4, 2, rngs=rngs)
