@@ -141,8 +141,10 @@ def test_leaves_of_every_size_are_scaled_alike(dtype, rng, x64):
             assert_close(clipped, [wide(x) * 10 / true_norm(leaves) for x in leaves])
 
 
-def test_many_clips_in_one_program(rng, backend):
-    xs = [normal(rng, (250, 260)) for _ in range(4)]
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(250, 260), (511, 512)])  # some of these would use two threads
+def test_many_clips_in_one_program(rng, backend, x64, shape, dtype):
+    xs = [normal(rng, shape, dtype) for _ in range(4)]
 
     @jax.jit
     def clip_twice(xs):

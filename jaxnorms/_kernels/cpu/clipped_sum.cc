@@ -80,7 +80,7 @@ struct Batch {
     return squares;
   }
 
-  void Run(ffi::ThreadPool& pool, int64_t examples, int64_t sum_size) const {
+  void Run(Pool pool, int64_t examples, int64_t sum_size) const {
     const int64_t group = GroupSize(examples);
     const int64_t groups = std::max<int64_t>(1, CeilDiv(examples, group));
     const auto sums = Scratch<T>((groups - 1) * sum_size);
@@ -112,7 +112,7 @@ struct Batch {
 };
 
 // The first of the operands are summed, one into each of `sums`.
-void ClippedSum(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi::PRED> where,
+void ClippedSum(Pool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi::PRED> where,
                 ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> roots,
                 ffi::Result<ffi::AnyBuffer> scales, ffi::RemainingRets sums) {
   const int64_t examples = where.element_count();

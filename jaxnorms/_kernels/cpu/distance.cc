@@ -84,8 +84,7 @@ struct Panels {
   }
 };
 
-void Pairwise(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer y,
-              ffi::Result<ffi::AnyBuffer> out) {
+void Pairwise(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer y, ffi::Result<ffi::AnyBuffer> out) {
   const Shapes s(x, y);
   RequireArray(*out, s.type, s.batch * s.n * s.m);
   s.WithLoops([&](const auto& loops, auto zero) {
@@ -107,7 +106,7 @@ void Pairwise(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer y,
 }
 
 // out[j] = sum over i of weights[j][i] * (x[j] - y[i]). With `transposed`, weights[i][j].
-void Pull(ffi::ThreadPool pool, ffi::AnyBuffer weights, ffi::AnyBuffer x, ffi::AnyBuffer y,
+void Pull(Pool pool, ffi::AnyBuffer weights, ffi::AnyBuffer x, ffi::AnyBuffer y,
           ffi::Result<ffi::AnyBuffer> out, bool transposed) {
   const Shapes s(x, y);
   RequireArray(weights, s.type, s.batch * s.n * s.m);
@@ -138,7 +137,7 @@ void Pull(ffi::ThreadPool pool, ffi::AnyBuffer weights, ffi::AnyBuffer x, ffi::A
   });
 }
 
-void Nearest(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer codes,
+void Nearest(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer codes,
              ffi::ResultBuffer<ffi::S32> indices) {
   const Shapes s(x, codes);
   Require(0 < s.m && s.m <= std::numeric_limits<int32_t>::max(), "need 1 to 2**31 - 1 codes");

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "loops.h"
+#include "parallel.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxnorms {
@@ -31,39 +32,42 @@ ffi::Error Attempt(const F& f) {
 }
 
 // Work that has been checked but not begun. In the background it outlives the handler's arguments,
-// though not their buffers, and XLA goes on with the rest of the program meanwhile.
+// though not their buffers, and XLA goes on with the rest of the program meanwhile. The pool's
+// handle dies with the handler too, so there `run` gets none.
 struct Job {
   bool background;
-  std::function<void()> run;
+  std::function<void(Pool)> run;
 };
 
-// Runs a handler's body, which either does its work or returns it as a job.
+// Runs a handler's body, which either does its work on the pool or returns it as a job.
 template <auto kBody>
 struct Guarded;
 
-template <class... Args, void (*kBody)(Args...)>
+template <class... Args, void (*kBody)(Pool, Args...)>
 struct Guarded<kBody> {
-  static ffi::Error Call(Args... args) {
-    return Attempt([&] { kBody(args...); });
+  static ffi::Error Call(ffi::ThreadPool pool, Args... args) {
+    return Attempt([&] { kBody(&pool, args...); });
   }
 };
 
-template <class... Args, Job (*kBody)(ffi::ThreadPool, Args...)>
+template <class... Args, Job (*kBody)(Args...)>
 struct Guarded<kBody> {
   static ffi::Future Call(ffi::ThreadPool pool, Args... args) {
     ffi::CountDownPromise done(1);
     ffi::Future future(done);
     Job job{};
-    const ffi::Error error = Attempt([&] { job = kBody(pool, args...); });
-    auto finish = [done, run = std::move(job.run)]() mutable { done.CountDown(Attempt(run)); };
+    const ffi::Error error = Attempt([&] { job = kBody(args...); });
+    auto finish = [done, run = std::move(job.run)](Pool helpers = nullptr) mutable {
+      done.CountDown(Attempt([&] { run(helpers); }));
+    };
     if (error.failure()) done.CountDown(error);
     else if (job.background) pool.Schedule(std::move(finish));
-    else finish();
+    else finish(&pool);
     return future;
   }
 };
 
-// Exports `body` under `name`. Its first argument is the thread pool, and `binding` lists the rest.
+// Exports `body` under `name`. `binding` lists its arguments, apart from the pool.
 #define JAXNORMS_HANDLER(name, body, binding)                                                      \
   extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* name(XLA_FFI_CallFrame* frame); \
   XLA_FFI_DEFINE_HANDLER_SYMBOL(name, Guarded<body>::Call,                                         \

@@ -11,6 +11,9 @@
 
 namespace jaxnorms {
 
+// Null means the calling thread alone.
+using Pool = xla::ffi::ThreadPool*;
+
 // A thread is worth waking for about this much reading, or work that takes as long.
 constexpr int64_t kBytesPerThread = 512 << 10;
 
@@ -20,9 +23,9 @@ inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 // alone, so results do not depend on the number of threads. The calling thread takes tasks too,
 // and waits only for those that another thread has begun: a busy pool cannot deadlock it.
 template <class Task>
-void ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, int64_t bytes, const Task& task) {
-  int64_t threads = std::min(count, bytes / kBytesPerThread);
-  if (threads > 1) threads = std::min(threads, pool.num_threads());
+void ParallelFor(Pool pool, int64_t count, int64_t bytes, const Task& task) {
+  int64_t threads = pool ? std::min(count, bytes / kBytesPerThread) : 1;
+  if (threads > 1) threads = std::min(threads, pool->num_threads());
   if (threads <= 1) {
     for (int64_t i = 0; i < count; ++i) task(i);
     return;
@@ -40,7 +43,7 @@ void ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, int64_t bytes, const
     }
     counters->done.fetch_add(done, std::memory_order_release);
   };
-  for (int64_t i = 1; i < threads; ++i) pool.Schedule(decltype(work)(work));
+  for (int64_t i = 1; i < threads; ++i) pool->Schedule(decltype(work)(work));
   work();
   while (counters->done.load(std::memory_order_acquire) < count) std::this_thread::yield();
 }

@@ -18,7 +18,7 @@ View ViewOf(const ffi::Dictionary& attributes) {
           Attribute<int64_t>(attributes, "period")};
 }
 
-void Sum(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
+void Sum(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
          ffi::Dictionary attributes) {
   const auto term = static_cast<Term>(Attribute<int64_t>(attributes, "term"));
   const Reduction reduction(args, term, ViewOf(attributes));
@@ -49,8 +49,7 @@ auto NormWriter(const Reduction& reduction, const ffi::RemainingRets& rets, Then
   };
 }
 
-void Norm(ffi::ThreadPool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
-          ffi::Dictionary attributes) {
+void Norm(Pool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
   const Reduction reduction(args, Term::kSquare, ViewOf(attributes));
   WithWide(reduction.wide(), [&](auto zero) {
     reduction.Run(pool, true, NormWriter<decltype(zero)>(reduction, rets, [](auto...) {}));
@@ -72,8 +71,8 @@ struct Scaled {
 
 // After the norms come the two factors that clip each slice. If there is one slice, the operands
 // whose positions are listed in `scaled` follow, clipped.
-Job Factors(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args,
-            ffi::RemainingRets rets, ffi::Dictionary attributes) {
+Job Factors(ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::RemainingRets rets,
+            ffi::Dictionary attributes) {
   const Reduction reduction(args, Term::kSquare, ViewOf(attributes));
   std::vector<Scaled> scaled;
   for (const int64_t i : Attribute<ffi::Span<const int64_t>>(attributes, "scaled")) {
@@ -91,7 +90,7 @@ Job Factors(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs ar
     const auto write = NormWriter<T>(reduction, rets, [=](int64_t i, T root, T scale) {
       std::tie(a[i], b[i]) = ClipFactors(root, scale, bound);
     });
-    auto run = [=]() mutable {
+    auto run = [=](Pool pool) {
       reduction.Run(pool, true, write);
       for (const Scaled& array : scaled) array.Write(*a, *b);
     };
@@ -100,8 +99,8 @@ Job Factors(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs ar
 }
 
 // The last result is the one operand, with each of its rows clipped.
-void ClipRows(ffi::ThreadPool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args,
-              ffi::RemainingRets rets, ffi::Dictionary attributes) {
+void ClipRows(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::RemainingRets rets,
+              ffi::Dictionary attributes) {
   const View view = ViewOf(attributes);
   Require(args.size() == 1 && view.trailing == 0, "only the rows of one array can be clipped");
   const Reduction reduction(args, Term::kSquare, view);

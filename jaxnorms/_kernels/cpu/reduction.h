@@ -98,7 +98,7 @@ class Reduction {
   // Calls write(first result, count, sums, scales) for runs that cover the results. With `rescale`,
   // sums that leave the range are taken again with scaled terms.
   template <class Write>
-  void Run(ffi::ThreadPool& pool, bool rescale, const Write& write) const {
+  void Run(Pool pool, bool rescale, const Write& write) const {
     if (results() == 0) return;
     const int64_t across = CeilDiv(inner_, kMaxColumns), columns = CeilDiv(inner_, across);
     const int64_t slabs = std::max<int64_t>(1, length_ / std::max(kMinSlab, kTaskSize / columns));

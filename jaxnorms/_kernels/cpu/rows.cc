@@ -46,7 +46,7 @@ std::vector<int64_t> SortedPositions(const Id* ids, int64_t count, int64_t heigh
 }
 
 template <class Id>
-void MergeOne(ffi::ThreadPool& pool, const Id* ids, int64_t count, int64_t height, Type type,
+void MergeOne(Pool pool, const Id* ids, int64_t count, int64_t height, Type type,
               const void* values, int64_t columns, Id* out_ids, char* out_values) {
   const std::vector<int64_t> order = SortedPositions(ids, count, height);
   std::vector<int64_t> starts;
@@ -73,7 +73,7 @@ void MergeOne(ffi::ThreadPool& pool, const Id* ids, int64_t count, int64_t heigh
 }
 
 // ids is (..., count) and values is (..., count, *row). Each list of ids is merged on its own.
-void Merge(ffi::ThreadPool pool, ffi::AnyBuffer ids, ffi::AnyBuffer values,
+void Merge(Pool pool, ffi::AnyBuffer ids, ffi::AnyBuffer values,
            ffi::Result<ffi::AnyBuffer> out_ids, ffi::Result<ffi::AnyBuffer> out_values,
            int64_t height) {
   const int64_t rank = Rank(ids), lists = Extent(ids, 0, rank - 1);
@@ -97,7 +97,7 @@ void Merge(ffi::ThreadPool pool, ffi::AnyBuffer ids, ffi::AnyBuffer values,
 }
 
 // table[ids] = values, in place. Ids out of range are skipped.
-void SetRows(ffi::ThreadPool, ffi::AnyBuffer table, ffi::AnyBuffer ids, ffi::AnyBuffer values,
+void SetRows(Pool, ffi::AnyBuffer table, ffi::AnyBuffer ids, ffi::AnyBuffer values,
              ffi::Result<ffi::AnyBuffer> out) {
   const Type type = TypeOf(table);
   const int64_t height = Extent(table, 0, 1), columns = Extent(table, 1, Rank(table));
