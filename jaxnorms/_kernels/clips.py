@@ -5,7 +5,6 @@ as much as the norm of a small array. Large arrays are scaled by XLA, which fuse
 follows it.
 """
 
-import weakref
 from collections.abc import Sequence
 
 import jax
@@ -31,7 +30,6 @@ _TINY = 1 << 10
 # A clip of this many values is too small to split over threads, so XLA would run a program's clips
 # one after another. All but the first go to the thread pool instead.
 _MIDDLE = range(3 << 14, 1 << 18)
-_has_middle_clip: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def clip_arrays(xs: Sequence[Array], axes: Axes | None, bound: Array) -> tuple[list[Array], Norm]:
@@ -72,8 +70,8 @@ def _composed(bound: Array, *xs: Array, axes: Axes | None) -> list[Array]:
 def _in_background(site: Site, values: int) -> bool:
     if values not in _MIDDLE:
         return False
-    first = site.program not in _has_middle_clip
-    _has_middle_clip.add(site.program)
+    first = "middle clip" not in site.notes
+    site.notes.add("middle clip")
     return not first
 
 

@@ -6,6 +6,7 @@ exported. Tracing therefore gives the same jaxpr everywhere.
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ BatchAxes = Sequence[int | None]
 
 NATIVE_DTYPES = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 _NO_MESH = jax.sharding.AbstractMesh((), ())
+_notes: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 
 # Caches a trace, and leaves no call in the jaxpr to hide what produced a kernel's operands.
 inline_jit = functools.partial(
@@ -36,7 +38,7 @@ class Site:
 
     operands: Sequence[jax.core.ShapedArray]
     values: Sequence[Any]  # the operands in the program under construction
-    program: Any  # that program
+    notes: set[str]  # what earlier calls in that program have left for later ones
     cpu: bool
     local: bool  # XLA will not partition this call, and its shapes are known
     native: bool  # the native library can be called
@@ -75,7 +77,7 @@ class Kernel:
         batch: Maps operands and their batch axes to results and theirs.
         jvp: Maps operands, results and the operands' tangents to the results' tangents, in plain
             JAX. A result that has no tangent gets None.
-        reads_program: Whether `choose` looks at `Site.values` or `Site.program`, so that it
+        reads_program: Whether `choose` looks at `Site.values` or `Site.notes`, so that it
             cannot be cached.
     """
 
@@ -113,10 +115,11 @@ class Kernel:
         # The results' types are settled, so the forms can be written as if there were no mesh.
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
         local = _is_local(ctx.module_context)
+        notes = _notes.setdefault(ctx.module_context.module, set())
 
         def form(on_cpu: bool) -> Form:
             native = on_cpu and local and cpu.library is not None
-            site = Site(operands, values, ctx.module_context.module, on_cpu, local, native)
+            site = Site(operands, values, notes, on_cpu, local, native)
             return functools.partial(self.choose(site, **params), **params)
 
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to

@@ -18,6 +18,8 @@ from jaxnorms._kernels import floats, folding
 from jaxnorms._kernels.layout import Axes, batch_in_place, kept_shape, native_view
 from jaxnorms._kernels.primitive import NATIVE_DTYPES, BatchAxes, Form, Kernel, Site
 
+_TINY = 1 << 10
+
 
 class Term(enum.IntEnum):
     IDENTITY = 0
@@ -88,13 +90,26 @@ def _xla_cpu(*operands: Array, how: _Sum) -> list[Array]:
     return [how.finish(sum_axis_by_axis(how.terms(*operands), how.axes), operands[0])]
 
 
+def _tiny_after_larger(site: Site) -> bool:
+    """Whether this is a tiny sum that follows a larger one, as a bias's does in a penalty.
+
+    A native call would gain next to nothing. And when all the work that is ready at a step's start
+    is native, XLA runs the matrix products after it on the dispatching thread, which then competes
+    with the whole pool for the cores.
+    """
+    if site.operands[0].size > _TINY:
+        site.notes.add("larger sum")
+        return False
+    return "larger sum" in site.notes
+
+
 def _choose(site: Site, *, how: _Sum) -> Form:
     if not site.cpu:
         return _xla
     x = site.operands[0]
     view = native_view(site, site.operands, how.axes, subtract=len(site.operands) == 2)
     dtype = floats.wide_dtype(x.dtype) if how.dtype is None else how.dtype
-    if view is None or dtype not in NATIVE_DTYPES:
+    if view is None or dtype not in NATIVE_DTYPES or _tiny_after_larger(site):
         return _xla_cpu
     result = jax.ShapeDtypeStruct(kept_shape(x.shape, how.axes), dtype)
 
