@@ -28,6 +28,20 @@ def test_clip_by_norm(dtype, axis, rng, x64):
     assert_close(out, wide(x) * np.minimum(1, bound / norm))
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("length", [1, 3, 16, 17, 64, 65, 1128])
+def test_rows_within_the_bound_keep_their_bits_among_clipped_ones(dtype, length, rng, x64):
+    x = normal(rng, (1301, length), dtype)
+    kept = rng.random(len(x)) < 0.5
+    x[kept] = np.where(x[kept] > 0, jnp.finfo(dtype).smallest_subnormal, x[kept] / 256)
+    x[~kept, 0] = 2
+    norm = np.linalg.norm(wide(x[~kept]), axis=1, keepdims=True)
+    for _ in isas():
+        out = np.asarray(jaxnorms.clip_by_norm(x, 1, 1))
+        assert out[kept].tobytes() == x[kept].tobytes()
+        assert_close(out[~kept], wide(x[~kept]) / norm)
+
+
 # The native backend scales a small array itself, and leaves a large one to XLA.
 small_and_large = pytest.mark.parametrize("zeros", [0, 40_000], ids=["small", "large"])
 

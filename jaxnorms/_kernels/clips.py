@@ -19,8 +19,9 @@ from jaxnorms._kernels.primitive import Form, Site, define_shortcut, inline_jit
 from jaxnorms._kernels.scaled import Norm
 
 # Rows up to this long are scaled natively, while they are in cache. Writing out and reading back
-# their factors would cost more than fusion saves.
-_SHORT_ROW = 256
+# their factors would cost more than fusion saves. XLA is also slow to round to bfloat16.
+_SHORT_ROW = 64
+_SHORT_BFLOAT16_ROW = 4096
 
 # So are arrays that hold up to this many values in all, and tiny ones among others. A kernel of
 # XLA's for each would cost more to compile and to start.
@@ -87,8 +88,9 @@ def _choose(site: Site, *, axes: Axes | None) -> Form:
     def short_rows(bound: Array, x: Array, *, axes: Axes | None) -> Sequence[Array]:
         return jax.ffi.ffi_call("jaxnorms_clip_rows", [part, part, first])(bound, x, **view)
 
-    rows = view["leading"] > 0 and view["trailing"] == 0 and first.dtype == bound.dtype
-    if rows and first.size <= part.size * _SHORT_ROW:
+    rows = view["leading"] > 0 and view["trailing"] == 0
+    longest = _SHORT_BFLOAT16_ROW if first.dtype == jnp.bfloat16 else _SHORT_ROW
+    if rows and first.size <= part.size * longest:
         return short_rows
 
     limit = _SMALL if values <= _SMALL else _TINY

@@ -51,15 +51,29 @@ void AnySumPicked(Type type, const void* x, int64_t columns, const int64_t* pick
   });
 }
 
-void AnyScale(Type type, const void* x, int64_t size, double a, double b, void* out) {
+// A row's last vector runs on into the rows after it, which then write those values again. Rows
+// that stay as they are take no branch, since short ones would often mispredict it.
+template <class T>
+void ScaleRows(const T* x, int64_t rows, int64_t columns, const Wide<T>* as, const Wide<T>* bs,
+               T* out) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const auto step = [=, a = as[row], b = bs[row]](auto width, int64_t i) {
+      const auto value = width.Load(x + i), one = decltype(value){} + 1;
+      Store((one == a) & (one == b) ? value : value * a * b, out + i);
+    };
+    const int64_t end = (row + 1) * columns, stop = Min(end, rows * columns - kLanes<T> + 1);
+    int64_t i = row * columns;
+    for (; i < stop; i += kLanes<T>) step(Many{}, i);
+    for (; i < end; ++i) step(One{}, i);
+  }
+}
+
+void AnyScale(Type type, const void* x, int64_t rows, int64_t columns, const void* a, const void* b,
+              void* out) {
   WithType(type, [&](auto element) {
     using T = decltype(element);
-    const auto step = [=, a = Wide<T>(a), b = Wide<T>(b)](auto width, int64_t i) {
-      Store(width.Load(static_cast<const T*>(x) + i) * a * b, static_cast<T*>(out) + i);
-    };
-    int64_t i = 0;
-    for (; i + kLanes<T> <= size; i += kLanes<T>) step(Many{}, i);
-    for (; i < size; ++i) step(One{}, i);
+    ScaleRows(static_cast<const T*>(x), rows, columns, static_cast<const Wide<T>*>(a),
+              static_cast<const Wide<T>*>(b), static_cast<T*>(out));
   });
 }
 

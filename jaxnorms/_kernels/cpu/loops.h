@@ -57,8 +57,10 @@ struct Loops {
   // out = the sum of the rows `picks` of the matrix x.
   void (*sum_picked)(Type type, const void* x, int64_t columns, const int64_t* picks, int64_t count,
                      void* out);
-  // out = x * a * b, rounded to `type`.
-  void (*scale)(Type type, const void* x, int64_t size, double a, double b, void* out);
+  // out[i] = x[i] * a[i] * b[i] for each row i, rounded to `type`. The factors have the type that
+  // is computed in. Where both are 1, the row keeps its bits.
+  void (*scale)(Type type, const void* x, int64_t rows, int64_t columns, const void* a,
+                const void* b, void* out);
   // out = values / divisor, rounded to `type`.
   void (*store)(Type type, const double* values, int64_t size, double divisor, void* out);
   DistanceLoops<float> f32;

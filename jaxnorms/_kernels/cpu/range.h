@@ -1,7 +1,6 @@
 // Keeps a sum of squares in range by scaling its terms. scaled.py explains the constants.
 #pragma once
 
-#include <algorithm>
 #include <utility>
 
 #include "loops.h"
@@ -37,14 +36,16 @@ inline void AddScaledSquares(double& squares, double& scale, double more, double
 }
 
 // Two factors whose product is max_norm / norm, or 1. As in `Norm.ratio`, neither underflows.
+// It has no branch, so that a loop over it can be vectorised.
 template <class T>
 std::pair<T, T> ClipFactors(T root, T scale, T max_norm) {
-  if (root <= max_norm * scale) return {1, 1};
   constexpr bool wide = sizeof(T) == 8;
-  const T numerator = max_norm * std::max<T>(scale, 1), down = std::min<T>(scale, 1);
-  const T ratio = numerator / root * down, shift = wide ? 0x1p504 : 0x1p63;
-  if (!(ratio < (wide ? 0x1p-800 : 0x1p-100))) return {ratio, 1};
-  return {numerator * shift / root * (down * shift), 1 / (shift * shift)};
+  const T numerator = max_norm * (scale > 1 ? scale : 1), down = scale < 1 ? scale : 1;
+  const bool tiny = numerator / root * down < T(wide ? 0x1p-800 : 0x1p-100);
+  const T shift = tiny ? T(wide ? 0x1p504 : 0x1p63) : 1;
+  const T a = numerator * shift / root * (down * shift), b = 1 / (shift * shift);
+  const bool within = root <= max_norm * scale;
+  return {within ? 1 : a, within ? 1 : b};
 }
 
 }  // namespace jaxnorms

@@ -1,7 +1,6 @@
 // The handlers that are one reduction: sums, norms, and the clips that follow from a norm.
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 #include <tuple>
 #include <vector>
 
@@ -36,8 +35,10 @@ T* Checked(const ffi::AnyBuffer& buffer, int64_t size) {
   return Data<T>(buffer);
 }
 
+constexpr int64_t kRun = 256;
+
 // Returns the `write` of a reduction that puts roots and scales in the first two results, and calls
-// then(i, root, scale) for each.
+// then(first, count, roots, scales) for runs of at most kRun of them.
 template <class T, class Then>
 auto NormWriter(const Reduction& reduction, const ffi::RemainingRets& rets, Then then) {
   T* const roots = Checked<T>(Result(rets, 0), reduction.results());
@@ -45,8 +46,16 @@ auto NormWriter(const Reduction& reduction, const ffi::RemainingRets& rets, Then
   return [=](int64_t at, int64_t count, const double* sums, const double* by) {
     for (int64_t i = 0; i < count; ++i) roots[at + i] = std::sqrt(static_cast<T>(sums[i]));
     std::copy_n(by, count, scales + at);
-    for (int64_t i = at; i < at + count; ++i) then(i, roots[i], scales[i]);
+    for (int64_t i = at; i < at + count; i += kRun) {
+      then(i, std::min(kRun, at + count - i), roots + i, scales + i);
+    }
   };
+}
+
+template <class T>
+void WriteFactors(int64_t count, const T* roots, const T* scales, T bound, T* a, T* b) {
+  for (int64_t i = 0; i < count; ++i)
+    std::tie(a[i], b[i]) = ClipFactors(roots[i], scales[i], bound);
 }
 
 void Norm(Pool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
@@ -62,11 +71,6 @@ struct Scaled {
   const void* x;
   int64_t size;
   void* out;
-
-  void Write(double a, double b) const {
-    if (a != 1 || b != 1) ActiveLoops().scale(type, x, size, a, b, out);
-    else if (size > 0) std::memcpy(out, x, size * SizeOf(type));
-  }
 };
 
 // After the norms come the two factors that clip each slice. If there is one slice, the operands
@@ -87,12 +91,12 @@ Job Factors(ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::RemainingRets
     const T bound = *Checked<T>(max_norm, 1);
     T* const a = Checked<T>(Result(rets, 2), reduction.results());
     T* const b = Checked<T>(Result(rets, 3), reduction.results());
-    const auto write = NormWriter<T>(reduction, rets, [=](int64_t i, T root, T scale) {
-      std::tie(a[i], b[i]) = ClipFactors(root, scale, bound);
-    });
-    auto run = [=](Pool pool) {
+    const auto then = [=](int64_t at, int64_t count, const T* roots, const T* scales) {
+      WriteFactors(count, roots, scales, bound, a + at, b + at);
+    };
+    auto run = [=, write = NormWriter<T>(reduction, rets, then)](Pool pool) {
       reduction.Run(pool, true, write);
-      for (const Scaled& array : scaled) array.Write(*a, *b);
+      for (const Scaled& s : scaled) ActiveLoops().scale(s.type, s.x, 1, s.size, a, b, s.out);
     };
     return Job{Attribute<bool>(attributes, "background"), run};
   });
@@ -104,22 +108,20 @@ void ClipRows(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::
   const View view = ViewOf(attributes);
   Require(args.size() == 1 && view.trailing == 0, "only the rows of one array can be clipped");
   const Reduction reduction(args, Term::kSquare, view);
-  const auto operand = Argument(args, 0);
-  const int64_t length = Extent(operand, view.leading, Rank(operand));
-  WithWide(reduction.wide(), [&](auto zero) {
+  const auto x = Argument(args, 0), out = Result(rets, 2);
+  const Type type = TypeOf(x);
+  const int64_t length = Extent(x, view.leading, Rank(x));
+  RequireArray(out, type, x.element_count());
+  WithWide(type, [&](auto zero) {
     using T = decltype(zero);
     const T bound = *Checked<T>(max_norm, 1);
-    const T* const x = Checked<T>(operand, reduction.results() * length);
-    T* const out = Checked<T>(Result(rets, 2), reduction.results() * length);
-    const auto write = NormWriter<T>(reduction, rets, [=](int64_t row, T root, T scale) {
-      const auto [a, b] = ClipFactors(root, scale, bound);
-      const T* __restrict from = x + row * length;
-      T* __restrict to = out + row * length;
-      if (a == 1 && b == 1) std::copy_n(from, length, to);
-      else
-        for (int64_t i = 0; i < length; ++i) to[i] = from[i] * a * b;
-    });
-    reduction.Run(pool, true, write);
+    const auto then = [&](int64_t row, int64_t rows, const T* roots, const T* scales) {
+      T a[kRun], b[kRun];
+      WriteFactors(rows, roots, scales, bound, a, b);
+      ActiveLoops().scale(type, Advance(x.untyped_data(), type, row * length), rows, length, a, b,
+                          Advance(out.untyped_data(), type, row * length));
+    };
+    reduction.Run(pool, true, NormWriter<T>(reduction, rets, then));
   });
 }
 
