@@ -59,7 +59,7 @@ void ScaleRows(const T* x, int64_t rows, int64_t columns, const Wide<T>* as, con
   for (int64_t row = 0; row < rows; ++row) {
     const auto step = [=, a = as[row], b = bs[row]](auto width, int64_t i) {
       const auto value = width.Load(x + i), one = decltype(value){} + 1;
-      Store((one == a) & (one == b) ? value : value * a * b, out + i);
+      Store(((one == a) & (one == b)) ? value : value * a * b, out + i);
     };
     const int64_t end = (row + 1) * columns, stop = Min(end, rows * columns - kLanes<T> + 1);
     int64_t i = row * columns;

@@ -95,7 +95,7 @@ JAXNORMS_INLINE Vector<uint32_t> ZeroExtend(const void* p) {
 // Loops are written once for all of these: `Many` loads a vector, and `One` a scalar.
 struct Many {
   template <class T>
-  static JAXNORMS_INLINE Vector<T> Load(const T* p) {
+  static JAXNORMS_INLINE auto Load(const T* p) {
     return Read<Vector<T>>(p);
   }
   static JAXNORMS_INLINE Vector<float> Load(const BF16* p) {
