@@ -57,9 +57,12 @@ template <class T>
 void ScaleRows(const T* x, int64_t rows, int64_t columns, const Wide<T>* as, const Wide<T>* bs,
                T* out) {
   for (int64_t row = 0; row < rows; ++row) {
-    const auto step = [=, a = as[row], b = bs[row]](auto width, int64_t i) {
-      const auto value = width.Load(x + i), one = decltype(value){} + 1;
-      Store(((one == a) & (one == b)) ? value : value * a * b, out + i);
+    const Wide<T> a = as[row], b = bs[row];
+    // Volatile, or the compiler may multiply by 1 after all, which flushes subnormals.
+    const volatile int unscaled = (a == 1) & (b == 1);
+    const auto step = [=, keep = Wide<T>(unscaled)](auto width, int64_t i) {
+      const auto value = width.Load(x + i);
+      Store(decltype(value){} < keep ? value : value * a * b, out + i);
     };
     const int64_t end = (row + 1) * columns, stop = Min(end, rows * columns - kLanes<T> + 1);
     int64_t i = row * columns;
