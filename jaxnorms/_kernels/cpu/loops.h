@@ -25,7 +25,7 @@ struct Block {
 };
 
 // Loops read this many distant parts of an array at once. One stream keeps too few loads in flight
-// to use the memory's bandwidth, and software prefetching does not make up for it.
+// to use the memory's bandwidth, even with prefetching.
 constexpr int kStreams = 4;
 
 // Arrays to add as x * a * b.
