@@ -187,7 +187,10 @@ void AddExamples(const Examples& examples, int64_t size, Wide<T>* sum) {
     Write(sum + i, total);
   };
   int64_t i = 0;
-  for (; i + kLanes<T> <= size; i += kLanes<T>) add(Many{}, i);
+  for (; i + kLanes<T> <= size; i += kLanes<T>) {
+    for (int k = 0; k < kStreams; ++k) Prefetch(x[k] + i, kLanes<T>);
+    add(Many{}, i);
+  }
   for (; i < size; ++i) add(One{}, i);
 }
 
