@@ -58,9 +58,8 @@ void ScaleRows(const T* x, int64_t rows, int64_t columns, const Wide<T>* as, con
                T* out) {
   for (int64_t row = 0; row < rows; ++row) {
     const Wide<T> a = as[row], b = bs[row];
-    // Volatile, or the compiler may multiply by 1 after all, which flushes subnormals.
-    const volatile int unscaled = (a == 1) & (b == 1);
-    const auto step = [=, keep = Wide<T>(unscaled)](auto width, int64_t i) {
+    const Wide<T> keep = (a == 1) & (b == 1);
+    const auto step = [=](auto width, int64_t i) {
       const auto value = width.Load(x + i);
       Store(decltype(value){} < keep ? value : value * a * b, out + i);
     };
@@ -86,7 +85,7 @@ void AnyStore(Type type, const double* values, int64_t size, double divisor, voi
     // Rounding comes first, so that a mean overflows where its sum does, as it would in XLA.
     for (int64_t i = 0; i < size; ++i) {
       const double sum = values[i], rounded = static_cast<Wide<T>>(sum);
-      Store(divisor == 1 ? sum : rounded / divisor, static_cast<T*>(out) + i);
+      Store(static_cast<Wide<T>>(divisor == 1 ? sum : rounded / divisor), static_cast<T*>(out) + i);
     }
   });
 }

@@ -174,9 +174,9 @@ JAXNORMS_INLINE Unsigned Narrow(Float x, F16) {
 }
 
 template <class T>
-JAXNORMS_INLINE void Store(double x, T* p) {
-  if constexpr (sizeof(T) == 2) *p = T(Narrow<uint32_t>(static_cast<float>(x), T{}));
-  else *p = static_cast<T>(x);
+JAXNORMS_INLINE void Store(Wide<T> x, T* p) {
+  if constexpr (sizeof(T) == 2) *p = T(Narrow<uint32_t>(x, T{}));
+  else *p = x;
 }
 
 template <class T>
