@@ -278,6 +278,14 @@ def test_clipped_sum(examples, dtype, rng, x64):
         assert_close((sums, found), (right, norms), 1e-13 if dtype == np.float64 else 3e-6)
 
 
+@pytest.mark.parametrize("size", [60_001, 120_001])
+def test_clipped_sum_of_examples_that_fill_the_cache(size, rng):
+    x, where = normal(rng, (19, size)), np.arange(19) % 5 > 0
+    norms = np.linalg.norm(wide(x), axis=1)
+    right = (where * 2 / norms) @ wide(x)
+    assert_close(jaxnorms.clipped_sum(x, 2.0, where=where), (right, norms), 3e-6)
+
+
 def test_clipped_sum_cases():
     x = jnp.array([[3, 4], [jnp.nan, 100]])
     assert_close(jaxnorms.clipped_sum(x, 1.0), (np.array([0.6, 0.8]), np.array([5, np.nan])))

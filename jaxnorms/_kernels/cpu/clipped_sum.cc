@@ -1,5 +1,7 @@
 // Clips each example by its norm over all leaves and sums the examples, reading each from memory
 // once: it takes the norms of a few examples, and adds them while they are still in cache.
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <tuple>
@@ -19,6 +21,15 @@ int64_t GroupSize(int64_t examples) {
   return std::clamp<int64_t>(CeilDiv(examples, 16), least, 1024);
 }
 
+// Zero or less where the system does not say.
+int64_t L2CacheBytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  return sysconf(_SC_LEVEL2_CACHE_SIZE);
+#else
+  return 0;
+#endif
+}
+
 struct Leaf {
   Type type;
   const void* data;
@@ -26,7 +37,7 @@ struct Leaf {
   int64_t offset;  // in a group's sum
   void* sum;       // null if the leaf only counts towards the norm
 
-  const void* Example(int64_t i) const { return Advance(data, type, i * size); }
+  const void* Row(int64_t i) const { return Advance(data, type, i * size); }
 };
 
 template <class T>
@@ -44,22 +55,34 @@ struct Batch {
     for (const Leaf& leaf : leaves) {
       if (leaf.sum) std::fill_n(target(leaf), leaf.size, T{0});
     }
+    const int64_t at_once = ExamplesAtOnce();
     for (int64_t i = begin; i < end;) {
-      Examples examples{};
+      Example examples[kStreams];
       int64_t picked[kStreams], count = 0;
-      for (; i < end && count < kStreams; ++i) {
+      for (; i < end && count < at_once; ++i) {
         RecordNorm(i);
         if (!where[i] || !std::isfinite(roots[i])) continue;
-        std::tie(examples.a[count], examples.b[count]) = ClipFactors(roots[i], scales[i], max_norm);
+        std::tie(examples[count].a, examples[count].b) = ClipFactors(roots[i], scales[i], max_norm);
         picked[count++] = i;
       }
       for (const Leaf& leaf : leaves) {
-        if (!leaf.sum || count == 0) continue;
-        // Zero times a finite example fills the places that are left over.
-        for (int k = 0; k < kStreams; ++k) examples.x[k] = leaf.Example(picked[k < count ? k : 0]);
-        ActiveLoops().add_examples(leaf.type, examples, leaf.size, target(leaf));
+        if (!leaf.sum) continue;
+        for (int k = 0; k < count; ++k) examples[k].x = leaf.Row(picked[k]);
+        ActiveLoops().add_examples(leaf.type, examples, count, leaf.size, target(leaf));
       }
     }
+  }
+
+  // Adding several examples at once saves passes over the sum. That does not pay where they would
+  // overflow an L2 cache that holds the sum and one example. The order of additions is the same.
+  int64_t ExamplesAtOnce() const {
+    static const int64_t cache = L2CacheBytes();
+    int64_t example = 0, sum = 0;
+    for (const Leaf& leaf : leaves) {
+      example += leaf.size * SizeOf(leaf.type);
+      if (leaf.sum) sum += leaf.size * sizeof(T);
+    }
+    return sum + example <= cache && sum + kStreams * example > cache ? 1 : kStreams;
   }
 
   void RecordNorm(int64_t example) const {
@@ -74,7 +97,7 @@ struct Batch {
     double squares = 0;
     for (const Leaf& leaf : leaves) {
       ActiveLoops().sum_rows(
-          {leaf.type, Term::kSquare, leaf.Example(example), nullptr, scale, 1, leaf.size, 0, 0},
+          {leaf.type, Term::kSquare, leaf.Row(example), nullptr, scale, 1, leaf.size, 0, 0},
           &squares);
     }
     return squares;

@@ -36,10 +36,15 @@ void AnySumColumns(const Block& block, double* sums) {
   WithTerms(block, [&](auto terms) { SumColumns(terms, block, sums); });
 }
 
-void AnyAddExamples(Type type, const Examples& examples, int64_t size, void* sum) {
+void AnyAddExamples(Type type, const Example* examples, int64_t count, int64_t size, void* sum) {
   WithType(type, [&](auto element) {
     using T = decltype(element);
-    AddExamples<T>(examples, size, static_cast<Wide<T>*>(sum));
+    const auto total = static_cast<Wide<T>*>(sum);
+    int64_t k = 0;
+    for (; k + kStreams <= count; k += kStreams) {
+      AddExamples<kStreams, T>(examples + k, size, total);
+    }
+    for (; k < count; ++k) AddExamples<1, T>(examples + k, size, total);
   });
 }
 

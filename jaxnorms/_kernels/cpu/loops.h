@@ -25,13 +25,14 @@ struct Block {
 };
 
 // Loops read this many distant parts of an array at once. One stream keeps too few loads in flight
-// to use the memory's bandwidth, even with prefetching.
+// to use the memory's bandwidth. They do not prefetch: that gains 4% over the benchmark's ops on
+// Skylake, loses as much on Zen 5, and a test of the vendor in the loop costs Zen 5 about the same.
 constexpr int kStreams = 4;
 
-// Arrays to add as x * a * b.
-struct Examples {
-  const void* x[kStreams];
-  double a[kStreams], b[kStreams];
+// An array to add as x * a * b.
+struct Example {
+  const void* x;
+  double a, b;
 };
 
 // A panel holds `panel_width` points feature by feature, so that a vector spans several points.
@@ -53,7 +54,7 @@ struct Loops {
   // Both add to `sums`: one sum for each row of the block, or one for each column.
   void (*sum_rows)(const Block& block, double* sums);
   void (*sum_columns)(const Block& block, double* sums);
-  void (*add_examples)(Type type, const Examples& examples, int64_t size, void* sum);
+  void (*add_examples)(Type type, const Example* examples, int64_t count, int64_t size, void* sum);
   // out = the sum of the rows `picks` of the matrix x.
   void (*sum_picked)(Type type, const void* x, int64_t columns, const int64_t* picks, int64_t count,
                      void* out);

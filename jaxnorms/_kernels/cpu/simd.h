@@ -65,17 +65,6 @@ JAXNORMS_INLINE void Write(void* to, From from) {
   __builtin_memcpy(to, &from, sizeof from);
 }
 
-// Asks for the `count` elements that lie some way past `p`. They need not exist. On Skylake this
-// makes sums of arrays in memory a tenth faster, and of those in the L2 cache up to a quarter
-// slower.
-template <class T>
-JAXNORMS_INLINE void Prefetch(const T* p, int64_t count) {
-  constexpr uintptr_t kAhead = 1024, kCacheLine = 64;  // bytes
-  for (uintptr_t i = 0; i < count * sizeof(T); i += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(p) + kAhead + i));
-  }
-}
-
 template <class To, class From>
 JAXNORMS_INLINE To BitCast(From from) {
   static_assert(sizeof(To) == sizeof(From));

@@ -29,11 +29,6 @@ struct Terms {
         x_stride(block.x_stride),
         y_stride(block.y_stride) {}
 
-  JAXNORMS_INLINE void ReadAhead(int64_t row, int64_t column, int64_t count) const {
-    Prefetch(x + row * x_stride + column, count);
-    if constexpr (kSubtract) Prefetch(y + row * y_stride + column, count);
-  }
-
   template <class Width, class Scale>
   JAXNORMS_INLINE auto At(int64_t row, int64_t column, [[maybe_unused]] Scale scale) const {
     auto value = Width::Load(x + row * x_stride + column);
@@ -57,11 +52,11 @@ JAXNORMS_INLINE void SumStretches(const Terms& terms, const double* row_scales, 
   using S = typename Terms::Scalar;
   constexpr int64_t n = kLanes<S>;
   const auto row = [&](int k) { return first.row + k * step.row; };
-  const auto column = [&](int k) { return first.column + k * step.column; };
   S scales[kCount];
   for (int k = 0; k < kCount; ++k) scales[k] = Terms::kScaled ? row_scales[row(k)] : 1;
   const auto at = [&](auto width, int k, int64_t i) __attribute__((always_inline)) {
-    return terms.template At<decltype(width)>(row(k), column(k) + i, scales[k]);
+    const int64_t column = first.column + k * step.column + i;
+    return terms.template At<decltype(width)>(row(k), column, scales[k]);
   };
 
   for (int64_t i = 0; i < length;) {
@@ -69,7 +64,6 @@ JAXNORMS_INLINE void SumStretches(const Terms& terms, const double* row_scales, 
     const int64_t end = Min(length, i + 2 * n * kRun);
     for (; i + 2 * n <= end; i += 2 * n) {
       for (int k = 0; k < kCount; ++k) {
-        terms.ReadAhead(row(k), column(k) + i, 2 * n);
         even[k] += at(Half<0>{}, k, i);
         odd[k] += at(Half<1>{}, k, i);
       }
@@ -126,7 +120,6 @@ JAXNORMS_INLINE void AddRows(const Terms& terms, int64_t row, int64_t apart, int
   constexpr int64_t n = kLanes<S>;
   const auto add = [&](int64_t i, Vector<S>& total) __attribute__((always_inline)) {
     const Vector<S> scale = Terms::kScaled ? Many::Load(scales + i) : Vector<S>{};
-    for (int k = 0; k < kRows; ++k) terms.ReadAhead(row + k * apart, i, n);
     Vector<S> sum = terms.template At<Many>(row, i, scale);
     for (int k = 1; k < kRows; ++k) sum += terms.template At<Many>(row + k * apart, i, scale);
     total += sum;
@@ -172,25 +165,22 @@ void SumColumns(const Terms terms, const Block& block, double* sums) {
   }
 }
 
-template <class T>
-void AddExamples(const Examples& examples, int64_t size, Wide<T>* sum) {
-  const T* x[kStreams];
-  Wide<T> a[kStreams], b[kStreams];
-  for (int k = 0; k < kStreams; ++k) {
-    x[k] = static_cast<const T*>(examples.x[k]);
-    a[k] = examples.a[k];
-    b[k] = examples.b[k];
+template <int kCount, class T>
+void AddExamples(const Example* examples, int64_t size, Wide<T>* sum) {
+  const T* x[kCount];
+  Wide<T> a[kCount], b[kCount];
+  for (int k = 0; k < kCount; ++k) {
+    x[k] = static_cast<const T*>(examples[k].x);
+    a[k] = examples[k].a;
+    b[k] = examples[k].b;
   }
   const auto add = [&](auto width, int64_t i) {
     auto total = width.Load(sum + i);
-    for (int k = 0; k < kStreams; ++k) total += width.Load(x[k] + i) * a[k] * b[k];
+    for (int k = 0; k < kCount; ++k) total += width.Load(x[k] + i) * a[k] * b[k];
     Write(sum + i, total);
   };
   int64_t i = 0;
-  for (; i + kLanes<T> <= size; i += kLanes<T>) {
-    for (int k = 0; k < kStreams; ++k) Prefetch(x[k] + i, kLanes<T>);
-    add(Many{}, i);
-  }
+  for (; i + kLanes<T> <= size; i += kLanes<T>) add(Many{}, i);
   for (; i < size; ++i) add(One{}, i);
 }
 
