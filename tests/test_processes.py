@@ -16,9 +16,25 @@ def test_importing_starts_nothing():
     code = """
 import sys, jax, jaxnorms
 jax.config.update("jax_num_cpu_devices", 3)  # an error once a backend has started
-print(jax.device_count(), {"optax", "chex", "flax", "jax.extend"} & set(sys.modules))
+print(jax.device_count(), {"optax", "chex", "flax"} & set(sys.modules))
 """
     assert run_python(code).strip() == "3 set()"
+
+
+@pytest.mark.parametrize(
+    "call", ["jaxnorms.l1_norm(x)", "jaxnorms.sparse_grad(lambda t: t[0].sum(), sparse=True)(x)"]
+)
+def test_the_first_program_is_traced_once(call):
+    code = f"""
+import jax, jaxnorms
+@jax.jit
+def step(x):
+    print("traced")
+    return {call}
+for _ in range(3):
+    step(jax.numpy.ones((3, 2)))
+"""
+    assert run_python(code).split() == ["traced"]
 
 
 def test_optim_says_what_to_install():

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxnorms._kernels import cpu
@@ -92,9 +93,7 @@ class Kernel:
         return self._primitive.bind(*operands, **params)
 
     @functools.cached_property
-    def _primitive(self) -> Any:
-        from jax.extend.core import Primitive  # slower to import than all of jaxnorms
-
+    def _primitive(self) -> Primitive:
         primitive = Primitive(f"jaxnorms_{self.name}")
         primitive.multiple_results = True
         primitive.def_impl(self._run)

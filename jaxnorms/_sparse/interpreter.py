@@ -8,11 +8,13 @@ nested where equations are. A first run without probes finds out what shapes the
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
 from jax.typing import DTypeLike
 
 from jaxnorms._checks import Checks, is_inexact
@@ -45,7 +47,6 @@ class Read:
     row_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
-JaxprEqn: TypeAlias = Any  # `jax.extend` is slow to import, so it is left until it is needed
 Nest = dict[Hashable, Any]
 Outcome = tuple[list[Any], Any]  # results, and the reads behind them
 
@@ -60,9 +61,6 @@ class Interpreter:
 
     def run(self, jaxpr: Any, args: Sequence[Any], probes: Nest | None) -> Outcome:
         """Evaluates an open or closed jaxpr, some of whose `args` are tables."""
-        from jax.extend import source_info_util
-        from jax.extend.core import Literal
-
         env = dict(zip(jaxpr.invars, args, strict=True))
         env.update(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True))
 
@@ -142,8 +140,6 @@ class Interpreter:
         return carry + ys, reads
 
     def _refusal(self, eqn: JaxprEqn, operands: list[Any]) -> ValueError:
-        from jax.extend import source_info_util
-
         table = next(x for x in operands if isinstance(x, Table))
         return self.check.value_error(
             f"{table.name} is used by `{eqn.primitive.name}` at "
