@@ -15,9 +15,9 @@ from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_dista
 from jaxnorms._ops.reduce_mean import reduce_mean
 from jaxnorms._ops.squared_l2_distance import squared_l2_distance
 from jaxnorms._ops.squared_l2_norm import squared_l2_norm
-from jaxnorms._sparse.grad import sparse_grad, sparse_value_and_grad
 from jaxnorms._sparse.lookup import embedding_lookup
 from jaxnorms._sparse.selected_rows import SelectedRows
+from jaxnorms._transforms.sparse_grad import sparse_grad, sparse_value_and_grad
 
 __version__ = "0.1.0"
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._checks import Checks, describe
+from jaxnorms._common.checks import Checks, describe
 from jaxnorms._ops._trees import Counted
 from jaxnorms._ops.clip_by_global_norm import clip_by_global_norm as _clip_by_global_norm
 from jaxnorms._sparse import lazy as _lazy

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorms._checks import Axis, Checks
-from jaxnorms._kernels.layout import Axes, kept_shape
+from jaxnorms._common.axes import Axes, kept_shape
+from jaxnorms._common.checks import Axis, Checks
 from jaxnorms._ops.clip_by_norm import clip_by_norm as _clip_by_norm
 from jaxnorms._ops.l1_norm import l1_norm as _l1_norm
 from jaxnorms._ops.reduce_mean import reduce_mean as _reduce_mean

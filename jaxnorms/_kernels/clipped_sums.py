@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorms._kernels import floats
+from jaxnorms._common import floats
+from jaxnorms._common.norm import Norm
 from jaxnorms._kernels.norms import joint_norm
 from jaxnorms._kernels.primitive import Form, Site, define_shortcut, native_dtypes
-from jaxnorms._kernels.scaled import Norm
 
 # With fewer examples than this, the native kernel has work for one thread only.
 _MIN_NATIVE_EXAMPLES = 16

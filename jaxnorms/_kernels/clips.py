@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._kernels import floats
-from jaxnorms._kernels.layout import Axes, kept_shape, native_view
+from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes, kept_shape
+from jaxnorms._common.norm import Norm
+from jaxnorms._kernels.layout import native_view
 from jaxnorms._kernels.norms import joint_norm, norm
 from jaxnorms._kernels.primitive import Form, Site, define_shortcut, inline_jit
-from jaxnorms._kernels.scaled import Norm
 
 # Rows up to this long are scaled natively, while they are in cache. Writing out and reading back
 # their factors would cost more than fusion saves. XLA is also slow to round to bfloat16.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._kernels.layout import Axes
+from jaxnorms._common.axes import Axes
 from jaxnorms._kernels.primitive import Site
 
 _SLICES = 8

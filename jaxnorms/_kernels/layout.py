@@ -1,21 +1,14 @@
-"""The axes of a reduction: how the native loops see them, and how `vmap` moves them."""
+"""How the native loops see the axes of a reduction."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxnorms._kernels.primitive import BatchAxes, Site, native_dtypes
-
-Axes = tuple[int, ...]
-
-
-def kept_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
-    return tuple(size for i, size in enumerate(shape) if i not in axes)
+from jaxnorms._common.axes import Axes
+from jaxnorms._kernels.primitive import Site, native_dtypes
 
 
 def native_view(
@@ -52,18 +45,3 @@ def native_view(
 
 def _span(axes: Sequence[int], default: int) -> tuple[int, int]:
     return (axes[0], axes[-1] + 1) if axes else (default, default)
-
-
-def batch_in_place(
-    args: Sequence[Array], dims: BatchAxes, axes: Axes
-) -> tuple[list[Array], Axes, int]:
-    """Batches a reduction of arrays that broadcast together, without copying the first batched one.
-
-    Returns the arrays, their reduced axes, and the batch axis of the result.
-    """
-    at = next(dim for dim in dims if dim is not None)
-    aligned = [
-        jnp.expand_dims(x, at) if dim is None else jnp.moveaxis(x, dim, at)
-        for x, dim in zip(args, dims, strict=True)
-    ]
-    return aligned, tuple(a + (a >= at) for a in axes), at - sum(a < at for a in axes)

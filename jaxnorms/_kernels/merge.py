@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._kernels import floats, meshes
+from jaxnorms._common import floats, meshes
 from jaxnorms._kernels.primitive import (
     BatchAxes,
     Form,

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorms._kernels import floats, scaled
-from jaxnorms._kernels.layout import Axes, batch_in_place, kept_shape, native_view
+from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes, batch_in_place, kept_shape
+from jaxnorms._common.norm import Norm, choose_scale, join, step
+from jaxnorms._kernels.layout import native_view
 from jaxnorms._kernels.primitive import BatchAxes, Form, Kernel, Site, inline_jit
-from jaxnorms._kernels.scaled import Norm
 from jaxnorms._kernels.sums import difference, sum_axis_by_axis
 
 _SMALL = 1 << 14
@@ -34,7 +35,7 @@ def joint_norm(xs: Sequence[Array], leading: int = 0) -> Norm:
         _kernel.bind(*kind, axes=tuple(tuple(range(leading, x.ndim)) for x in kind), subtract=False)
         for kind in kinds.values()
     ]
-    return scaled.join([Norm(*part) for part in parts])
+    return join([Norm(*part) for part in parts])
 
 
 def _arrays(operands: Sequence[Array], subtract: bool) -> Sequence[Array]:
@@ -58,9 +59,9 @@ def _xla(
     """Sums at all three scales in one read and then picks one, which takes no branch."""
     arrays = _arrays(operands, subtract)
     dtype = floats.wide_dtype(operands[0].dtype)
-    step = scaled.step(dtype)
+    ratio = step(dtype)
     # The barrier stops XLA from rewriting (x * c)**2 as x**2 * c**2.
-    down, up = lax.optimization_barrier((jnp.asarray(1 / step, dtype), jnp.asarray(step, dtype)))
+    down, up = lax.optimization_barrier((jnp.asarray(1 / ratio, dtype), jnp.asarray(ratio, dtype)))
     scales = down, jnp.ones((), dtype), up
     if few_kernels:
         large, middle, small = _sums_in_few_kernels(arrays, scales)
@@ -69,7 +70,7 @@ def _xla(
             _add(_squares(x, scale).sum(a) for x, a in zip(arrays, axes, strict=True))
             for scale in scales
         )
-    scale = scaled.choose_scale(middle)
+    scale = choose_scale(middle)
     return [jnp.sqrt(jnp.where(scale < 1, large, jnp.where(scale > 1, small, middle))), scale]
 
 
@@ -106,7 +107,7 @@ def _xla_cpu(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[A
         )
 
     plain = squares(None)
-    scale = scaled.choose_scale(plain)
+    scale = choose_scale(plain)
     return [jnp.sqrt(lax.cond(jnp.all(scale == 1), lambda: plain, lambda: squares(scale))), scale]
 
 
@@ -143,7 +144,7 @@ def _batch(
     parts = [joint_norm(batched, leading + 1)]
     if shared := [x for x, d in zip(args, dims, strict=True) if d is None]:
         parts.append(joint_norm(shared, leading).expand((0,)))
-    return scaled.join(parts), [0, 0]
+    return join(parts), [0, 0]
 
 
 def _jvp(

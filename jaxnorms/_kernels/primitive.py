@@ -17,8 +17,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxnorms._common.meshes import spec_of, with_spec
 from jaxnorms._kernels import cpu
-from jaxnorms._kernels.meshes import spec_of, with_spec
 
 Form = Callable[..., Sequence[Array]]
 BatchAxes = Sequence[int | None]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorms._kernels import meshes
+from jaxnorms._common import meshes
 from jaxnorms._kernels.primitive import Form, Site, define_shortcut, inline_jit, native_dtypes
 
 

@@ -14,8 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._kernels import floats, folding
-from jaxnorms._kernels.layout import Axes, batch_in_place, kept_shape, native_view
+from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes, batch_in_place, kept_shape
+from jaxnorms._kernels import folding
+from jaxnorms._kernels.layout import native_view
 from jaxnorms._kernels.primitive import NATIVE_DTYPES, BatchAxes, Form, Kernel, Site
 
 _TINY = 1 << 10

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorms._kernels import floats, meshes, scaled
+from jaxnorms._common import floats, meshes
+from jaxnorms._common.axes import Axes
+from jaxnorms._common.norm import Norm, join
 from jaxnorms._kernels.clips import clip_arrays, rescale
-from jaxnorms._kernels.layout import Axes
 from jaxnorms._kernels.norms import joint_norm
-from jaxnorms._kernels.scaled import Norm
 from jaxnorms._kernels.sums import total
 from jaxnorms._ops._rules import cotangent
 
@@ -38,7 +38,7 @@ class Scope(NamedTuple):
         groups: dict[object, list[Array]] = {}
         for x in xs:
             groups.setdefault(meshes.varying_axes(x), []).append(x)
-        return scaled.join([joint_norm(group) for group in groups.values()], self._add)
+        return join([joint_norm(group) for group in groups.values()], self._add)
 
     def sum(self, xs: Sequence[Array]) -> Array:
         """The sum, in a shape that broadcasts against `xs`."""

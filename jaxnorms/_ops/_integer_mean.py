@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._checks import Checks
+from jaxnorms._common.checks import Checks
 from jaxnorms._ops._reduction import Reduction
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxnorms._checks import Checks
-from jaxnorms._kernels import floats, meshes
+from jaxnorms._common import floats, meshes
+from jaxnorms._common.checks import Checks
 
 
 def is_exact(check: Checks, method: Any) -> bool:

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxnorms._checks import Checks
-from jaxnorms._kernels import floats
-from jaxnorms._kernels.layout import Axes
+from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes
+from jaxnorms._common.checks import Checks
 
 
 class Reduction(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax import Array, lax
 
-from jaxnorms._kernels import meshes
+from jaxnorms._common import meshes
 from jaxnorms._kernels.primitive import inline_jit
 from jaxnorms._kernels.sums import total
 

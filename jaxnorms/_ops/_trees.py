@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._checks import Checks, is_array, is_inexact
-from jaxnorms._kernels import floats, meshes
+from jaxnorms._common import floats, meshes
+from jaxnorms._common.checks import Checks, is_array, is_inexact
 from jaxnorms._ops._clipping import Scope
 from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse, merged_wide, with_values
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._checks import Checks
+from jaxnorms._common.checks import Checks
 from jaxnorms._ops._clipping import clip
 from jaxnorms._ops._rules import call
 from jaxnorms._ops._trees import Counted

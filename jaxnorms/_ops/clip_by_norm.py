@@ -5,8 +5,8 @@ from typing import overload
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._checks import Axis, Checks
-from jaxnorms._kernels.floats import wide_dtype
+from jaxnorms._common.checks import Axis, Checks
+from jaxnorms._common.floats import wide_dtype
 from jaxnorms._ops._clipping import Scope, clip
 from jaxnorms._ops._rules import call
 from jaxnorms._sparse.selected_rows import SelectedRows, merged_wide, with_values

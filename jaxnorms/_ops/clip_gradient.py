@@ -6,7 +6,7 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._checks import Checks
+from jaxnorms._common.checks import Checks
 from jaxnorms._ops._clipping import Scope, clip
 from jaxnorms._ops._rules import call
 from jaxnorms._ops._trees import Counted

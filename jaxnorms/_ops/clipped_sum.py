@@ -9,10 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._checks import Checks
-from jaxnorms._kernels import floats
+from jaxnorms._common import floats
+from jaxnorms._common.checks import Checks
+from jaxnorms._common.norm import Norm
 from jaxnorms._kernels.clipped_sums import clip_weights, clipped_examples, sum_clipped
-from jaxnorms._kernels.scaled import Norm
 from jaxnorms._ops._clipping import Scope, clip_backward, valid_bound
 from jaxnorms._ops._rules import call, cotangent
 from jaxnorms._ops._trees import Counted

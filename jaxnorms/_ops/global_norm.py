@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorms._checks import Checks
-from jaxnorms._kernels.floats import times
-from jaxnorms._kernels.scaled import Norm
+from jaxnorms._common.checks import Checks
+from jaxnorms._common.floats import times
+from jaxnorms._common.norm import Norm
 from jaxnorms._ops._clipping import Scope
 from jaxnorms._ops._rules import call, cotangent
 from jaxnorms._ops._trees import Counted

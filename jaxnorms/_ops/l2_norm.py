@@ -6,10 +6,10 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._checks import Axis
-from jaxnorms._kernels.floats import times
+from jaxnorms._common.checks import Axis
+from jaxnorms._common.floats import times
+from jaxnorms._common.norm import Norm
 from jaxnorms._kernels.norms import norm
-from jaxnorms._kernels.scaled import Norm
 from jaxnorms._ops._reduction import Reduction, norm_arguments
 from jaxnorms._ops._rules import call, cotangent
 

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorms._checks import Axis, Checks
-from jaxnorms._kernels import floats
-from jaxnorms._kernels.layout import Axes
+from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes
+from jaxnorms._common.checks import Axis, Checks
+from jaxnorms._common.norm import Norm
 from jaxnorms._kernels.norms import norm
-from jaxnorms._kernels.scaled import Norm
 from jaxnorms._kernels.sums import total
 from jaxnorms._ops._rules import call, cotangent
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._checks import Checks
-from jaxnorms._kernels import meshes
+from jaxnorms._common import meshes
+from jaxnorms._common.checks import Checks
 from jaxnorms._kernels.search import nearest_index
 from jaxnorms._kernels.sums import total_squares
 from jaxnorms._ops._points import is_exact, point_arguments

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._checks import Checks
-from jaxnorms._kernels import meshes, pairs
+from jaxnorms._common import meshes
+from jaxnorms._common.checks import Checks
+from jaxnorms._kernels import pairs
 from jaxnorms._ops._points import is_exact, point_arguments
 from jaxnorms._ops._rules import call, cotangent
 

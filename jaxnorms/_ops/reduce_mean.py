@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._checks import Axis, Checks, float_dtype, is_inexact
-from jaxnorms._kernels import floats
-from jaxnorms._kernels.layout import Axes
+from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes
+from jaxnorms._common.checks import Axis, Checks, float_dtype, is_inexact
 from jaxnorms._kernels.sums import mean, total
 from jaxnorms._ops._integer_mean import integer_mean
 from jaxnorms._ops._reduction import Reduction, check_reduction

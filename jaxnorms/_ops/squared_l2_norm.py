@@ -6,8 +6,8 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._checks import Axis
-from jaxnorms._kernels.floats import times
+from jaxnorms._common.checks import Axis
+from jaxnorms._common.floats import times
 from jaxnorms._kernels.sums import total_squares
 from jaxnorms._ops._reduction import Reduction, norm_arguments
 from jaxnorms._ops._rules import call, cotangent

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnorms._checks import Checks, describe
+from jaxnorms._common.checks import Checks, describe
 
 
 def check_ids(check: Checks, name: str, ids: Any, height: int) -> Array:

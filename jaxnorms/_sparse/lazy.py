@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxnorms._checks import Checks
-from jaxnorms._kernels import meshes
+from jaxnorms._common import meshes
+from jaxnorms._common.checks import Checks
 from jaxnorms._kernels.scatter import scatter_rows
 from jaxnorms._sparse.elementwise import first_mixing
 from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse, sparse_leaf_name, with_values

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._checks import Checks
-from jaxnorms._kernels import meshes
+from jaxnorms._common import meshes
+from jaxnorms._common.checks import Checks
 from jaxnorms._sparse.ids import check_ids
 
 

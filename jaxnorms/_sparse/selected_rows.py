@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._checks import Checks, describe, is_array, is_inexact
-from jaxnorms._kernels import floats
+from jaxnorms._common import floats
+from jaxnorms._common.checks import Checks, describe, is_array, is_inexact
 from jaxnorms._kernels.merge import merge_rows
 from jaxnorms._kernels.scatter import fill_table, scatter_rows
 from jaxnorms._sparse.ids import check_ids, seal_of

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxnorms._kernels.layout import Axes
+from jaxnorms._common.axes import Axes
 
 Axis: TypeAlias = int | np.integer | Sequence[int] | None
 

@@ -17,8 +17,8 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 from jax.typing import DTypeLike
 
-from jaxnorms._checks import Checks, is_inexact
-from jaxnorms._sparse.reads import rows_read
+from jaxnorms._common.checks import Checks, is_inexact
+from jaxnorms._transforms.reads import rows_read
 
 # These give the table back, perhaps in another place.
 _MOVES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})

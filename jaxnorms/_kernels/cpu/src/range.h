@@ -1,4 +1,4 @@
-// Keeps a sum of squares in range by scaling its terms. scaled.py explains the constants.
+// Keeps a sum of squares in range by scaling its terms. norm.py explains the constants.
 #pragma once
 
 #include <utility>

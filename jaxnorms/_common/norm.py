@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxnorms._kernels import floats
-from jaxnorms._kernels.layout import Axes
+from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes
 
 
 def power_of_two(exponent: int, dtype: DTypeLike) -> float:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._checks import Checks, describe, is_array, is_inexact
-from jaxnorms._kernels import floats, meshes
-from jaxnorms._sparse.interpreter import Interpreter, Read, Table, is_read, plain, probes_for
+from jaxnorms._common import floats, meshes
+from jaxnorms._common.checks import Checks, describe, is_array, is_inexact
 from jaxnorms._sparse.selected_rows import SelectedRows, sparse_leaf_name
+from jaxnorms._transforms.probes import Interpreter, Read, Table, is_read, plain, probes_for
 
 
 def sparse_value_and_grad(

@@ -1,0 +1,1 @@
+"""Function transformations, which work by reading a jaxpr."""
