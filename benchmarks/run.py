@@ -18,7 +18,7 @@ from typing import Any
 import jax
 from timing import Row, geometric_mean, keep_freed_memory, progress, table
 
-from jaxnorms._kernels import cpu
+from jaxnorms._kernels.cpu import library
 
 SUITES = {
     "grid": ["ops", "after_a_producer", "steps"],
@@ -35,7 +35,7 @@ def machine() -> dict[str, Any]:
     return {
         "device": jax.devices()[0].device_kind,
         "processor": f"{os.cpu_count()} x {platform.machine()}",
-        "CPU backend": cpu.status,
+        "CPU backend": library.status,
         "Python": platform.python_version(),
     } | dict(sorted(versions.items()))
 

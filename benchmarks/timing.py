@@ -11,10 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxnorms._kernels.cpu import library
+
 Row = dict[str, Any]
 
 ROUNDS = 21
-BURST_SECONDS = 0.008
+BURST_SECONDS = 0.006
 
 
 def keep_freed_memory() -> None:
@@ -29,7 +31,7 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
-def race(contenders: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, float]:
+def race(contenders: Mapping[Any, Callable[[], Any]], rounds: int = ROUNDS) -> dict[Any, float]:
     """Median seconds a call. The contenders take turns, so that noise falls on all alike.
 
     A turn is one untimed call, which gives each the same warm caches, and then a burst of calls.
@@ -86,12 +88,46 @@ def check(found: Any, right: Any, dtype: Any) -> None:
             raise AssertionError(f"wrong values: off by {np.abs(a - b).max()} of {np.abs(b).max()}")
 
 
+def check_relative(found: Any, right: Any, dtype: Any) -> None:
+    """As `check`, by the norm of the error: a rounded operand can flip a sign or break a tie."""
+    tolerance = 6e-2 if np.dtype(dtype).itemsize == 2 else 2e-3
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(right), strict=True):
+        info = jax.numpy.finfo(a.dtype)
+        a, b = (
+            np.clip(np.ravel(x)[:1_000_000].astype("f8"), -float(info.max), float(info.max))
+            for x in (a, b)
+        )
+        floor = float(info.smallest_subnormal) * math.sqrt(b.size)
+        if not np.linalg.norm(a - b) <= tolerance * np.linalg.norm(b) + floor:
+            raise AssertionError(
+                f"wrong values: off by {np.linalg.norm(a - b)} of {np.linalg.norm(b)}"
+            )
+
+
+def native_scratch() -> int:
+    """The most bytes that the native library held, unseen by XLA, since the last call."""
+    if library.loaded is None:
+        return 0
+    library.loaded.jaxnorms_scratch_peak.restype = ctypes.c_int64
+    return library.loaded.jaxnorms_scratch_peak()
+
+
 def normal(shape: Sequence[int], dtype: Any = np.float32, seed: int = 0) -> jax.Array:
     return jax.numpy.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32), dtype)
 
 
 def geometric_mean(values: Iterable[float]) -> float:
     return float(np.exp(np.mean(np.log(list(values)))))
+
+
+def summary(rows: Sequence[Row]) -> Row:
+    ratios = [row["ratio"] for row in rows]
+    figures: Row = {"cells": len(rows), "geometric mean": geometric_mean(ratios)}
+    if "excess MB" in rows[0]:
+        figures["19 in 20 reach"] = float(np.quantile(ratios, 0.05))
+        figures["0.9 or better %"] = 100 * float(np.mean(np.array(ratios) >= 0.9))
+        figures["over the memory limit"] = sum(row["excess MB"] > 0 for row in rows)
+    return figures | {"worst": min(row.get("timed again", row["ratio"]) for row in rows)}
 
 
 def cell(value: Any) -> str:

@@ -1,5 +1,8 @@
 """Fast, safe norms, distances, means and gradient clipping for JAX."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from jaxnorms import forward, paddle
 from jaxnorms._ops.clip_by_global_norm import clip_by_global_norm
 from jaxnorms._ops.clip_by_norm import clip_by_norm
@@ -19,7 +22,7 @@ from jaxnorms._sparse.lookup import embedding_lookup
 from jaxnorms._sparse.selected_rows import SelectedRows
 from jaxnorms._transforms.sparse_grad import sparse_grad, sparse_value_and_grad
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SelectedRows",
@@ -43,3 +46,13 @@ __all__ = [
     "squared_l2_distance",
     "squared_l2_norm",
 ]
+
+if TYPE_CHECKING:
+    from jaxnorms import optim as optim
+else:
+
+    def __getattr__(name: str) -> object:
+        # `optim` imports optax, which is optional and slow to load.
+        if name == "optim":
+            return importlib.import_module("jaxnorms.optim")
+        raise AttributeError(f"module 'jaxnorms' has no attribute {name!r}")

@@ -7,7 +7,7 @@ import jaxlib
 import numpy as np
 
 import jaxnorms
-from jaxnorms._kernels import cpu
+from jaxnorms._kernels.cpu import library
 
 
 def main() -> None:
@@ -15,7 +15,7 @@ def main() -> None:
     print(f"Python {platform.python_version()}, NumPy {np.__version__}")
     print(f"JAX {jax.__version__}, jaxlib {jaxlib.__version__}")
     print(f"devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
-    print(f"CPU backend: {cpu.status}")
+    print(f"CPU backend: {library.status}")
 
 
 if __name__ == "__main__":

@@ -9,33 +9,48 @@ Examples:
 """
 
 from jaxnorms._ops._rules import with_forward_mode
+from jaxnorms._ops.clip_by_global_norm import clip_by_global_norm
 from jaxnorms._ops.clip_by_norm import clip_by_norm
+from jaxnorms._ops.clip_gradient import clip_gradient
+from jaxnorms._ops.clipped_sum import clipped_sum
+from jaxnorms._ops.global_norm import global_norm
 from jaxnorms._ops.l1_norm import l1_norm
 from jaxnorms._ops.l2_distance import l2_distance
 from jaxnorms._ops.l2_norm import l2_norm
 from jaxnorms._ops.l2_normalize import l2_normalize
+from jaxnorms._ops.nearest import nearest
 from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_distance
 from jaxnorms._ops.reduce_mean import reduce_mean
 from jaxnorms._ops.squared_l2_distance import squared_l2_distance
 from jaxnorms._ops.squared_l2_norm import squared_l2_norm
 
 __all__ = [
+    "clip_by_global_norm",
     "clip_by_norm",
+    "clip_gradient",
+    "clipped_sum",
+    "global_norm",
     "l1_norm",
     "l2_distance",
     "l2_norm",
     "l2_normalize",
+    "nearest",
     "pairwise_squared_l2_distance",
     "reduce_mean",
     "squared_l2_distance",
     "squared_l2_norm",
 ]
 
+clip_by_global_norm = with_forward_mode(clip_by_global_norm)
 clip_by_norm = with_forward_mode(clip_by_norm)
+clip_gradient = with_forward_mode(clip_gradient)
+clipped_sum = with_forward_mode(clipped_sum)
+global_norm = with_forward_mode(global_norm)
 l1_norm = with_forward_mode(l1_norm)
 l2_distance = with_forward_mode(l2_distance)
 l2_norm = with_forward_mode(l2_norm)
 l2_normalize = with_forward_mode(l2_normalize)
+nearest = with_forward_mode(nearest)
 pairwise_squared_l2_distance = with_forward_mode(pairwise_squared_l2_distance)
 reduce_mean = with_forward_mode(reduce_mean)
 squared_l2_distance = with_forward_mode(squared_l2_distance)

@@ -1,6 +1,7 @@
 """Gradient transformations for optax. They need the `optax` extra."""
 
 import functools
+import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -9,10 +10,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxnorms import forward
 from jaxnorms._common.checks import Checks, describe
-from jaxnorms._ops._trees import Counted
-from jaxnorms._ops.clip_by_global_norm import clip_by_global_norm as _clip_by_global_norm
+from jaxnorms._ops._trees import Counted, is_whole
 from jaxnorms._sparse import lazy as _lazy
+from jaxnorms._sparse.bcoo import is_bcoo
 from jaxnorms._sparse.selected_rows import is_sparse, sparse_leaf_name
 
 try:
@@ -67,7 +69,7 @@ def clip_by_global_norm(
         return ClipState(jnp.zeros((), Counted(check, params, merge=False).dtype))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        updates, norm = _clip_by_global_norm(updates, max_norm, axis_name=axis_name)
+        updates, norm = forward.clip_by_global_norm(updates, max_norm, axis_name=axis_name)
         return updates, ClipState(norm.astype(state.norm.dtype)) if record_norm else state
 
     return optax.GradientTransformation(init, update)
@@ -79,6 +81,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
     Such a gradient gives a `SelectedRows` update, which `optax.apply_updates` applies. Dense leaves
     get exactly what `inner` gives. Step counts are global, and weight decay reaches only the rows
     that were hit. An optimizer that is not elementwise, such as `optax.lamb`, is an error.
+    One that must visit every row again, such as `optax.contrib.sam`, gets a warning.
 
     Args:
         inner: The optimizer. Its state is kept unchanged, and extra arguments are passed on to it.
@@ -101,19 +104,42 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         step: Any = functools.partial(inner.update, **extra_args)
-        sparse = [p for p, x in jax.tree.leaves_with_path(updates, is_sparse) if is_sparse(x)]
+        leaves = jax.tree.leaves_with_path(updates, is_whole)
+        for path in (path for path, x in leaves if is_bcoo(x)):
+            raise _lazy.check.type_error(
+                f"{sparse_leaf_name(path)} is a BCOO or BCSR array, whose indices an optimizer "
+                "would change. Pass its .todense(), or train its .data."
+            )
+        sparse = [path for path, x in leaves if is_sparse(x)]
         if not sparse:
             return step(updates, state, params)
-        # These are elementwise, but would hold back the rows that the last gradient misses.
-        if any(map(_accumulates, jax.tree.leaves(state, _accumulates))):
-            raise _lazy.check.value_error(
-                f"MultiSteps and apply_every cannot accumulate {sparse_leaf_name(sparse[0])}. "
-                "Add the gradients with `a + b` instead."
-            )
+        _check_state(state, sparse_leaf_name(sparse[0]))
         return _lazy.lazy_update(inner.init, step, updates, state, params)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
-def _accumulates(state: Any) -> bool:
-    return isinstance(state, (optax.MultiStepsState, optax.ApplyEvery))
+def _check_state(state: Any, leaf: str) -> None:
+    """Looks for optimizers that are elementwise, but must later visit rows that are not hit."""
+
+    def holds(*kinds: type) -> bool:
+        is_one = lambda node: isinstance(node, kinds)
+        return any(map(is_one, jax.tree.leaves(state, is_one)))
+
+    if holds(optax.MultiStepsState, optax.ApplyEvery):
+        raise _lazy.check.value_error(
+            f"MultiSteps and apply_every cannot accumulate {leaf}. "
+            "Add the gradients with `a + b` instead."
+        )
+    if holds(optax.LookaheadState):
+        raise _lazy.check.value_error(
+            f"lookahead moves every row of {leaf} when it synchronises. Use its fast optimizer "
+            "alone, or give the leaf a dense gradient."
+        )
+    if holds(optax.contrib.SAMState, optax.contrib.ScheduleFreeState):
+        warnings.warn(
+            f"optim.lazy: sam and the schedule-free optimizers must visit every row of {leaf} "
+            "again, so they will not train it as they should. Use another optimizer for this "
+            "leaf, with optax.partition, or give it a dense gradient.",
+            stacklevel=3,
+        )

@@ -4,8 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxnorms._kernels import cpu
+from jaxnorms._kernels.cpu import library
 
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -13,12 +14,12 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def pytest_report_header():
-    return f"JAX {jax.__version__}, CPU backend: {cpu.status}"
+    return f"JAX {jax.__version__}, CPU backend: {library.status}"
 
 
 @pytest.fixture(scope="session")
 def backend():
-    return "native" if cpu.library and jax.default_backend() == "cpu" else "xla"
+    return "native" if library.loaded and jax.default_backend() == "cpu" else "xla"
 
 
 @pytest.fixture(scope="module", autouse=True)

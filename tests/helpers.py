@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from jaxnorms._kernels import cpu
+from jaxnorms._kernels.cpu import library
 
 ROOT = Path(__file__).parent.parent
 FLOATS = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
@@ -58,15 +58,15 @@ def make_mesh(shape=(4,), names=("data",), kind=AxisType.Auto):
 
 def isas():
     """The instruction sets that this machine can run, each switched on in turn."""
-    if cpu.library is None:
+    if library.loaded is None:
         yield "xla"
         return
     try:
-        for isa in cpu.ISAS:
-            if cpu.select_isa(isa) == isa:
+        for isa in library.ISAS:
+            if library.select_isa(isa) == isa:
                 yield isa
     finally:
-        cpu.select_isa(os.environ.get("JAXNORMS_ISA") or cpu.ISAS[-1])
+        library.select_isa(os.environ.get("JAXNORMS_ISA") or library.ISAS[-1])
 
 
 def accelerator_form(fun):

@@ -34,6 +34,10 @@ def _is_numeric(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.number) or dtype == np.bool_
 
 
+def is_numeric_array(value: Any) -> bool:
+    return is_array(value) and _is_numeric(value.dtype)
+
+
 def float_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype that `jax.numpy` computes an inexact function of `dtype` in."""
     dtype = jax.dtypes.canonicalize_dtype(dtype)
@@ -62,7 +66,7 @@ class Checks:
 
     def numeric(self, name: str, value: Any) -> Array | np.ndarray:
         """A JAX or NumPy array of numbers or booleans."""
-        if is_array(value) and _is_numeric(value.dtype):
+        if is_numeric_array(value):
             return value
         if isinstance(value, _NUMBERS) or (not is_array(value) and hasattr(value, "__jax_array__")):
             return jnp.asarray(value)

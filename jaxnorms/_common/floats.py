@@ -29,6 +29,17 @@ def widen(x: Array, at_least: DTypeLike = np.float32) -> Array:
     return lax.convert_element_type(x, np.result_type(dtype, 1j) if is_complex(x.dtype) else dtype)
 
 
+def pin(x: Array) -> Array:
+    """`x` in a form that XLA may fuse but cannot look into.
+
+    It would rewrite `(v * constant) * factor` as `v * (constant * factor)`, which can overflow.
+    """
+    if is_complex(x.dtype):
+        return lax.complex(pin(x.real), pin(x.imag))
+    info = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x, info.nexp, info.nmant)
+
+
 def times(x: Array, *factors: Array) -> Array:
     """`x` times each real factor in turn, in the wide precision of both."""
     x = widen(x, factors[0].dtype)
@@ -36,7 +47,7 @@ def times(x: Array, *factors: Array) -> Array:
         # A complex product would turn one infinite part into two NaNs.
         return lax.complex(times(x.real, *factors), times(x.imag, *factors))
     for factor in factors:
-        x = x * factor.astype(x.dtype)
+        x = pin(x) * factor.astype(x.dtype)
     return x
 
 
@@ -45,7 +56,7 @@ def divide(x: Array, divisor: Array) -> Array:
     x = widen(x, divisor.dtype)
     if is_complex(x.dtype):
         return lax.complex(divide(x.real, divisor), divide(x.imag, divisor))
-    return x / divisor.astype(x.dtype)
+    return pin(x) / divisor.astype(x.dtype)
 
 
 def inverse_or_zero(x: Array) -> Array:
@@ -67,8 +78,11 @@ def sign(x: Array) -> Array:
     """`x / abs(x)`, and 0 at 0. Unlike `jnp.sign`, it has the right derivative for complex `x`."""
     if not is_complex(x.dtype):
         return lax.sign(x)
-    size = jnp.abs(jnp.where(x == 0, 1, x))
-    return jnp.where(x == 0, 0, divide(x, size))
+    # The size of a number near the dtype's limits, or the inverse of that, may not fit it.
+    largest = lax.stop_gradient(jnp.maximum(abs(x.real), abs(x.imag)))
+    scale = jnp.where(largest > 2.0**32, 2.0**-16, jnp.ones_like(largest))
+    scaled = times(jnp.where(x == 0, 1, x), scale)
+    return jnp.where(x == 0, 0, divide(scaled, jnp.abs(scaled)))
 
 
 def nan_unless(valid: Array, x: Array) -> Array:

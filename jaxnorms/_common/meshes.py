@@ -1,9 +1,11 @@
 """The parts of an array's type that describe where it lives on a mesh."""
 
+import functools
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -31,7 +33,7 @@ def vary_together(tree: T, *, except_along: Collection[Hashable] = ()) -> T:
 
 def spec_of(x: Array) -> tuple[Any, ...]:
     """For each axis of `x`, the Explicit mesh axes that it is split over, or None."""
-    return tuple(jax.typeof(x).sharding.spec)
+    return tuple(jax.typeof(x).sharding.spec.partitions)
 
 
 def with_spec(x: Array, spec: tuple[Any, ...], like: Array) -> Array:
@@ -39,6 +41,32 @@ def with_spec(x: Array, spec: tuple[Any, ...], like: Array) -> Array:
     if spec_of(x) == spec:
         return x
     return jax.reshard(x, NamedSharding(jax.typeof(like).sharding.mesh, PartitionSpec(*spec)))
+
+
+def around_reduced(fun: Callable[..., T], *args: Any) -> T:
+    """Calls `fun` on plain arrays, and marks its results as `reduced` along the axes that any was.
+
+    The gradient of a reduced array is an unreduced one, which these casts' transposes then give.
+    """
+    shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(args)]
+    marked = [s for s in shardings if s.spec.reduced]
+    if not marked:
+        return fun(*args)
+
+    def mark(axes: frozenset[Hashable], x: Array) -> Array:
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
+            return x
+        spec = PartitionSpec(*spec_of(x), reduced=axes - _split_over(spec_of(x)))
+        return jax.reshard(x, NamedSharding(marked[0].mesh, spec))
+
+    reduced = frozenset().union(*(s.spec.reduced for s in marked))
+    split = _split_over([s.spec.partitions for s in shardings])
+    results = fun(*jax.tree.map(functools.partial(mark, frozenset()), args))
+    return jax.tree.map(functools.partial(mark, reduced - split), results)
+
+
+def _split_over(spec: Any) -> frozenset[Hashable]:
+    return frozenset(jax.tree.leaves(spec))
 
 
 def unshard(x: Array, *axes: int) -> Array:
@@ -72,9 +100,16 @@ def auto_sharded(fun: Callable[..., Array], like: Array) -> Callable[..., Array]
     return wrapped
 
 
+def rows_sharding(table: Array, ids: Array) -> NamedSharding | None:
+    """How `table[ids]` lies on an Explicit mesh: as `ids` does, and then as the rows do."""
+    explicit = [x for x in (ids, table) if any(spec_of(x))]
+    if not explicit:
+        return None
+    taken = _split_over(spec_of(ids))
+    row = [None if taken & _split_over(axes) else axes for axes in spec_of(table)[1:]]
+    return NamedSharding(jax.typeof(explicit[0]).sharding.mesh, PartitionSpec(*spec_of(ids), *row))
+
+
 def take_rows(table: Array, ids: Array, **options: Any) -> Array:
-    """`table.at[ids].get(**options)`, split over an Explicit mesh as `ids` and the rows are."""
-    if explicit := [x for x in (ids, table) if any(spec_of(x))]:
-        spec = PartitionSpec(*spec_of(ids), *spec_of(table)[1:])
-        options["out_sharding"] = NamedSharding(jax.typeof(explicit[0]).sharding.mesh, spec)
-    return table.at[ids].get(**options)
+    """`table.at[ids].get(**options)`, on an Explicit mesh too."""
+    return table.at[ids].get(**options, out_sharding=rows_sharding(table, ids))

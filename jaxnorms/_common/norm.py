@@ -21,13 +21,17 @@ def step(dtype: DTypeLike) -> float:
     return power_of_two(84, dtype)
 
 
-def choose_scale(squares: Array) -> Array:
+def in_range(squares: Array) -> Array:
+    return choose_scale(squares) == 1
+
+
+def choose_scale(squares: Array, dtype: DTypeLike | None = None) -> Array:
     """What to multiply terms by, given the plain sum of their squares: 1, `step` or its inverse.
 
     Above the range there is no room to add more sums. Below it, squares that were flushed to zero
     could have mattered. cpu/range.h has the same constants.
     """
-    dtype = squares.dtype
+    dtype = dtype or squares.dtype
     high, low = squares > power_of_two(100, dtype), squares < power_of_two(-68, dtype)
     one = jnp.ones_like(squares)
     return jnp.where(high, 1 / step(dtype), jnp.where(low, step(dtype), one))
@@ -44,6 +48,12 @@ class Norm(NamedTuple):
     root: Array
     scale: Array
 
+    @staticmethod
+    def of(value: Array) -> "Norm":
+        """A number of 0 or more, as a norm."""
+        scale = choose_scale(lax.stop_gradient(value * value))
+        return Norm(floats.times(value, scale), scale)
+
     def expand(self, axes: Axes) -> "Norm":
         """Puts the reduced axes back, so that the norm broadcasts against its array."""
         return Norm(*(lax.expand_dims(part, axes) for part in self))
@@ -59,26 +69,46 @@ class Norm(NamedTuple):
 
     def at_most(self, bound: Array) -> Array:
         """Whether the norm is at most `bound`, even if it does not fit its dtype. False for NaN."""
-        return self.root <= bound * self.scale
+        return self.root <= floats.times(bound, self.scale)
+
+    def at_least(self, floor: Array) -> "Norm":
+        below = self.at_most(jnp.maximum(floor, 0))
+        return Norm(*(jnp.where(below, *pair) for pair in zip(Norm.of(floor), self, strict=True)))
 
     def direction(self, x: Array) -> Array:
         """`x / norm`, and zero where the norm is."""
         return floats.times(x, self.scale, floats.inverse_or_zero(self.root))
 
-    def ratio(self, numerator: Array, *, unless: Array) -> tuple[Array, Array]:
-        """Two factors to apply in turn, whose product is `numerator / norm`, or 1 where `unless`.
+    def over(self, x: Array) -> Array:
+        """`x / norm` for an `x` of any size, unlike `direction`. It is zero where the norm is."""
+        # With half of the scale in each, both factors move `x` the same way, so neither overshoots.
+        half = jnp.sqrt(self.scale)
+        return floats.times(x, floats.inverse_or_zero(self.root) * half, half)
 
+    def direction_between(self, x: Array, y: Array) -> Array:
+        """`(x - y) / norm`, even where the difference overflows."""
+        scaled = scaled_difference(x, y, self.scale)
+        return floats.times(scaled, floats.inverse_or_zero(self.root))
+
+    def clip_factors(self, bound: Array, unless: Array | bool = False) -> tuple[Array, Array]:
+        """Two factors to apply in turn, which bring the norm down to `bound`.
+
+        Both are 1 if it is no larger, or where `unless`. Neither is above 1, so nothing overflows.
         One factor would not do: `1 / 3e38` is flushed to zero, though `3e38` times it is 1.
         """
-        numerator, root, scale = (jnp.where(unless, 1, part) for part in (numerator, *self))
-        numerator, scale = numerator * jnp.maximum(scale, 1), jnp.minimum(scale, 1)
-        tiny = numerator / root * scale < power_of_two(-100, root.dtype)
-        shift = jnp.where(tiny, power_of_two(63, root.dtype), jnp.ones_like(root))
-        return numerator * shift / root * (scale * shift), 1 / (shift * shift)
+        keep = self.at_most(bound) | unless
+        bound, root, scale = (jnp.where(keep, 1, part) for part in (bound, *self))
+        bound, scale = floats.times(bound, jnp.maximum(scale, 1)), jnp.minimum(scale, 1)
+        smallest = jnp.finfo(root.dtype).tiny
+        tiny = bound / root * scale < smallest
+        shift = jnp.where(tiny, smallest**-0.5, jnp.ones_like(root))
+        return bound * shift / root * (scale * shift), 1 / (shift * shift)
 
-    def clip_factors(self, bound: Array) -> tuple[Array, Array]:
-        """Two factors that bring the norm down to `bound`. Both are 1 if it is no larger."""
-        return self.ratio(bound, unless=self.at_most(bound))
+
+def scaled_difference(x: Array, y: Array, scale: Array) -> Array:
+    """`(x - y) * scale`. Large values are scaled before they are subtracted, small ones after."""
+    down, up = jnp.minimum(scale, 1), jnp.maximum(scale, 1)
+    return floats.times(floats.times(x, down) - floats.times(y, down), up)
 
 
 def join(parts: Sequence[Norm], add: Callable[[list[Array]], Array] | None = None) -> Norm:

@@ -9,15 +9,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._common import floats, meshes
+from jaxnorms._common.axes import BatchAxes
 from jaxnorms._kernels.primitive import (
-    BatchAxes,
-    Form,
     Kernel,
-    Site,
     batch_in_front,
     inline_jit,
-    native_dtypes,
 )
+
+_PIECE = 1024
 
 
 @functools.partial(inline_jit, static_argnums=2)
@@ -27,16 +26,16 @@ def merge_rows(rows: Array, values: Array, height: int) -> Sequence[Array]:
     Returns the distinct ids in `[0, height)` and their wide sums, padded with `height` and zeros.
     """
     rows, values = meshes.unshard(rows, -1), meshes.unshard(values, rows.ndim - 1)
-    return _kernel.bind(*meshes.vary_together((rows, values)), height=height)
+    return kernel.bind(*meshes.vary_together((rows, values)), height=height)
 
 
 def _types(rows: Array, values: Array, *, height: int) -> list[Array]:
     return [rows, floats.widen(values)]
 
 
-def _xla(rows: Array, values: Array, *, height: int) -> list[Array]:
+def _reference(rows: Array, values: Array, *, height: int) -> list[Array]:
     if rows.ndim > 1:
-        return jax.vmap(functools.partial(_xla, height=height))(rows, values)
+        return jax.vmap(functools.partial(_reference, height=height))(rows, values)
     values, count = floats.widen(values), rows.size
     rows = jnp.where((rows >= 0) & (rows < height), rows, height)
     rows, order = lax.sort_key_val(rows, lax.iota(np.int32, count))
@@ -44,28 +43,33 @@ def _xla(rows: Array, values: Array, *, height: int) -> list[Array]:
     slots = jnp.where(rows < height, runs, count)
     return [
         jnp.full_like(rows, height).at[slots].min(rows, mode="drop", indices_are_sorted=True),
-        jnp.zeros_like(values).at[slots].add(values[order], mode="drop", indices_are_sorted=True),
+        _sum_runs(values[order], slots),
     ]
 
 
-def _native(rows: Array, values: Array, *, height: int) -> Sequence[Array]:
-    results = jax.eval_shape(functools.partial(_types, height=height), rows, values)
-    return jax.ffi.ffi_call("jaxnorms_merge", results)(rows, values, height=np.int64(height))
+def _sum_runs(values: Array, slots: Array) -> Array:
+    """Adds `values` into the sorted `slots`, each run in short pieces first.
 
-
-def _choose(site: Site, *, height: int) -> Form:
-    return _native if site.native and native_dtypes(site.operands[1:]) else _xla
+    A scatter adds one by one, and a million such additions in float32 drift by 1%.
+    """
+    count, options = slots.size, {"mode": "drop", "indices_are_sorted": True}
+    if not isinstance(count, int) or count > _PIECE:
+        starts = (slots != jnp.roll(slots, 1)) | (lax.iota(np.int32, count) % _PIECE == 0)
+        pieces = jnp.cumsum(starts, dtype=np.int32) - 1
+        values = jnp.zeros_like(values).at[pieces].add(values, **options)
+        slots = jnp.full_like(slots, count).at[pieces].min(slots, **options)
+    return jnp.zeros_like(values).at[slots].add(values, **options)
 
 
 def _batch(args: Sequence[Array], dims: BatchAxes, *, height: int) -> tuple[list[Array], list[int]]:
-    return _kernel.bind(*batch_in_front(args, dims), height=height), [0, 0]
+    return kernel.bind(*batch_in_front(args, dims), height=height), [0, 0]
 
 
 def _jvp(
     operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array], *, height: int
 ) -> list[Array | None]:
-    merged = meshes.auto_sharded(lambda *args: _xla(*args, height=height)[1], results[1])
+    merged = meshes.auto_sharded(lambda *args: _reference(*args, height=height)[1], results[1])
     return [None, merged(operands[0], tangents[1])]
 
 
-_kernel = Kernel("merge", types=_types, choose=_choose, batch=_batch, jvp=_jvp)
+kernel = Kernel("merge", _reference, types=_types, batch=_batch, jvp=_jvp, linear=True)

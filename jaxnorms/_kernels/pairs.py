@@ -4,34 +4,48 @@ Points are float32 or float64, of shapes `(..., n, d)` and `(..., m, d)` with eq
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorms._kernels.primitive import BatchAxes, Form, Kernel, Site, batch_in_front
+from jaxnorms._common import floats, meshes
+from jaxnorms._common.axes import BatchAxes
+from jaxnorms._common.norm import choose_scale
+from jaxnorms._kernels.primitive import Form, Kernel, batch_in_front
 
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 def exact_distances(x: Array, y: Array) -> Array:
-    return _distances_kernel.bind(x, y)[0]
+    return distances_kernel.bind(x, y)[0]
 
 
 def exact_pulls(weights: Array, x: Array, y: Array) -> tuple[Array, Array]:
     """The sums of `weights[i, j] * (x[i] - y[j])` over `j`, and of their negatives over `i`."""
-    (on_x,) = _pull_kernel.bind(weights, x, y, transposed=False)
-    (on_y,) = _pull_kernel.bind(weights, y, x, transposed=True)
+    (on_x,) = pull_kernel.bind(weights, x, y, transposed=False)
+    (on_y,) = pull_kernel.bind(weights, y, x, transposed=True)
     return on_x, on_y
 
 
 def matmul_distances(x: Array, y: Array) -> Array:
-    x_squares, y_squares = (x * x).sum(-1)[..., :, None], (y * y).sum(-1)[..., None, :]
-    distances = x_squares + y_squares - 2 * matmul(x, y.mT)
+    """Each point is scaled so that its squares fit, and each pair is taken at the lesser scale."""
+
+    def fitted(points: Array) -> tuple[Array, Array, Array]:
+        plain = lax.stop_gradient(jnp.square(points).sum(-1, keepdims=True))
+        scale = jnp.minimum(choose_scale(plain), 1)
+        points = floats.pin(floats.times(points, scale))
+        return points, jnp.square(points).sum(-1, keepdims=True), scale
+
+    (x, x_squares, x_scale), (y, y_squares, y_scale) = fitted(x), fitted(y)
+    scale = jnp.minimum(x_scale, y_scale.mT)
+    a, b = (jnp.where(own == scale, 1, scale) for own in (x_scale, y_scale.mT))
+    scaled = x_squares * a * a + y_squares.mT * b * b - matmul(x, y.mT) * (2 * a * b)
     # Only the value is raised to zero. The derivative of the formula is right on either side.
-    return distances - lax.stop_gradient(jnp.minimum(distances, 0))
+    scaled -= lax.stop_gradient(jnp.minimum(scaled, 0))
+    return floats.times(scaled, *[jnp.maximum(1 / x_scale, 1 / y_scale.mT)] * 2)
 
 
 def _differences(x: Array, y: Array) -> Array:
@@ -55,7 +69,7 @@ def _features(*points: Array) -> list[Array]:
     return [jnp.moveaxis(x, -1, 0)[..., None] for x in points]
 
 
-def _distances_by_feature(x: Array, y: Array) -> list[Array]:
+def distances_by_feature(x: Array, y: Array) -> list[Array]:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add(total: Array, feature: list[Array]) -> tuple[Array, None]:
         return total + jnp.square(feature[0] - feature[1].mT), None
@@ -64,7 +78,7 @@ def _distances_by_feature(x: Array, y: Array) -> list[Array]:
     return [lax.scan(add, zeros, _features(x, y), unroll=8)[0]]
 
 
-def _pull_by_feature(weights: Array, x: Array, y: Array, *, transposed: bool) -> list[Array]:
+def pull_by_feature(weights: Array, x: Array, y: Array, *, transposed: bool) -> list[Array]:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def pull(feature: list[Array]) -> Array:
         if transposed:
@@ -74,25 +88,52 @@ def _pull_by_feature(weights: Array, x: Array, y: Array, *, transposed: bool) ->
     return [jnp.moveaxis(lax.map(pull, _features(x, y)), 0, -1)]
 
 
-def _define(name: str, fused: Callable[..., list[Array]], by_feature: Form) -> Kernel:
-    def native(*operands: Array, **params: Any) -> Sequence[Array]:
-        results = jax.eval_shape(functools.partial(fused, **params), *operands)
-        return jax.ffi.ffi_call(f"jaxnorms_{name}", results)(*operands, **params)
-
-    def choose(site: Site, **params: Any) -> Form:
-        return native if site.native else by_feature if site.cpu else fused
-
-    def batch(
-        args: Sequence[Array], dims: BatchAxes, **params: Any
-    ) -> tuple[list[Array], list[int]]:
-        return kernel.bind(*batch_in_front(args, dims), **params), [0]
-
-    def jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
-        return jax.jvp(functools.partial(by_feature, **params), tuple(operands), tuple(tangents))[1]
-
-    kernel = Kernel(name, types=fused, choose=choose, batch=batch, jvp=jvp)
-    return kernel
+def _more_points(x: Array, dim: int, axis: int) -> Array:
+    """Joins the batch axis `dim` to the front of `axis`, which counts from the end."""
+    x = jnp.moveaxis(meshes.unshard(x, axis - (dim - x.ndim >= axis)), dim, axis - 1)
+    return lax.collapse(x, x.ndim + axis - 1, x.ndim + axis + 1)
 
 
-_distances_kernel = _define("pairwise", _distances, _distances_by_feature)
-_pull_kernel = _define("pull", _pull, _pull_by_feature)
+def _split(x: Array, axis: int, sizes: tuple[int, int]) -> tuple[list[Array], list[int]]:
+    axis += x.ndim
+    return [x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])], [axis]
+
+
+def _sizes(points: Array, dim: int) -> tuple[int, int]:
+    return points.shape[dim], jnp.moveaxis(points, dim, 0).shape[-2]
+
+
+def _batch_distances(args: Sequence[Array], dims: BatchAxes) -> tuple[list[Array], list[int]]:
+    (x, y), (x_dim, y_dim) = args, dims
+    if y_dim is None and x_dim is not None:
+        return _split(exact_distances(_more_points(x, x_dim, -2), y), -2, _sizes(x, x_dim))
+    if x_dim is None and y_dim is not None:
+        return _split(exact_distances(x, _more_points(y, y_dim, -2)), -1, _sizes(y, y_dim))
+    return distances_kernel.bind(*batch_in_front(args, dims)), [0]
+
+
+def _batch_pull(
+    args: Sequence[Array], dims: BatchAxes, *, transposed: bool
+) -> tuple[list[Array], list[int]]:
+    if dims[2] is not None:
+        return pull_kernel.bind(*batch_in_front(args, dims), transposed=transposed), [0]
+    # Here `x` is as large as the result, so only a copy of `y` would cost anything.
+    weights, x = batch_in_front(args[:2], dims[:2])
+    joined = _more_points(weights, 0, -1 if transposed else -2), _more_points(x, 0, -2)
+    (out,) = pull_kernel.bind(*joined, args[2], transposed=transposed)
+    return _split(out, -2, _sizes(x, 0))
+
+
+def _jvp(form: Form, operands: Sequence[Array], _: object, tangents: Any, **params: Any) -> Any:
+    return jax.jvp(functools.partial(form, **params), tuple(operands), tuple(tangents))[1]
+
+
+distances_kernel = Kernel(
+    "pairwise",
+    _distances,
+    batch=_batch_distances,
+    jvp=functools.partial(_jvp, distances_by_feature),
+)
+pull_kernel = Kernel(
+    "pull", _pull, batch=_batch_pull, jvp=functools.partial(_jvp, pull_by_feature), linear=True
+)

@@ -6,47 +6,32 @@ exported. Tracing therefore gives the same jaxpr everywhere.
 
 import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jaxnorms._common.axes import BatchAxes
 from jaxnorms._common.meshes import spec_of, with_spec
-from jaxnorms._kernels import cpu
+from jaxnorms._kernels.call import Call
+from jaxnorms._kernels.cpu import library
+from jaxnorms._kernels.cpu import plan as cpu_plan
+from jaxnorms._kernels.gpu import plan as gpu_plan
+from jaxnorms._kernels.origins import origin_of
 
 Form = Callable[..., Sequence[Array]]
-BatchAxes = Sequence[int | None]
 
-NATIVE_DTYPES = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
+_PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
 _NO_MESH = jax.sharding.AbstractMesh((), ())
-_notes: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
 
 # Caches a trace, and leaves no call in the jaxpr to hide what produced a kernel's operands.
 inline_jit = functools.partial(
     jax.jit, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Site:
-    """What is known about a kernel's call when it is lowered."""
-
-    operands: Sequence[jax.core.ShapedArray]
-    values: Sequence[Any]  # the operands in the program under construction
-    notes: set[str]  # what earlier calls in that program have left for later ones
-    cpu: bool
-    local: bool  # XLA will not partition this call, and its shapes are known
-    native: bool  # the native library can be called
-
-
-def native_dtypes(operands: Sequence[jax.core.ShapedArray]) -> bool:
-    return all(operand.dtype in NATIVE_DTYPES for operand in operands)
 
 
 def _is_local(module: mlir.ModuleContext) -> bool:
@@ -60,6 +45,10 @@ def _is_local(module: mlir.ModuleContext) -> bool:
     )
 
 
+def route_of(call: Call) -> str:
+    return (cpu_plan if call.platform == "cpu" else gpu_plan).route(call)
+
+
 def batch_in_front(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
     """Gives every argument a leading batch axis."""
     first = next(jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True) if d is not None)
@@ -67,27 +56,35 @@ def batch_in_front(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
     return [with_spec(x, spec_of(first)[:1] + spec_of(x)[1:], first) for x in moved]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
     """A primitive with several results. Each function also gets the parameters of `bind`.
 
     Attributes:
         name: Shown in jaxprs, after `jaxnorms_`.
-        types: A cheap function whose results have the kernel's types. It is traced, never run.
-        choose: Maps a `Site` to the function to lower.
-        batch: Maps operands and their batch axes to results and theirs.
-        jvp: Maps operands, results and the operands' tangents to the results' tangents, in plain
-            JAX. A result that has no tangent gets None.
-        reads_program: Whether `choose` looks at `Site.values` or `Site.notes`, so that it
-            cannot be cached.
+        reference: The kernel's meaning, in JAX. It is the route that any call can take.
+        types: A cheaper function whose results have the same types. It is traced, never run.
+        batch: Maps operands and their batch axes to results and theirs. By default that is
+            `jax.vmap` of `reference`, which suits one that is made of other kernels.
+        jvp: Maps operands, results and the operands' tangents to the results' tangents, or None
+            for a result that has none. By default that is `jax.jvp` of `reference`.
+        linear: Whether it can be transposed, being linear in the operands that JAX would ask for.
+        transpose: In place of that, maps the results' cotangents and the operands to theirs.
+        routes: Other ways to compute `reference`, by the names that the plans give them.
     """
 
     name: str
-    types: Form
-    choose: Callable[..., Form]
-    batch: Callable[..., tuple[Sequence[Array], Sequence[int | None]]]
-    jvp: Callable[..., Sequence[Array | None]]
-    reads_program: bool = False
+    reference: Form
+    types: Form | None = None
+    batch: Callable[..., tuple[Sequence[Array], Sequence[int | None]]] | None = None
+    jvp: Callable[..., Sequence[Array | None]] | None = None
+    linear: bool = False
+    transpose: Callable[..., Sequence[Array | None]] | None = None
+    routes: dict[str, Form] = dataclasses.field(default_factory=dict)
+
+    def route(self, name: str) -> Callable[[Form], Form]:
+        """A decorator that adds a route."""
+        return functools.partial(self.routes.setdefault, name)
 
     def bind(self, *operands: Array, **params: Any) -> list[Array]:
         return self._primitive.bind(*operands, **params)
@@ -98,9 +95,12 @@ class Kernel:
         primitive.multiple_results = True
         primitive.def_impl(self._run)
         primitive.def_abstract_eval(self._result_types)
-        mlir.register_lowering(primitive, self._lower, cacheable=not self.reads_program)
-        batching.primitive_batchers[primitive] = self.batch
+        # JAX's cache would give every call with these types the route of the first.
+        mlir.register_lowering(primitive, self._lower, cacheable=False)
+        batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._differentiate
+        if self.linear or self.transpose:
+            ad.primitive_transposes[primitive] = self._transpose
         return primitive
 
     def _run(self, *operands: Array, **params: Any) -> list[Array]:
@@ -108,59 +108,74 @@ class Kernel:
             return _compiled(self, **params)(*operands)
 
     def _result_types(self, *operands: jax.core.ShapedArray, **params: Any) -> list[Any]:
-        return jax.make_jaxpr(functools.partial(self.types, **params))(*operands).out_avals
+        types = functools.partial(self.types or self.reference, **params)
+        return jax.make_jaxpr(types)(*operands).out_avals
 
     def _lower(self, ctx: Any, *values: Any, **params: Any) -> Any:
         # The results' types are settled, so the forms can be written as if there were no mesh.
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
         local = _is_local(ctx.module_context)
-        notes = _notes.setdefault(ctx.module_context.module, set())
+        origins = [origin_of(value, ctx.module_context.symbol_table) for value in values]
 
-        def form(on_cpu: bool) -> Form:
-            native = on_cpu and local and cpu.library is not None
-            site = Site(operands, values, notes, on_cpu, local, native)
-            return functools.partial(self.choose(site, **params), **params)
+        def form(name: str) -> Form:
+            platform = _PLATFORMS.get(name, "other")
+            native = platform == "cpu" and local and library.loaded is not None
+            route = route_of(Call(self.name, operands, origins, params, platform, local, native))
+            chosen = self.reference if route == "reference" else self.routes[route]
+            # A route may sum in float64, whatever the program's own setting.
+            return jax.enable_x64(True)(functools.partial(chosen, **params))
 
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to
         # a platform and not cacheable.
-        on_cpu = {platform == "cpu" for platform in ctx.platforms or ctx.module_context.platforms}
-        if len(on_cpu) == 1:
-            fun = form(*on_cpu)
-        else:
-            fun = functools.partial(lax.platform_dependent, cpu=form(True), default=form(False))
+        *others, last = ctx.platforms or ctx.module_context.platforms
+        fun = form(last)
+        if others:
+            forms = {name: form(name) for name in others}
+            fun = functools.partial(lax.platform_dependent, **forms, default=fun)
         with jax.sharding.use_abstract_mesh(_NO_MESH):
             return mlir.lower_fun(fun)(ctx.replace(avals_in=operands), *values)
+
+    def _batch(self, _: object, args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results = self.bind(*args, **params)
+            return results, [None] * len(results)
+        if self.batch:
+            return self.batch(args, dims, **params)
+        results = jax.vmap(lambda *xs: list(self.reference(*xs, **params)), tuple(dims))(*args)
+        return results, [0] * len(results)
 
     def _differentiate(
         self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
     ) -> Any:
         results = self.bind(*primals, **params)
-        out = self.jvp(primals, results, [ad.instantiate_zeros(t) for t in tangents], **params)
+        tangents = [ad.instantiate_zeros(t) for t in tangents]
+        if self.jvp:
+            out = self.jvp(primals, results, tangents, **params)
+        else:
+            out = jax.jvp(functools.partial(self.reference, **params), list(primals), tangents)[1]
         return results, [
             ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
             for result, tangent in zip(results, out, strict=True)
         ]
 
+    def _transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+        cotangents = [ad.instantiate_zeros(c) for c in cotangents]
+        if self.transpose:
+            return list(self.transpose(cotangents, *operands, **params))
+        # A linear function's transpose is its pullback, at any point.
+        zeros = {
+            i: ad.zeros_like_aval(x.aval)
+            for i, x in enumerate(operands)
+            if ad.is_undefined_primal(x)
+        }
+
+        def apply(chosen: dict[int, Array]) -> list[Array]:
+            return self.bind(*(chosen.get(i, x) for i, x in enumerate(operands)), **params)
+
+        (found,) = jax.vjp(apply, zeros)[1](cotangents)
+        return [found.get(i) for i in range(len(operands))]
+
 
 @functools.cache
 def _compiled(kernel: Kernel, **params: Any) -> Callable[..., list[Array]]:
     return jax.jit(functools.partial(kernel.bind, **params))
-
-
-def define_shortcut(
-    name: str,
-    composed: Form,
-    choose: Callable[..., Form],
-    types: Form | None = None,
-    reads_program: bool = False,
-) -> Kernel:
-    """Returns a kernel that means `composed`, a function of other kernels, and may beat it."""
-
-    def batch(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
-        results = jax.vmap(functools.partial(composed, **params), tuple(dims))(*args)
-        return results, [0] * len(results)
-
-    def jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
-        return jax.jvp(functools.partial(composed, **params), tuple(operands), tuple(tangents))[1]
-
-    return Kernel(name, types or composed, choose, batch, jvp, reads_program)

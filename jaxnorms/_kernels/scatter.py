@@ -1,14 +1,15 @@
-"""Writes rows of a table in place."""
+"""Writes rows of a table in place, or adds them up by their ids."""
 
 import functools
-from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxnorms._common import meshes
-from jaxnorms._kernels.primitive import Form, Site, define_shortcut, inline_jit, native_dtypes
+from jaxnorms._common import floats, meshes
+from jaxnorms._kernels.primitive import Kernel, inline_jit
 
 
 @functools.partial(inline_jit, static_argnames="add")
@@ -16,7 +17,7 @@ def scatter_rows(table: Array, rows: Array, values: Array, *, add: bool) -> Arra
     """Sets or adds to the merged `rows` of `table`. Leading axes of `rows` are batch axes."""
 
     def scatter(*operands: Array) -> Array:
-        return _kernel.bind(*meshes.vary_together(operands), add=add)[0]
+        return kernel.bind(*meshes.vary_together(operands), add=add)[0]
 
     return meshes.auto_sharded(scatter, table)(table, rows, values.astype(table.dtype))
 
@@ -31,26 +32,28 @@ def fill_table(rows: Array, values: Array, shape: tuple[int, ...]) -> Array:
     return meshes.auto_sharded(fill, values)(rows, values)
 
 
-def _xla(table: Array, rows: Array, values: Array, *, add: bool) -> list[Array]:
+def sum_by_id(like: Array, ids: Array, values: Array) -> Array:
+    """Adds `values` to zeros that are like the wide `like`. Any number of `ids` may be equal."""
+
+    def add(zeros: Array, ids: Array, values: Array) -> Array:
+        return sum_kernel.bind(*meshes.vary_together((zeros, ids, values)))[0]
+
+    return meshes.auto_sharded(add, like)(jnp.zeros_like(like), ids, values)
+
+
+def _reference(table: Array, rows: Array, values: Array, *, add: bool) -> list[Array]:
     if rows.ndim > 1:
-        return jax.vmap(functools.partial(_xla, add=add))(table, rows, values)
+        return jax.vmap(functools.partial(_reference, add=add))(table, rows, values)
     write = table.at[rows].add if add else table.at[rows].set
     return [write(values, mode="drop", indices_are_sorted=True)]
 
 
-def _native(table: Array, rows: Array, values: Array, *, add: bool) -> Sequence[Array]:
-    if add:
-        values += jnp.take(table, rows, axis=0, mode="clip")
-    result = jax.ShapeDtypeStruct(table.shape, table.dtype)
-    call = jax.ffi.ffi_call("jaxnorms_set_rows", [result], input_output_aliases={0: 0})
-    return call(table, rows, values)
+def add_at(table: Array, ids: Array, values: Array, dtype: Any = np.float32) -> list[Array]:
+    wide = floats.widen(table, dtype).at[ids].add(floats.widen(values, dtype))
+    return [wide.astype(table.dtype)]
 
 
-def _choose(site: Site, *, add: bool) -> Form:
-    table, rows, _ = site.operands
-    # To scatter 16-bit floats on the CPU, jaxlib 0.10 converts the whole table to float32 and back.
-    narrow = native_dtypes([table]) and table.dtype.itemsize == 2
-    return _native if site.native and narrow and rows.ndim == 1 and table.size else _xla
-
-
-_kernel = define_shortcut("scatter", _xla, _choose)
+kernel = Kernel("scatter", _reference, linear=True)
+sum_kernel = Kernel("sum_by_id", add_at, linear=True)
+# A scatter adds one by one, and a million such additions in float32 drift by 1%.
+sum_kernel.route("float64")(functools.partial(add_at, dtype=np.float64))

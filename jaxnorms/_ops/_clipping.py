@@ -11,10 +11,11 @@ from jax import Array, lax
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.axes import Axes
 from jaxnorms._common.norm import Norm, join
-from jaxnorms._kernels.clips import clip_arrays, rescale
+from jaxnorms._kernels import projection
+from jaxnorms._kernels.clips import clip_arrays, rescale, scaled_only
 from jaxnorms._kernels.norms import joint_norm
 from jaxnorms._kernels.sums import total
-from jaxnorms._ops._rules import cotangent
+from jaxnorms._ops._rules import cotangent, defvjp
 
 
 class Scope(NamedTuple):
@@ -40,11 +41,15 @@ class Scope(NamedTuple):
             groups.setdefault(meshes.varying_axes(x), []).append(x)
         return join([joint_norm(group) for group in groups.values()], self._add)
 
-    def sum(self, xs: Sequence[Array]) -> Array:
-        """The sum, in a shape that broadcasts against `xs`."""
+    def along(self, xs: Sequence[Array], douts: Sequence[Array], size: Norm) -> Array:
+        """The part of `douts` along `xs`, in a shape that broadcasts against them."""
         if self.axes is not None:
-            return lax.expand_dims(total(xs[0], self.axes), self.axes)
-        return self._add([total(x, tuple(range(x.ndim))) for x in xs])
+            return projection.along(xs[0], douts[0], size, self.axes)
+        parts = [
+            projection.along(*meshes.vary_together((x, dout, size)), tuple(range(x.ndim)))
+            for x, dout in zip(xs, douts, strict=True)
+        ]
+        return self._add([part.reshape(()) for part in parts])
 
     def _add(self, parts: list[Array]) -> Array:
         """Adds up across devices in one collective. Of a replicated part, one copy counts."""
@@ -71,6 +76,8 @@ Saved = tuple[list[Array], Array, Norm]
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def clip(scope: Scope, xs: list[Array], max_norm: Array) -> Results:
     """Returns the clipped arrays and, unless slices were clipped, their norm before."""
+    if scope.axes is not None:
+        return [scaled_only("clip", xs[0], scope.axes, valid_bound(max_norm))], None
     return _forward(scope, xs, max_norm)[0]
 
 
@@ -86,7 +93,7 @@ def clip_backward(scope: Scope, saved: Saved, cotangents: Results) -> tuple[list
     # A clipped array is `max_norm * direction`. So the part of `dout` along the direction goes to
     # `max_norm`, and the rest goes to `x`, scaled as `x` was.
     directions = [size.direction(x) for x in xs]
-    along = scope.sum(list(map(floats.real_product, directions, douts)))
+    along = scope.along(xs, douts, size)
     dxs = []
     for x, direction, dout in zip(xs, directions, douts, strict=True):
         dout = floats.widen(dout, bound.dtype)
@@ -98,4 +105,4 @@ def clip_backward(scope: Scope, saved: Saved, cotangents: Results) -> tuple[list
     return dxs, total(jnp.where(keep, 0, along), tuple(range(along.ndim)))
 
 
-clip.defvjp(_forward, clip_backward)
+defvjp(clip, _forward, clip_backward)

@@ -1,6 +1,6 @@
 """Picks the leaves of a tree that count towards its norm, and puts new ones in their place."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,28 +10,60 @@ from jax import Array, lax
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks, is_array, is_inexact
 from jaxnorms._ops._clipping import Scope
+from jaxnorms._sparse import bcoo
 from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse, merged_wide, with_values
 
 
-class Counted:
-    """The float and complex arrays of a tree, and the merged values of its `SelectedRows`."""
+def is_whole(node: Any) -> bool:
+    """Whether this is a sparse array, whose parts make sense only together."""
+    return is_sparse(node) or bcoo.is_bcoo(node)
 
-    def __init__(self, check: Checks, tree: Any, *, merge: bool = True) -> None:
+
+def _is_inexact(leaf: Any) -> bool:
+    return is_sparse(leaf) or ((is_array(leaf) or bcoo.is_bcoo(leaf)) and is_inexact(leaf.dtype))
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, (float, complex))
+
+
+def _are_entries(treedef: Any, entry: bool = True) -> list[bool]:
+    """For each leaf, whether it is the whole tree or an entry of a list, tuple or dict."""
+    if (node := treedef.node_data()) is None:
+        return [entry]
+    entry = issubclass(node[0], (list, tuple, Mapping))
+    return [flag for child in treedef.children() for flag in _are_entries(child, entry)]
+
+
+class Counted:
+    """The float and complex leaves of a tree. Those that are sparse count merged, if `merge`.
+
+    A Python float counts where it is an entry of a list, tuple or dict, as it would under `jit`.
+    As an attribute it is a setting, such as a module's dropout rate.
+    """
+
+    def __init__(
+        self, check: Checks, tree: Any, *, merge: bool = True, numbers: bool = True
+    ) -> None:
         self._check = check
-        found, self._treedef = jax.tree.flatten_with_path(tree, is_leaf=is_sparse)
+        found, self._treedef = jax.tree.flatten_with_path(tree, is_leaf=is_whole)
         self._paths = [path for path, _ in found]
         self._all = [leaf for _, leaf in found]
+        entries = numbers and any(map(_is_number, self._all)) and _are_entries(self._treedef)
         self._places = [
             i
             for i, leaf in enumerate(self._all)
-            if is_sparse(leaf) or (is_array(leaf) and is_inexact(leaf.dtype))
+            if _is_inexact(leaf) or (entries and entries[i] and _is_number(leaf))
         ]
-        self.leaves: list[Any] = [
-            (merged_wide(leaf) if merge else leaf)
-            if is_sparse(leaf)
-            else check.floats("tree", leaf)
-            for leaf in (self._all[i] for i in self._places)
-        ]
+
+        def counted(leaf: Any) -> Any:
+            if is_sparse(leaf):
+                return merged_wide(leaf) if merge else leaf
+            if bcoo.is_bcoo(leaf):
+                return bcoo.merged_data(leaf) if merge else leaf.data
+            return check.floats("tree", leaf)
+
+        self.leaves: list[Any] = [counted(self._all[i]) for i in self._places]
         self.arrays: list[Array] = [x.values if is_sparse(x) else x for x in self.leaves]
         self.dtype: np.dtype = floats.wide_dtype(*(x.dtype for x in self.arrays))
 
@@ -45,12 +77,14 @@ class Counted:
 
     def with_arrays(self, arrays: Sequence[Array]) -> Any:
         """The tree with new `arrays`, each leaf of the type and dtype that it had."""
-        return self.with_leaves(
-            [
-                with_values(leaf, x.astype(self._all[i].dtype)) if is_sparse(leaf) else x
-                for i, leaf, x in zip(self._places, self.leaves, arrays, strict=True)
-            ]
-        )
+
+        def rebuilt(given: Any, leaf: Any, x: Array) -> Any:
+            if is_sparse(given):
+                return with_values(leaf, x.astype(given.dtype))
+            return bcoo.with_data(given, x) if bcoo.is_bcoo(given) else x
+
+        given = (self._all[i] for i in self._places)
+        return self.with_leaves(list(map(rebuilt, given, self.leaves, arrays)))
 
     def scope(self, axis_name: Hashable | Sequence[Hashable] | None) -> Scope:
         """Checks that the leaves can be counted as shards along `axis_name`."""
@@ -76,10 +110,3 @@ class Counted:
                 "ones cannot be counted once. Use jax.shard_map with check_vma=True; for a vmap "
                 "axis, call this outside the vmap."
             )
-        for i, leaf in enumerate(self.leaves):
-            if is_sparse(leaf) and name in meshes.varying_axes(leaf.values):
-                raise self._check.value_error(
-                    f"the sparse leaf {self.name(i)} varies along `axis_name` {name!r}, and a row "
-                    "may be on several devices. Use .to_dense(), or join the shards first with "
-                    f"jax.lax.all_gather(leaf, {name!r}, tiled=True, to='invarying')."
-                )

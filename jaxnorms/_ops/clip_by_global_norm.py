@@ -20,9 +20,10 @@ def clip_by_global_norm(
 ) -> tuple[Tree, Array]:
     """Scales every leaf by `min(1, max_norm / global_norm(tree))`.
 
+    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.clip_by_global_norm`.
+
     Args:
-        tree: Any pytree. Float and complex arrays count, and `SelectedRows` count merged. Other
-            leaves pass through.
+        tree: Any pytree. Leaves count as in `global_norm`, and the others pass through.
         max_norm: As for `clip_by_norm`.
         axis_name: As for `global_norm`.
 

@@ -1,14 +1,19 @@
 """Clipping the gradient that flows back through a tree."""
 
-from typing import TypeVar
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxnorms._common import meshes
+from jaxnorms._common.axes import BatchAxes
 from jaxnorms._common.checks import Checks
+from jaxnorms._kernels.primitive import Kernel, batch_in_front
 from jaxnorms._ops._clipping import Scope, clip
-from jaxnorms._ops._rules import call
+from jaxnorms._ops._rules import call, defvjp, in_forward_mode
 from jaxnorms._ops._trees import Counted
 
 Tree = TypeVar("Tree")
@@ -16,6 +21,8 @@ Tree = TypeVar("Tree")
 
 def clip_gradient(tree: Tree, max_norm: ArrayLike) -> Tree:
     """Returns `tree` as it is, and clips its cotangent as `clip_by_global_norm` would.
+
+    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.clip_gradient`.
 
     Args:
         tree: Any pytree. Of a `SelectedRows`, the cotangent of `.values` is what is clipped.
@@ -34,6 +41,8 @@ def clip_gradient(tree: Tree, max_norm: ArrayLike) -> Tree:
     bound = check.threshold("max_norm", max_norm, counted.dtype)
     if not counted.arrays:
         return tree
+    if in_forward_mode():
+        return counted.with_arrays(_twin(*meshes.vary_together((counted.arrays, bound))))
     return counted.with_arrays(call(_clip_gradient, counted.arrays, bound))
 
 
@@ -50,4 +59,40 @@ def _backward(max_norm: Array, douts: list[Array]) -> tuple[list[Array], None]:
     return clip.fun(Scope(), douts, max_norm)[0], None
 
 
-_clip_gradient.defvjp(_forward, _backward)
+defvjp(_clip_gradient, _forward, _backward)
+
+
+# That backward rule is not linear, so no tangent follows from it. The twin passes its tangents
+# through a kernel that changes nothing, and whose transpose is the backward rule.
+
+
+@jax.custom_jvp
+def _twin(xs: list[Array], max_norm: Array) -> list[Array]:
+    return xs
+
+
+@_twin.defjvp
+def _twin_jvp(args: tuple[list[Array], Array], tangents: Any) -> tuple[list[Array], list[Array]]:
+    return args[0], _tangents.bind(args[1], *tangents[0])
+
+
+def _same(max_norm: Array, *xs: Array) -> list[Array]:
+    return list(xs)
+
+
+def _batch(args: Sequence[Array], dims: BatchAxes) -> tuple[list[Array], list[int]]:
+    return _tangents.bind(*batch_in_front(args, dims)), [0] * (len(args) - 1)
+
+
+def _transpose(douts: list[Array], max_norm: Array, *_: Any) -> list[Array | None]:
+    backward = functools.reduce(lambda fun, _: jax.vmap(fun), max_norm.shape, _backward)
+    return [None, *backward(max_norm, douts)[0]]
+
+
+_tangents: Kernel = Kernel(
+    "clip_gradient",
+    _same,
+    batch=_batch,
+    jvp=lambda operands, _, tangents: _tangents.bind(operands[0], *tangents[1:]),
+    transpose=_transpose,
+)

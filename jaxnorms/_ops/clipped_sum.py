@@ -9,14 +9,15 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._common import floats
-from jaxnorms._common.checks import Checks
+from jaxnorms._common import floats, meshes
+from jaxnorms._common.checks import Checks, is_inexact, is_numeric_array
 from jaxnorms._common.norm import Norm
-from jaxnorms._kernels.clipped_sums import clip_weights, clipped_examples, sum_clipped
+from jaxnorms._kernels.examples import clip_weights, clipped_examples, sum_clipped
 from jaxnorms._ops._clipping import Scope, clip_backward, valid_bound
-from jaxnorms._ops._rules import call, cotangent
-from jaxnorms._ops._trees import Counted
-from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse
+from jaxnorms._ops._rules import call, cotangent, defvjp
+from jaxnorms._ops._trees import Counted, is_whole
+from jaxnorms._sparse.bcoo import is_bcoo
+from jaxnorms._sparse.selected_rows import SelectedRows, is_intact, is_sparse
 
 Tree = TypeVar("Tree")
 
@@ -34,9 +35,16 @@ def clipped_sum(
     differential privacy, add noise before casting the sums to a narrower dtype, and do not release
     the norms.
 
+    Inside `jax.shard_map`, JAX sums the gradient of a replicated parameter over the devices, and so
+    **adds up different examples before this function can clip them**. Take per-example gradients of
+    `jax.lax.pcast(params, axis_name, to="varying")`, or use `clipped_grad`, which does that.
+
+    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.clipped_sum`.
+
     Args:
         tree: A pytree whose float and complex leaves have a leading example axis. A `SelectedRows`
-            must have come out of `jax.vmap`. Other leaves pass through.
+            must have come out of `jax.vmap`. An integer or boolean array with that leading axis is
+            promoted to float. Other leaves pass through.
         max_norm: As for `clip_by_norm`.
         where: One boolean an example. False leaves the example out.
         dtype: The dtype of the sums. By default float32, or wider for a wider leaf.
@@ -50,8 +58,9 @@ def clipped_sum(
         (Array([4., 4.], dtype=float32), Array([10.,  1., nan], dtype=float32))
     """
     check = Checks("clipped_sum")
-    counted = Counted(check, tree)
-    mask = _check_examples(check, counted, where)
+    mask = None if where is None else check.mask("where", where)
+    counted = Counted(check, _as_floats(check, tree, mask), numbers=False)
+    mask = _check_examples(check, counted, mask)
     bound = check.threshold("max_norm", max_norm, counted.dtype)
     dtypes = [_sum_dtype(check, x, dtype) for x in counted.arrays]
     if not counted.arrays:
@@ -60,12 +69,30 @@ def clipped_sum(
     dense = [x for x in counted.leaves if not is_sparse(x)]
     sparse = [x.values for x in counted.leaves if is_sparse(x)]
     sums, clipped, norms = call(_clipped_sum, dense, sparse, bound, mask)
+    if sparse:
+        # Changed ids make every example NaN, which would otherwise pass for a sum of zeros.
+        intact = jnp.stack([is_intact(x) for x in jax.tree.leaves(tree, is_sparse) if is_sparse(x)])
+        sums, clipped = jax.tree.map(lambda x: floats.nan_unless(intact.all(), x), (sums, clipped))
     next_sum, next_clipped = iter(sums).__next__, iter(clipped).__next__
     leaves = [_join(x, next_clipped()) if is_sparse(x) else next_sum() for x in counted.leaves]
     return counted.with_leaves([x.astype(d) for x, d in zip(leaves, dtypes, strict=True)]), norms
 
 
-def _check_examples(check: Checks, counted: Counted, where: Any) -> Array:
+def _as_floats(check: Checks, tree: Any, mask: Array | None) -> Any:
+    """Promotes the integer leaves that hold examples, which must not pass through unclipped."""
+    tree = jax.tree.map(lambda x: x.todense() if is_bcoo(x) else x, tree, is_leaf=is_whole)
+    leaves = [x for x in jax.tree.leaves(tree, is_sparse) if is_sparse(x) or is_numeric_array(x)]
+    known = [x for x in leaves if is_inexact(x.dtype)] or ([] if mask is None else [mask])
+    lengths = {x.shape[0] for x in known or leaves if x.shape}
+
+    def promote(x: Any) -> Any:
+        holds_examples = is_numeric_array(x) and x.ndim and x.shape[0] in lengths
+        return check.floats("tree", x) if holds_examples else x
+
+    return jax.tree.map(promote, tree, is_leaf=is_sparse)
+
+
+def _check_examples(check: Checks, counted: Counted, mask: Array | None) -> Array:
     """Checks that all leaves agree on the number of examples, and returns the mask."""
     for i, (leaf, x) in enumerate(zip(counted.leaves, counted.arrays, strict=True)):
         if (leaf.rows.ndim != 2) if is_sparse(leaf) else (x.ndim == 0):
@@ -79,13 +106,20 @@ def _check_examples(check: Checks, counted: Counted, where: Any) -> Array:
                 f"{counted.arrays[0].shape[0]}. Give every leaf the same leading axis."
             )
     shape = counted.arrays[0].shape[:1] if counted.arrays else None
-    if where is None:
+    if mask is None:
         return jnp.ones(shape or 0, bool)
-    mask = check.mask("where", where)
     if shape and mask.shape != shape:
         raise check.value_error(
             f"`where` has shape {mask.shape}. Pass one boolean an example, of shape {shape}."
         )
+    for i, x in enumerate(counted.arrays):
+        if axes := sorted(meshes.varying_axes(mask) - meshes.varying_axes(x), key=str):
+            raise check.value_error(
+                f"`where` varies along the shard_map axis {axes[0]!r} and {counted.name(i)} does "
+                "not, so JAX has already summed the examples of different devices. Use "
+                "clipped_grad, or take the gradients of "
+                f"jax.lax.pcast(params, {axes[0]!r}, to='varying')."
+            )
     return mask
 
 
@@ -134,10 +168,10 @@ def _example_backward(
 ) -> tuple[list[Array], Array]:
     """The backward rule of a clip. An example that is not finite is taken to be zero."""
     finite = jnp.isfinite(size.root)
-    xs = [jnp.where(finite, x, 0) for x in xs]
+    xs = [jnp.where(finite, floats.widen(x), 0) for x in xs]
     size = Norm(jnp.where(finite, size.root, 0), size.scale)
     douts = [jnp.where(counts, dout, 0) for dout in douts]
     return clip_backward(Scope(), (xs, bound, size), (douts, dnorm))
 
 
-_clipped_sum.defvjp(_forward, _backward)
+defvjp(_clipped_sum, _forward, _backward)

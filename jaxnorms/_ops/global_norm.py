@@ -12,7 +12,7 @@ from jaxnorms._common.checks import Checks
 from jaxnorms._common.floats import times
 from jaxnorms._common.norm import Norm
 from jaxnorms._ops._clipping import Scope
-from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._rules import call, cotangent, defvjp
 from jaxnorms._ops._trees import Counted
 
 
@@ -21,11 +21,14 @@ def global_norm(tree: Any, *, axis_name: Hashable | None = None) -> Array:
 
     The gradient is `dout * leaf / norm`, and 0 where the norm is 0.
 
+    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.global_norm`.
+
     Args:
-        tree: Any pytree. Float and complex arrays count, and `SelectedRows` count merged. Other
-            leaves are ignored.
+        tree: Any pytree. Float and complex arrays count, and sparse ones count merged. So does a
+            Python float, unless it is an attribute such as a dropout rate. Others are ignored.
         axis_name: Inside `jax.shard_map`, the mesh axis or tuple of axes that the leaves are shards
-            along. A leaf that is replicated along an axis counts once.
+            along. A leaf that is replicated along an axis counts once. A `SelectedRows` that
+            varies is a shard of a table split by rows, with ids local to the shard.
 
     Returns:
         A float32 scalar, or float64 if a leaf is that precise.
@@ -56,4 +59,4 @@ def _backward(scope: Scope, saved: tuple[list[Array], Norm], dout: Array) -> tup
     return ([cotangent(times(size.direction(x.conj()), dout), x) for x in xs],)
 
 
-_global_norm.defvjp(_forward, _backward)
+defvjp(_global_norm, _forward, _backward)

@@ -10,7 +10,7 @@ from jaxnorms._common.checks import Axis
 from jaxnorms._common.floats import sign, times, widen
 from jaxnorms._kernels.sums import total_abs
 from jaxnorms._ops._reduction import Reduction, norm_arguments
-from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._rules import call, cotangent, defvjp
 
 
 def l1_norm(
@@ -52,4 +52,4 @@ def _backward(how: Reduction, x: Array, dout: Array) -> tuple[Array]:
     return (cotangent(times(sign(widen(x)).conj(), how.expand(dout)), x),)
 
 
-_l1_norm.defvjp(_forward, _backward)
+defvjp(_l1_norm, _forward, _backward)

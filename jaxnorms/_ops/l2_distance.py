@@ -11,9 +11,8 @@ from jaxnorms._common.checks import Axis
 from jaxnorms._common.floats import times
 from jaxnorms._common.norm import Norm
 from jaxnorms._kernels.norms import norm
-from jaxnorms._kernels.sums import difference
 from jaxnorms._ops._reduction import Reduction, distance_arguments
-from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._rules import call, cotangent, defvjp
 
 
 def l2_distance(
@@ -60,8 +59,8 @@ def _forward(how: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Ar
 
 def _backward(how: Reduction, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
     x, y, size = saved
-    gradient = times(size.expand(how.axes).direction(difference(x, y).conj()), how.expand(dout))
+    gradient = times(size.expand(how.axes).direction_between(x, y).conj(), how.expand(dout))
     return cotangent(gradient, x), -cotangent(gradient, y)
 
 
-_l2_distance.defvjp(_forward, _backward)
+defvjp(_l2_distance, _forward, _backward)

@@ -11,7 +11,7 @@ from jaxnorms._common.floats import times
 from jaxnorms._common.norm import Norm
 from jaxnorms._kernels.norms import norm
 from jaxnorms._ops._reduction import Reduction, norm_arguments
-from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._rules import call, cotangent, defvjp
 
 
 def l2_norm(
@@ -55,4 +55,4 @@ def _backward(how: Reduction, saved: tuple[Array, Norm], dout: Array) -> tuple[A
     return (cotangent(times(size.expand(how.axes).direction(x.conj()), how.expand(dout)), x),)
 
 
-_l2_norm.defvjp(_forward, _backward)
+defvjp(_l2_norm, _forward, _backward)

@@ -4,16 +4,17 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
 from jaxnorms._common.checks import Axis, Checks
 from jaxnorms._common.norm import Norm
-from jaxnorms._kernels.norms import norm
+from jaxnorms._kernels import projection
+from jaxnorms._kernels.clips import normalize, scaled_only
 from jaxnorms._kernels.sums import total
-from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._rules import call, cotangent, defvjp
 
 
 def l2_normalize(x: ArrayLike, axis: Axis = -1, *, eps: ArrayLike = 0.0) -> Array:
@@ -43,29 +44,23 @@ def l2_normalize(x: ArrayLike, axis: Axis = -1, *, eps: ArrayLike = 0.0) -> Arra
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _l2_normalize(axes: Axes, x: Array, eps: Array) -> Array:
-    return _forward(axes, x, eps)[0]
-
-
-def _divide(x: Array, size: Norm, eps: Array) -> Array:
-    """`x / max(norm, eps)`, and zero where both are."""
-    floored = size.at_most(jnp.maximum(eps, 0))
-    a, b = size.ratio(jnp.ones_like(eps), unless=floored)
-    return floats.times(x, jnp.where(floored, floats.inverse_or_zero(eps), a), b)
+    return scaled_only("normalize", x, axes, eps)
 
 
 def _forward(axes: Axes, x: Array, eps: Array) -> tuple[Array, tuple[Array, Array, Norm]]:
-    size = norm(x, None, axes).expand(axes)
-    return _divide(x, size, eps).astype(x.dtype), (x, eps, size)
+    out, size = normalize(x, axes, eps)
+    return out, (x, eps, size.expand(axes))
 
 
 def _backward(axes: Axes, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
     x, eps, size = saved
-    out, floored = _divide(x, size, eps), size.at_most(eps)
+    divisor, floored = size.at_least(eps), size.at_most(eps)
+    out = divisor.direction(x)
     # The part of `dout` along the result goes to the divisor: to the norm, or else to `eps`.
-    along = lax.expand_dims(total(floats.real_product(out, dout), axes), axes)
+    along = projection.along(x, dout, divisor, axes)
     across = floats.widen(dout) - floats.times(out.conj(), jnp.where(floored, 0, along))
-    deps = jnp.where(floored, -_divide(along, size, eps), 0)
-    return cotangent(_divide(across, size, eps), x), total(deps, tuple(range(x.ndim)))
+    deps = jnp.where(floored, -divisor.over(along), 0)
+    return cotangent(divisor.over(across), x), total(deps, tuple(range(x.ndim)))
 
 
-_l2_normalize.defvjp(_forward, _backward)
+defvjp(_l2_normalize, _forward, _backward)

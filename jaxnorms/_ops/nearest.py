@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._common import meshes
+from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks
+from jaxnorms._kernels.scatter import sum_by_id
 from jaxnorms._kernels.search import nearest_index
 from jaxnorms._kernels.sums import total_squares
 from jaxnorms._ops._points import is_exact, point_arguments
-from jaxnorms._ops._rules import call
+from jaxnorms._ops._rules import call, defvjp
 
 
 def nearest(
@@ -27,7 +28,10 @@ def nearest(
 
     It never holds all the distances. It compares in float32 or wider, and takes the first code on
     a tie. A code that holds NaN is never chosen over a finite one. A point that holds NaN gets a
-    valid index and a NaN distance.
+    valid index and a NaN distance, and adds nothing to the gradient if its cotangent is zero. The
+    index is right even where the squared distances overflow or underflow.
+
+    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.nearest`.
 
     Args:
         x: Points of shape `(..., D)`.
@@ -73,9 +77,10 @@ def _backward(
     exact: bool, saved: tuple[Array, Array, Array], cotangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     x, codes, indices = saved
-    dx = 2 * cotangents[1][..., None] * (x - meshes.take_rows(codes, indices))
-    scatter = meshes.auto_sharded(lambda zeros, i, dx: zeros.at[i].add(-dx), codes)
-    return dx, scatter(jnp.zeros_like(codes), indices, dx)
+    dout, offsets = cotangents[1][..., None], x - meshes.take_rows(codes, indices)
+    # A point that the loss leaves out adds nothing, even if it is not finite.
+    dx = floats.times(jnp.where((dout == 0) & ~jnp.isfinite(offsets), 0, offsets), 2 * dout)
+    return dx, sum_by_id(codes, indices, -dx)
 
 
-_nearest.defvjp(_forward, _backward)
+defvjp(_nearest, _forward, _backward)

@@ -12,7 +12,7 @@ from jaxnorms._common import meshes
 from jaxnorms._common.checks import Checks
 from jaxnorms._kernels import pairs
 from jaxnorms._ops._points import is_exact, point_arguments
-from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._rules import call, cotangent, defvjp
 
 
 def pairwise_squared_l2_distance(
@@ -68,4 +68,4 @@ def _backward(exact: bool, saved: tuple[Array, Array], dout: Array) -> tuple[Arr
     return cotangent(2 * dx, x), cotangent(2 * dy, y)
 
 
-_pairwise.defvjp(_forward, _backward)
+defvjp(_pairwise, _forward, _backward)

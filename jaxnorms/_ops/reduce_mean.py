@@ -13,10 +13,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
 from jaxnorms._common.checks import Axis, Checks, float_dtype, is_inexact
-from jaxnorms._kernels.sums import mean, total
+from jaxnorms._kernels.integers import count_true
+from jaxnorms._kernels.means import mean
 from jaxnorms._ops._integer_mean import integer_mean
 from jaxnorms._ops._reduction import Reduction, check_reduction
-from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._rules import call, cotangent, defvjp
 
 
 def reduce_mean(
@@ -93,9 +94,9 @@ def _reduce_mean(how: Reduction, x: Array, mask: Array | None) -> Array:
 def _forward(how: Reduction, x: Array, mask: Array | None) -> tuple[Array, Any]:
     count = _count(x, mask, how.axes)
     if mask is None:
-        result = mean(x, how.axes, how.dtype)
+        result = mean(x, None, how.axes, how.dtype)
     else:
-        result = floats.divide(total(jnp.where(mask, x, 0), how.axes), lax.squeeze(count, how.axes))
+        result = mean(jnp.where(mask, x, 0), count, how.axes, how.dtype)
     return how.finish(result), (x, mask, count)
 
 
@@ -116,7 +117,7 @@ def _count(x: Array, mask: Array | None, axes: Axes) -> Array:
     dtype = floats.wide_dtype(x.dtype)
     whole = math.prod(x.shape[a] for a in axes if mask is None or mask.shape[a] == 1)
     count = jnp.full((1,) * x.ndim, float(whole) if isinstance(whole, int) else whole, dtype)
-    return count if mask is None else count * mask.sum(axes, int, keepdims=True).astype(dtype)
+    return count if mask is None else count * lax.expand_dims(count_true(mask, axes, dtype), axes)
 
 
-_reduce_mean.defvjp(_forward, _backward)
+defvjp(_reduce_mean, _forward, _backward)

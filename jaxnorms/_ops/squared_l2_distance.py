@@ -11,7 +11,7 @@ from jaxnorms._common.checks import Axis
 from jaxnorms._common.floats import times
 from jaxnorms._kernels.sums import difference, total_squares
 from jaxnorms._ops._reduction import Reduction, distance_arguments
-from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._rules import call, cotangent, defvjp
 
 
 def squared_l2_distance(
@@ -66,4 +66,4 @@ def _backward(how: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[
     return cotangent(gradient, x), -cotangent(gradient, y)
 
 
-_squared_l2_distance.defvjp(_forward, _backward)
+defvjp(_squared_l2_distance, _forward, _backward)

@@ -10,7 +10,7 @@ from jaxnorms._common.checks import Axis
 from jaxnorms._common.floats import times
 from jaxnorms._kernels.sums import total_squares
 from jaxnorms._ops._reduction import Reduction, norm_arguments
-from jaxnorms._ops._rules import call, cotangent
+from jaxnorms._ops._rules import call, cotangent, defvjp
 
 
 def squared_l2_norm(
@@ -50,4 +50,4 @@ def _backward(how: Reduction, x: Array, dout: Array) -> tuple[Array]:
     return (cotangent(times(x.conj(), 2 * how.expand(dout)), x),)
 
 
-_squared_l2_norm.defvjp(_forward, _backward)
+defvjp(_squared_l2_norm, _forward, _backward)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
+from jaxnorms._common.jaxprs import inner_jaxprs, name_of
 
 _ELEMENTWISE = {
     "abs", "add", "add_any", "and", "atan2", "cbrt", "ceil", "clamp", "complex", "conj",
@@ -16,7 +16,7 @@ _ELEMENTWISE = {
     "tanh", "xor",
 }  # fmt: skip
 _CALLS = frozenset(
-    {"checkpoint", "closed_call", "cond", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
+    {"checkpoint", "closed_call", "cond", "custom_jvp_call", "custom_vjp_call", "jit"}
 )
 
 
@@ -27,13 +27,13 @@ def first_mixing(jaxpr: Any, sizes: Collection[int]) -> tuple[int, str] | None:
     """
     finite_flags = set()
     for eqn in jaxpr.eqns:
-        name = eqn.primitive.name
+        name = name_of(eqn)
         shapes = [getattr(atom.aval, "shape", ()) for atom in (*eqn.invars, *eqn.outvars)]
         size = next((size for shape in shapes for size in shape if size in sizes), None)
         if name == "is_finite":
             finite_flags.add(id(eqn.outvars[0]))
         elif name in _CALLS:
-            for inner in jaxprs_in_params(eqn.params):
+            for inner in inner_jaxprs(eqn):
                 if found := first_mixing(inner, sizes):
                     return found
         elif not (

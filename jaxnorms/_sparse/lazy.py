@@ -99,9 +99,14 @@ def _owners(
             "the state does not fit these gradients. Pass what `init` gave for the same parameters."
         )
     by_height = {height: i for i, height in heights.items()}
-    owners = []
+    owners, least = [], min(by_height)
     for slot, mark in zip(slots, marked, strict=True):
         owner = next((by_height[size] for size in mark.shape if size in by_height), None)
+        if owner is None and jnp.shape(slot) != mark.shape and max(mark.shape, default=0) > least:
+            raise check.value_error(
+                f"the optimizer keeps state of shape {jnp.shape(slot)}, in which it has joined or "
+                f"reshaped {names[min(tables)]}, so it is not elementwise. {_WAY_OUT}"
+            )
         if owner is not None and jnp.shape(slot) != tables[owner].shape:
             raise check.value_error(
                 f"the optimizer keeps state of shape {jnp.shape(slot)} for {names[owner]} of shape "

@@ -4,13 +4,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._common import meshes
 from jaxnorms._common.checks import Checks
+from jaxnorms._kernels.lookup import read_rows
 from jaxnorms._sparse.ids import check_ids
 
 
 def embedding_lookup(table: ArrayLike, ids: ArrayLike) -> Array:
     """Computes `table[ids]`, where an id outside `[0, len(table))` reads zeros and never wraps.
+
+    The gradient of a 16-bit table is summed in float32.
 
     Args:
         table: An array of shape `(height, ...)`.
@@ -30,4 +32,4 @@ def embedding_lookup(table: ArrayLike, ids: ArrayLike) -> Array:
     ids = check_ids(check, "ids", ids, table.shape[0])
     if table.shape[0] == 0:
         return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
-    return meshes.take_rows(table, ids, mode="fill", fill_value=0, wrap_negative_indices=False)
+    return read_rows(table, ids)

@@ -173,6 +173,13 @@ class SelectedRows:
         """The ids and values. If the ids were changed leaf by leaf, the values are all NaN."""
         if self._intact:
             return self._rows, self._values
+        blank, intact = self._inspect()
+        # Changed ids may all be out of range, where NaN would be dropped unseen.
+        rows = jnp.where(intact, jnp.where(blank, self._height, self._rows), 0)
+        return rows, floats.nan_unless(intact, jnp.asarray(self._values))
+
+    def _inspect(self) -> tuple[Array, Array]:
+        """Which entries are blank, and whether all the others still match their seals."""
         rows, values, seal = leaves = self._rows, self._values, self._seal
         if not (
             all(map(is_array, leaves))
@@ -189,10 +196,7 @@ class SelectedRows:
         rows, values = jnp.asarray(rows), jnp.asarray(values)
         # `zeros_like` leaves all three zero. That is padding, so that it touches no row.
         blank = (seal == 0) & (rows == 0) & (values == 0).all(range(rows.ndim, values.ndim))
-        intact = jnp.all(blank | (seal == seal_of(rows)))
-        # Changed ids may all be out of range, where NaN would be dropped unseen.
-        rows = jnp.where(intact, jnp.where(blank, self._height, rows), 0)
-        return rows, floats.nan_unless(intact, values)
+        return blank, jnp.all(blank | (seal == seal_of(rows)))
 
 
 SelectedRows.__module__ = "jaxnorms"  # the name that pickles store
@@ -200,6 +204,11 @@ SelectedRows.__module__ = "jaxnorms"  # the name that pickles store
 
 def is_sparse(leaf: Any) -> TypeGuard[SelectedRows]:
     return isinstance(leaf, SelectedRows)
+
+
+def is_intact(a: SelectedRows) -> Array:
+    """Whether the ids are as they were made, and not changed leaf by leaf."""
+    return jnp.array(True) if a._intact else a._inspect()[1]
 
 
 def sparse_leaf_name(path: Any) -> str:

@@ -7,6 +7,9 @@ nested where equations are. A first run without probes finds out what shapes the
 
 import dataclasses
 import functools
+import itertools
+import os
+import pathlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -18,7 +21,11 @@ from jax.extend.core import JaxprEqn, Literal
 from jax.typing import DTypeLike
 
 from jaxnorms._common.checks import Checks, is_inexact
+from jaxnorms._common.jaxprs import name_of, params_of, split_scan
 from jaxnorms._transforms.reads import rows_read
+
+# Errors, and JAX's own, then point at the user's line rather than into this package.
+source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1]) + os.sep)
 
 # These give the table back, perhaps in another place.
 _MOVES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})
@@ -81,12 +88,12 @@ class Interpreter:
         return [value(atom) for atom in jaxpr.outvars], reads
 
     def _use(self, eqn: JaxprEqn, operands: list[Any], probe: Any) -> Outcome:
-        name, params = eqn.primitive.name, eqn.params
+        name, params = name_of(eqn), params_of(eqn)
         if name == "jit":
             return self.run(params["jaxpr"], operands, probe)
-        if name in ("remat2", "checkpoint"):
+        if name == "checkpoint":
             body = functools.partial(self.run, params["jaxpr"])
-            prevent_cse = params["prevent_cse"] is not False
+            prevent_cse = params.get("prevent_cse") is not False
             return jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)(
                 operands, probe
             )
@@ -120,17 +127,14 @@ class Interpreter:
         return [result + probe], read
 
     def _scan(self, eqn: JaxprEqn, operands: list[Any], probes: Nest | None) -> Outcome:
-        params = eqn.params
-        if "ft_in" in params:  # newer JAX
-            consts, init, xs = map(list, params["ft_in"].update(operands).unpack())
-        else:
-            first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
-            consts, init, xs = operands[:first], operands[first:last], operands[last:]
+        params, places = params_of(eqn), split_scan(eqn, operands)
+        consts, init, xs = ([operands[i] for i in part] for part in places)
         if any(isinstance(x, Table) for x in init + xs):
             raise self._refusal(eqn, init + xs)
 
         def step(carry: list[Array], inputs: tuple[list[Array], Nest | None]) -> Outcome:
-            results, reads = self.run(params["jaxpr"], consts + carry + inputs[0], inputs[1])
+            args = dict(zip(itertools.chain(*places), consts + carry + inputs[0], strict=True))
+            results, reads = self.run(params["jaxpr"], [args[i] for i in sorted(args)], inputs[1])
             if any(isinstance(x, Table) for x in results):
                 raise self._refusal(eqn, results)
             return results[: len(init)], (results[len(init) :], reads)
@@ -142,10 +146,11 @@ class Interpreter:
     def _refusal(self, eqn: JaxprEqn, operands: list[Any]) -> ValueError:
         table = next(x for x in operands if isinstance(x, Table))
         return self.check.value_error(
-            f"{table.name} is used by `{eqn.primitive.name}` at "
+            f"{table.name} is used by `{name_of(eqn)}` at "
             f"{source_info_util.summarize(eqn.source_info)}, which is not a gather of whole rows, "
             "so its gradient cannot stay sparse. Leave this leaf out of `sparse`, gather rows "
-            "before that operation, or apply jax.lax.stop_gradient to the table there."
+            "before that operation, or apply jax.lax.stop_gradient to the table there. In place of "
+            "a penalty on the whole table, put optax.add_decayed_weights inside optim.lazy."
         )
 
 

@@ -190,6 +190,9 @@ def _rows(table: Array, read: Read, gradient: Array) -> tuple[Array, Array]:
     values = jnp.moveaxis(gradient, read.row_axes, range(-len(read.row_axes), 0))
     values = values.reshape(math.prod(ids.shape), *table.shape[1:]).astype(table.dtype)
     rows, values = meshes.vary_together((ids.ravel(), values))
+    # Whatever looks at the values alone, such as `apply_if_finite`, must not see the padding's.
+    real = (rows >= 0) & (rows < table.shape[0])
+    values = jnp.where(lax.expand_dims(real, range(1, values.ndim)), values, 0)
     # In `shard_map`, the gradient of a replicated table is the sum over the devices that read it.
     if axes := tuple(sorted(meshes.varying_axes(values) - meshes.varying_axes(table), key=str)):
         return lax.all_gather((rows, values), axes, tiled=True, to="invarying")

@@ -23,6 +23,17 @@ add_library(jaxnorms MODULE clipped_sum.cc distance.cc isa.cc reduce.cc rows.cc)
 target_include_directories(jaxnorms SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 target_link_libraries(jaxnorms PRIVATE Threads::Threads)
 
+# The loader refuses a library whose sources are not the ones beside it.
+file(GLOB sources CONFIGURE_DEPENDS *.cc *.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+foreach(source ${sources})
+  file(SHA256 ${source} digest)
+  string(APPEND digests ${digest})
+endforeach()
+string(SHA256 digest ${digests})
+set_source_files_properties(
+  isa.cc PROPERTIES COMPILE_DEFINITIONS JAXNORMS_SOURCES=jaxnorms_sources_${digest})
+
 # loops.cc is compiled once for each instruction set, and isa.cc picks one at run time.
 function(add_loops isa)
   add_library(${isa} OBJECT loops.cc)

@@ -1,7 +1,5 @@
 // Clips each example by its norm over all leaves and sums the examples, reading each from memory
 // once: it takes the norms of a few examples, and adds them while they are still in cache.
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <tuple>
@@ -14,21 +12,10 @@
 namespace jaxnorms {
 namespace {
 
-// Examples are summed in groups, a task each. Each group needs a sum of its own, which takes time
-// and memory, so there are 4 to 16 groups, unless they would be tiny or so long that errors grow.
-int64_t GroupSize(int64_t examples) {
-  const int64_t least = std::clamp<int64_t>(CeilDiv(examples, 4), 8, 32);
-  return std::clamp<int64_t>(CeilDiv(examples, 16), least, 1024);
-}
-
-// Zero or less where the system does not say.
-int64_t L2CacheBytes() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  return sysconf(_SC_LEVEL2_CACHE_SIZE);
-#else
-  return 0;
-#endif
-}
+constexpr int64_t kPiece = 4096;           // values of one example
+constexpr int64_t kSharedBytes = 4 << 20;  // what all threads together keep in cache
+constexpr int64_t kOwnBytes = 128 << 10;   // and what one does
+constexpr int64_t kMostAtOnce = 64;        // examples
 
 struct Leaf {
   Type type;
@@ -36,108 +23,116 @@ struct Leaf {
   int64_t size;    // of one example
   int64_t offset;  // in a group's sum
   void* sum;       // null if the leaf only counts towards the norm
+};
 
-  const void* Row(int64_t i) const { return Advance(data, type, i * size); }
+// The same stretch of every example of a leaf.
+struct Piece {
+  const Leaf* leaf;
+  int64_t first, size;
+
+  const void* Of(int64_t example) const {
+    return Advance(leaf->data, leaf->type, example * leaf->size + first);
+  }
 };
 
 template <class T>
 struct Batch {
-  std::vector<Leaf> leaves;
+  std::vector<Piece> pieces;
+  int64_t example_bytes;
   T max_norm;
   const bool* where;
   T *roots, *scales;
 
-  // Sums the examples [begin, end) into `sum`, or straight into the results if that is null.
-  void SumGroup(int64_t begin, int64_t end, T* sum) const {
-    const auto target = [&](const Leaf& leaf) {
-      return sum ? sum + leaf.offset : static_cast<T*>(leaf.sum);
-    };
-    for (const Leaf& leaf : leaves) {
-      if (leaf.sum) std::fill_n(target(leaf), leaf.size, T{0});
-    }
-    const int64_t at_once = ExamplesAtOnce();
-    for (int64_t i = begin; i < end;) {
-      Example examples[kStreams];
-      int64_t picked[kStreams], count = 0;
-      for (; i < end && count < at_once; ++i) {
-        RecordNorm(i);
+  // Sums the examples [begin, end) into `sum`, or straight into the results if that is null. The
+  // threads of a pool share out the pieces, and `squares` then has room for a sum of each.
+  void SumGroup(Pool pool, int64_t begin, int64_t end, T* sum, double* squares) const {
+    const int64_t count = pieces.size(), cached = pool ? kSharedBytes : kOwnBytes;
+    const int64_t at_once =
+        std::clamp<int64_t>(cached / (example_bytes + 1), kStreams, kMostAtOnce);
+    for (int64_t first = begin; first < end || first == begin; first += at_once) {
+      const int64_t rows = std::min(at_once, end - first), bytes = rows * example_bytes;
+      double totals[kMostAtOnce] = {};
+      if (squares) {
+        ParallelFor(pool, count, bytes, [&](int64_t p) {
+          std::fill_n(squares + p * rows, rows, 0.0);
+          AddSquares(pieces[p], first, rows, nullptr, squares + p * rows);
+        });
+        for (int64_t p = 0; p < count; ++p) {
+          for (int64_t i = 0; i < rows; ++i) totals[i] += squares[p * rows + i];
+        }
+      } else {
+        for (const Piece& piece : pieces) AddSquares(piece, first, rows, nullptr, totals);
+      }
+
+      Example picked[kMostAtOnce];
+      int64_t numbers[kMostAtOnce], counted = 0;
+      for (int64_t i = first; i < first + rows; ++i) {
+        RecordNorm(i, totals[i - first]);
         if (!where[i] || !std::isfinite(roots[i])) continue;
-        std::tie(examples[count].a, examples[count].b) = ClipFactors(roots[i], scales[i], max_norm);
-        picked[count++] = i;
+        std::tie(picked[counted].a, picked[counted].b) = ClipFactors(roots[i], scales[i], max_norm);
+        numbers[counted++] = i;
       }
-      for (const Leaf& leaf : leaves) {
-        if (!leaf.sum) continue;
-        for (int k = 0; k < count; ++k) examples[k].x = leaf.Row(picked[k]);
-        ActiveLoops().add_examples(leaf.type, examples, count, leaf.size, target(leaf));
-      }
+      ParallelFor(pool, count, bytes, [&](int64_t p) {
+        const Piece& piece = pieces[p];
+        if (!piece.leaf->sum) return;
+        T* to = (sum ? sum + piece.leaf->offset : static_cast<T*>(piece.leaf->sum)) + piece.first;
+        if (first == begin) std::fill_n(to, piece.size, T{0});
+        Example examples[kMostAtOnce];
+        for (int k = 0; k < counted; ++k)
+          examples[k] = {piece.Of(numbers[k]), picked[k].a, picked[k].b};
+        ActiveLoops().add_examples(piece.leaf->type, examples, counted, piece.size, to);
+      });
     }
   }
 
-  // Adding several examples at once saves passes over the sum. That does not pay where they would
-  // overflow an L2 cache that holds the sum and one example. The order of additions is the same.
-  int64_t ExamplesAtOnce() const {
-    static const int64_t cache = L2CacheBytes();
-    int64_t example = 0, sum = 0;
-    for (const Leaf& leaf : leaves) {
-      example += leaf.size * SizeOf(leaf.type);
-      if (leaf.sum) sum += leaf.size * sizeof(T);
-    }
-    return sum + example <= cache && sum + kStreams * example > cache ? 1 : kStreams;
+  static void AddSquares(const Piece& piece, int64_t first, int64_t rows, const double* scale,
+                         double* sums) {
+    const Leaf& leaf = *piece.leaf;
+    ActiveLoops().sum_rows(
+        {leaf.type, Term::kSquare, piece.Of(first), nullptr, scale, rows, piece.size, leaf.size, 0},
+        sums);
   }
 
-  void RecordNorm(int64_t example) const {
-    double squares = SumOfSquares(example, nullptr);
-    const double scale = Range(leaves[0].type).Scale(squares);
-    if (scale != 1) squares = SumOfSquares(example, &scale);
+  void RecordNorm(int64_t example, double squares) const {
+    const double scale = Range(sizeof(T) == 8 ? Type::kF64 : Type::kF32).Scale(squares);
+    if (scale != 1) {
+      squares = 0;
+      for (const Piece& piece : pieces) AddSquares(piece, example, 1, &scale, &squares);
+    }
     roots[example] = std::sqrt(squares);
     scales[example] = scale;
   }
 
-  double SumOfSquares(int64_t example, const double* scale) const {
-    double squares = 0;
-    for (const Leaf& leaf : leaves) {
-      ActiveLoops().sum_rows(
-          {leaf.type, Term::kSquare, leaf.Row(example), nullptr, scale, 1, leaf.size, 0, 0},
-          &squares);
+  // The first group's sum goes in the results, and the others' in the rows of `sums`.
+  void Run(Pool pool, int64_t examples, int64_t groups, T* sums, int64_t sum_size) const {
+    if (groups == 1) {
+      const auto squares = Scratch<double>(pieces.size() * std::min(examples, kMostAtOnce));
+      return SumGroup(pool, 0, examples, nullptr, squares.get());
     }
-    return squares;
-  }
-
-  void Run(Pool pool, int64_t examples, int64_t sum_size) const {
-    const int64_t group = GroupSize(examples);
-    const int64_t groups = std::max<int64_t>(1, CeilDiv(examples, group));
-    const auto sums = Scratch<T>((groups - 1) * sum_size);
-    ParallelFor(pool, groups, examples * sum_size * sizeof(T), [&](int64_t g) {
-      SumGroup(g * group, std::min(examples, (g + 1) * group),
-               g ? sums.get() + (g - 1) * sum_size : nullptr);
+    ParallelFor(pool, groups, examples * example_bytes, [&](int64_t g) {
+      SumGroup(nullptr, examples * g / groups, examples * (g + 1) / groups,
+               g ? sums + (g - 1) * sum_size : nullptr, nullptr);
     });
-
-    constexpr int64_t kPiece = 1024;
-    std::vector<std::pair<const Leaf*, int64_t>> pieces;
-    for (const Leaf& leaf : leaves) {
-      for (int64_t i = 0; leaf.sum && i < leaf.size; i += kPiece) pieces.emplace_back(&leaf, i);
-    }
-    ParallelFor(pool, pieces.size(), groups * sum_size * sizeof(T), [&](int64_t piece) {
-      const auto [leaf, first] = pieces[piece];
-      const int64_t size = std::min(kPiece, leaf->size - first);
+    ParallelFor(pool, pieces.size(), groups * sum_size * sizeof(T), [&](int64_t p) {
+      const auto [leaf, first, size] = pieces[p];
+      if (!leaf->sum) return;
       T* out = static_cast<T*>(leaf->sum) + first;
       double total[kPiece];
       std::copy_n(out, size, total);
-      if (groups > 1) {
-        ActiveLoops().sum_columns(
-            {Widened(leaf->type), Term::kIdentity, &sums[leaf->offset + first], nullptr, nullptr,
-             groups - 1, size, sum_size, 0},
-            total);
-      }
+      ActiveLoops().sum_columns({Widened(leaf->type), Term::kIdentity, sums + leaf->offset + first,
+                                 nullptr, nullptr, groups - 1, size, sum_size, 0},
+                                total);
       std::copy_n(total, size, out);
     });
   }
 };
 
-// The first of the operands are summed, one into each of `sums`.
+// The first of the operands are summed, one into each of `sums`. The examples are cut into one
+// more group than `scratch` has rows.
 void ClippedSum(Pool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi::PRED> where,
                 ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> roots,
-                ffi::Result<ffi::AnyBuffer> scales, ffi::RemainingRets sums) {
+                ffi::Result<ffi::AnyBuffer> scales, ffi::Result<ffi::AnyBuffer> scratch,
+                ffi::RemainingRets sums) {
   const int64_t examples = where.element_count();
   const Type wide = Widened(TypeOf(Argument(args, 0)));
   RequireArray(max_norm, wide, 1);
@@ -156,15 +151,26 @@ void ClippedSum(Pool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi::PRED> whe
       const auto sum = Result(sums, i);
       RequireArray(sum, wide, leaf.size);
       leaf.sum = sum.untyped_data();
-      sum_size += CeilDiv(leaf.size, 16) * 16;  // keeps the next leaf aligned
+      sum_size += leaf.size;
     }
     leaves.push_back(leaf);
   }
+  const int64_t groups = Extent(*scratch, 0, 1) + 1;
+  RequireArray(*scratch, wide, (groups - 1) * sum_size);
+
+  std::vector<Piece> pieces;
+  int64_t example_bytes = 0;
+  for (const Leaf& leaf : leaves) {
+    example_bytes += leaf.size * SizeOf(leaf.type);
+    for (int64_t i = 0; i < leaf.size; i += kPiece) {
+      pieces.push_back({&leaf, i, std::min(kPiece, leaf.size - i)});
+    }
+  }
   WithWide(wide, [&](auto zero) {
     using T = decltype(zero);
-    Batch<T>{std::move(leaves), *Data<T>(max_norm), where.typed_data(), Data<T>(*roots),
-             Data<T>(*scales)}
-        .Run(pool, examples, sum_size);
+    const Batch<T> batch{std::move(pieces),  example_bytes,   *Data<T>(max_norm),
+                         where.typed_data(), Data<T>(*roots), Data<T>(*scales)};
+    batch.Run(pool, examples, groups, Data<T>(*scratch), sum_size);
   });
 }
 
@@ -174,6 +180,7 @@ JAXNORMS_HANDLER(jaxnorms_clipped_sum, ClippedSum,
                  .Arg<ffi::AnyBuffer>()
                      .Arg<ffi::BufferR1<ffi::PRED>>()
                      .RemainingArgs()
+                     .Ret<ffi::AnyBuffer>()
                      .Ret<ffi::AnyBuffer>()
                      .Ret<ffi::AnyBuffer>()
                      .RemainingRets());

@@ -2,15 +2,19 @@
 // Points are (..., count, depth), and both sets have the same leading axes.
 #include <algorithm>
 #include <limits>
+#include <tuple>
 
 #include "handler.h"
 #include "parallel.h"
+#include "range.h"
 
 namespace jaxnorms {
 namespace {
 
-constexpr int64_t kTaskRows = 96;
-constexpr int64_t kPanelCacheBytes = 128 << 10;  // the panels of a task stay in the L2 cache
+constexpr int64_t kTaskRows = 384;         // enough to hide the time that packing takes
+constexpr int64_t kPanelBytes = 64 << 10;  // the panels of a task stay in the L2 cache
+constexpr int64_t kTaskDepth = 256;        // features that are packed at a time
+constexpr int64_t kFewPoints = 8;          // fewer would leave most of a panel empty
 constexpr int64_t kWeightRows = 64;
 constexpr int64_t kMaxPanelWidth = 32;
 
@@ -55,52 +59,30 @@ void Pack(const T* from, int64_t point_stride, int64_t feature_stride, int64_t c
   }
 }
 
-// One set of points, cut into panels that are packed on demand.
-template <class T>
-struct Panels {
-  const T* points;
-  int64_t count, depth, width, per_batch, total;
-  ScratchPtr<T> storage;
-
-  Panels(const T* points, int64_t batch, int64_t count, int64_t depth, int64_t width)
-      : points(points),
-        count(count),
-        depth(depth),
-        width(width),
-        per_batch(CeilDiv(count, width)),
-        total(batch * per_batch),
-        storage(Scratch<T>(total * width * depth)) {}
-
-  int64_t Batch(int64_t p) const { return p / per_batch; }
-  int64_t First(int64_t p) const { return p % per_batch * width; }
-  int64_t Count(int64_t p) const { return std::min(width, count - First(p)); }
-  // The number of the panel's first point, counted over the whole batch.
-  int64_t Point(int64_t p) const { return Batch(p) * count + First(p); }
-  T* At(int64_t p) const { return storage.get() + p * width * depth; }
-
-  const T* Packed(int64_t p) const {
-    Pack(points + Point(p) * depth, depth, 1, Count(p), depth, width, At(p));
-    return At(p);
-  }
-};
-
 void Pairwise(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer y, ffi::Result<ffi::AnyBuffer> out) {
   const Shapes s(x, y);
   RequireArray(*out, s.type, s.batch * s.n * s.m);
   s.WithLoops([&](const auto& loops, auto zero) {
     using T = decltype(zero);
-    const int64_t width = loops.panel_width;
-    const Panels<T> panels(Data<T>(y), s.batch, s.m, s.depth, width);
-    ParallelFor(pool, panels.total, 4 * y.size_bytes(), [&](int64_t p) { panels.Packed(p); });
-
-    const int64_t columns = CeilDiv(kPanelCacheBytes, (s.depth + 1) * width * sizeof(T)) * width;
+    const int64_t width = loops.panel_width, most = std::clamp<int64_t>(s.depth, 1, kTaskDepth);
+    const int64_t columns =
+        std::min(CeilDiv(kPanelBytes, (most + 8) * width * sizeof(T)), CeilDiv(s.m + 1, width)) *
+        width;
     const int64_t down = CeilDiv(s.n, kTaskRows), across = CeilDiv(s.m, columns);
     ParallelFor(pool, s.batch * across * down, s.Work(), [&](int64_t task) {
       const int64_t b = task / down / across, j = task / down % across * columns;
       const int64_t i = task % down * kTaskRows, row = b * s.n + i;
-      loops.distances(Data<T>(x) + row * s.depth, std::min(kTaskRows, s.n - i),
-                      panels.At(b * panels.per_batch + j / width), std::min(columns, s.m - j),
-                      s.depth, Data<T>(*out) + row * s.m + j, s.m);
+      const int64_t count = std::min(columns, s.m - j);
+      const auto panels = Scratch<T>(columns * most);
+      for (int64_t d = 0; d < s.depth || d == 0; d += most) {
+        const int64_t depth = std::min(most, s.depth - d);
+        for (int64_t k = 0; k < count; k += width) {
+          Pack(Data<T>(y) + (b * s.m + j + k) * s.depth + d, s.depth, 1, std::min(width, count - k),
+               depth, width, &panels[k * depth]);
+        }
+        loops.distances(Data<T>(x) + row * s.depth + d, std::min(kTaskRows, s.n - i), s.depth,
+                        panels.get(), count, depth, d > 0, Data<T>(*out) + row * s.m + j, s.m);
+      }
     });
   });
 }
@@ -114,27 +96,52 @@ void Pull(Pool pool, ffi::AnyBuffer weights, ffi::AnyBuffer x, ffi::AnyBuffer y,
   const int64_t x_stride = transposed ? 1 : s.m, y_stride = transposed ? s.n : 1;
   s.WithLoops([&](const auto& loops, auto zero) {
     using T = decltype(zero);
-    const int64_t width = loops.panel_width, size = width * s.depth;
-    const Panels<T> panels(Data<T>(x), s.batch, s.n, s.depth, width);
-    const auto all_sums = Scratch<T>(panels.total * size);
-    ParallelFor(pool, panels.total, s.Work(), [&](int64_t p) {
-      const int64_t b = panels.Batch(p), count = panels.Count(p);
-      const T* panel = panels.Packed(p);
-      const T* strip = Data<T>(weights) + b * s.n * s.m + panels.First(p) * x_stride;
-      T* sums = all_sums.get() + p * size;
-      std::fill_n(sums, size, T{0});
+    const int64_t width = loops.panel_width;
+    const int64_t down = CeilDiv(s.n, width), across = CeilDiv(s.depth, kTaskDepth);
+    ParallelFor(pool, s.batch * down * across, s.Work(), [&](int64_t task) {
+      const int64_t b = task / across / down, first = task / across % down * width;
+      const int64_t feature = task % across * kTaskDepth,
+                    at = (b * s.n + first) * s.depth + feature;
+      const int64_t count = std::min(width, s.n - first),
+                    depth = std::min(kTaskDepth, s.depth - feature);
+      alignas(64) T panel[kTaskDepth * kMaxPanelWidth], sums[kTaskDepth * kMaxPanelWidth];
+      Pack(Data<T>(x) + at, s.depth, 1, count, depth, width, panel);
+      std::fill_n(sums, depth * width, T{0});
+      const T* strip = Data<T>(weights) + b * s.n * s.m + first * x_stride;
       for (int64_t i = 0; i < s.m; i += kWeightRows) {
         const int64_t rows = std::min(kWeightRows, s.m - i);
         alignas(64) T packed[kWeightRows * kMaxPanelWidth];
         Pack(strip + i * y_stride, x_stride, y_stride, count, rows, width, packed);
-        loops.pull(panel, Data<T>(y) + (b * s.m + i) * s.depth, packed, rows, s.depth, sums);
+        loops.pull(panel, Data<T>(y) + (b * s.m + i) * s.depth + feature, s.depth, packed, rows,
+                   depth, sums);
       }
-      T* result = Data<T>(*out) + panels.Point(p) * s.depth;
       for (int64_t j = 0; j < count; ++j) {
-        for (int64_t d = 0; d < s.depth; ++d) result[j * s.depth + d] = sums[d * width + j];
+        for (int64_t d = 0; d < depth; ++d)
+          Data<T>(*out)[at + j * s.depth + d] = sums[d * width + j];
       }
     });
   });
+}
+
+// The nearest code and the distance to it, with the vectors running along the features.
+template <class T>
+std::pair<int32_t, double> SearchOne(const Shapes& s, const T* point, const T* codes,
+                                     double scale) {
+  constexpr int64_t kCodes = 256;
+  double sums[kCodes], scales[kCodes], least = std::numeric_limits<double>::quiet_NaN();
+  std::fill_n(scales, std::min(kCodes, s.m), scale);
+  int32_t found = 0;
+  for (int64_t first = 0; first < s.m; first += kCodes) {
+    const int64_t count = std::min(kCodes, s.m - first);
+    std::fill_n(sums, count, 0.0);
+    ActiveLoops().sum_rows({s.type, Term::kSquare, codes + first * s.depth, point,
+                            scale == 1 ? nullptr : scales, count, s.depth, s.depth, 0},
+                           sums);
+    for (int64_t i = 0; i < count; ++i) {
+      if (!(sums[i] >= least) && sums[i] == sums[i]) least = sums[i], found = first + i;
+    }
+  }
+  return {found, least};
 }
 
 void Nearest(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer codes,
@@ -145,11 +152,33 @@ void Nearest(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer codes,
           "a buffer has the wrong size");
   s.WithLoops([&](const auto& loops, auto zero) {
     using T = decltype(zero);
-    const Panels<T> panels(Data<T>(x), s.batch, s.n, s.depth, loops.panel_width);
-    ParallelFor(pool, panels.total, s.Work(), [&](int64_t p) {
-      loops.nearest(panels.Packed(p), panels.Count(p),
-                    Data<T>(codes) + panels.Batch(p) * s.m * s.depth, s.m, s.depth,
-                    indices->typed_data() + panels.Point(p));
+    const bool panels = s.n >= kFewPoints && (s.m >= kFewPoints || s.depth < 4 * kFewPoints);
+    const int64_t width = panels ? loops.panel_width : 1, down = CeilDiv(s.n, width);
+    const int64_t total = s.batch * down, some = ItemsPerTask(width * s.m * (s.depth + 4));
+    const Range range(s.type);
+    ParallelFor(pool, CeilDiv(total, some), s.Work() + x.size_bytes(), [&](int64_t task) {
+      const auto panel = Scratch<T>(panels ? width * s.depth : 0);
+      for (int64_t p = task * some; p < std::min(total, (task + 1) * some); ++p) {
+        const int64_t first = p / down * s.n + p % down * width;
+        const int64_t count = std::min(width, s.n - p % down * width);
+        const T *points = Data<T>(x) + first * s.depth,
+                *own = Data<T>(codes) + p / down * s.m * s.depth;
+        int32_t* found = indices->typed_data() + first;
+        T least[kMaxPanelWidth];
+        if (panels) {
+          Pack(points, s.depth, 1, count, s.depth, width, panel.get());
+          loops.nearest(panel.get(), count, own, s.m, s.depth, found, least);
+        } else {
+          std::tie(*found, *least) = SearchOne(s, points, own, 1);
+        }
+        // Other codes may have tied with one whose distance is out of range.
+        for (int64_t j = 0; j < count; ++j, points += s.depth) {
+          if (range.Outside(least[j]) && least[j] == least[j] &&
+              !std::equal(points, points + s.depth, own + found[j] * s.depth)) {
+            found[j] = SearchOne(s, points, own, range.Scale(least[j])).first;
+          }
+        }
+      }
     });
   });
 }

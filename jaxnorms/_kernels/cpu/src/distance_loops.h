@@ -22,14 +22,15 @@ struct Tile {
 };
 
 template <int kRows, class T>
-JAXNORMS_INLINE Tile<T, kRows> TileRun(const T* x, const T* panel, int64_t depth, int64_t first) {
+JAXNORMS_INLINE Tile<T, kRows> TileRun(const T* x, int64_t stride, const T* panel, int64_t depth,
+                                       int64_t first) {
   Tile<T, kRows> tile{};
   for (int64_t d = first, end = Min(depth, first + kDepthRun); d < end; ++d) {
     const Vector<T> low = Many::Load(panel + d * kPanelWidth<T>);
     const Vector<T> high = Many::Load(panel + d * kPanelWidth<T> + kLanes<T>);
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      const Vector<T> a = low - x[i * depth + d], b = high - x[i * depth + d];
+      const Vector<T> a = low - x[i * stride + d], b = high - x[i * stride + d];
       tile.sums[i][0] += a * a;
       tile.sums[i][1] += b * b;
     }
@@ -40,9 +41,9 @@ JAXNORMS_INLINE Tile<T, kRows> TileRun(const T* x, const T* panel, int64_t depth
 // The squared distances from kRows rows of x to the points of one panel.
 template <int kRows, class T>
 JAXNORMS_INLINE Tile<T, kRows> TileDistances(const T* x, const T* panel, int64_t depth) {
-  Tile<T, kRows> tile = TileRun<kRows>(x, panel, depth, 0);
+  Tile<T, kRows> tile = TileRun<kRows>(x, depth, panel, depth, 0);
   for (int64_t first = kDepthRun; first < depth; first += kDepthRun) {
-    const Tile<T, kRows> more = TileRun<kRows>(x, panel, depth, first);
+    const Tile<T, kRows> more = TileRun<kRows>(x, depth, panel, depth, first);
     for (int i = 0; i < kRows; ++i) {
       for (int k = 0; k < 2; ++k) tile.sums[i][k] += more.sums[i][k];
     }
@@ -51,34 +52,39 @@ JAXNORMS_INLINE Tile<T, kRows> TileDistances(const T* x, const T* panel, int64_t
 }
 
 template <int kRows, class T>
-void DistanceRows(const T* x, const T* panels, int64_t columns, int64_t depth, T* out,
-                  int64_t out_stride) {
+void DistanceRows(const T* x, int64_t x_stride, const T* panels, int64_t columns, int64_t depth,
+                  bool add, T* out, int64_t out_stride) {
   for (int64_t j = 0; j < columns; j += kPanelWidth<T>) {
-    const auto tile = TileDistances<kRows>(x, panels + j * depth, depth);
+    const auto tile = TileRun<kRows>(x, x_stride, panels + j * depth, depth, 0);
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
       T* row = out + i * out_stride + j;
       if (j + kPanelWidth<T> <= columns) {
-        Write(row, tile.sums[i][0]);
-        Write(row + kLanes<T>, tile.sums[i][1]);
+        for (int k = 0; k < 2; ++k, row += kLanes<T>) {
+          Write(row, add ? Many::Load(row) + tile.sums[i][k] : tile.sums[i][k]);
+        }
       } else {
-        const Vector<T> last[2] = {tile.sums[i][0], tile.sums[i][1]};
-        __builtin_memcpy(row, last, (columns - j) * sizeof(T));
+        T last[kPanelWidth<T>];
+        Write(last, tile.sums[i][0]);
+        Write(last + kLanes<T>, tile.sums[i][1]);
+        for (int64_t k = 0; k < columns - j; ++k) row[k] = add ? row[k] + last[k] : last[k];
       }
     }
   }
 }
 
+// For a depth of up to kDepthRun.
 template <class T>
-void Distances(const T* x, int64_t rows, const T* panels, int64_t columns, int64_t depth, T* out,
-               int64_t out_stride) {
+void Distances(const T* x, int64_t rows, int64_t x_stride, const T* panels, int64_t columns,
+               int64_t depth, bool add, T* out, int64_t out_stride) {
   int64_t i = 0;
   for (; i + kTileRows <= rows; i += kTileRows) {
-    DistanceRows<kTileRows>(x + i * depth, panels, columns, depth, out + i * out_stride,
-                            out_stride);
+    DistanceRows<kTileRows>(x + i * x_stride, x_stride, panels, columns, depth, add,
+                            out + i * out_stride, out_stride);
   }
   for (; i < rows; ++i) {
-    DistanceRows<1>(x + i * depth, panels, columns, depth, out + i * out_stride, out_stride);
+    DistanceRows<1>(x + i * x_stride, x_stride, panels, columns, depth, add, out + i * out_stride,
+                    out_stride);
   }
 }
 
@@ -107,7 +113,7 @@ struct Best {
 
 template <class T>
 void Nearest(const T* panel, int64_t count, const T* codes, int64_t num_codes, int64_t depth,
-             int32_t* indices) {
+             int32_t* indices, T* least) {
   Best<T> best;
   int64_t i = 0;
   for (; i + kTileRows <= num_codes; i += kTileRows) {
@@ -116,12 +122,13 @@ void Nearest(const T* panel, int64_t count, const T* codes, int64_t num_codes, i
   for (; i < num_codes; ++i) best.Update(TileDistances<1>(codes + i * depth, panel, depth), i);
   for (int64_t j = 0; j < count; ++j) {
     indices[j] = static_cast<int32_t>(best.indices[j / kLanes<T>][j % kLanes<T>]);
+    least[j] = BitCast<T>(Bits<T>{best.keys[j / kLanes<T>][j % kLanes<T>]});
   }
 }
 
 template <int kFeatures, class T>
 JAXNORMS_INLINE void PullFeatures(const T* panel, const T* others, const T* weights, int64_t rows,
-                                  int64_t depth, T* out) {
+                                  int64_t stride, T* out) {
   Vector<T> points[kFeatures][2], sums[kFeatures][2] = {};
   for (int d = 0; d < kFeatures; ++d) {
     for (int k = 0; k < 2; ++k) points[d][k] = Many::Load(panel + (2 * d + k) * kLanes<T>);
@@ -131,7 +138,7 @@ JAXNORMS_INLINE void PullFeatures(const T* panel, const T* others, const T* weig
     for (int d = 0; d < kFeatures; ++d) {
       for (int k = 0; k < 2; ++k) {
         const Vector<T> weight = Many::Load(weights + (2 * i + k) * kLanes<T>);
-        sums[d][k] += weight * (points[d][k] - others[i * depth + d]);
+        sums[d][k] += weight * (points[d][k] - others[i * stride + d]);
       }
     }
   }
@@ -144,14 +151,15 @@ JAXNORMS_INLINE void PullFeatures(const T* panel, const T* others, const T* weig
 }
 
 template <class T>
-void Pull(const T* panel, const T* others, const T* weights, int64_t rows, int64_t depth, T* out) {
+void Pull(const T* panel, const T* others, int64_t stride, const T* weights, int64_t rows,
+          int64_t depth, T* out) {
   constexpr int64_t width = kPanelWidth<T>;
   int64_t d = 0;
   for (; d + 3 <= depth; d += 3) {
-    PullFeatures<3>(panel + d * width, others + d, weights, rows, depth, out + d * width);
+    PullFeatures<3>(panel + d * width, others + d, weights, rows, stride, out + d * width);
   }
   for (; d < depth; ++d) {
-    PullFeatures<1>(panel + d * width, others + d, weights, rows, depth, out + d * width);
+    PullFeatures<1>(panel + d * width, others + d, weights, rows, stride, out + d * width);
   }
 }
 

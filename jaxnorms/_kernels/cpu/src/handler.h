@@ -2,14 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
-#include <memory>
-#include <new>
 #include <stdexcept>
 #include <string>
 
 #include "loops.h"
 #include "parallel.h"
+#include "scratch.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxnorms {
@@ -20,50 +18,19 @@ inline void Require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// Calls f, and turns a failed check or allocation into an error.
-template <class F>
-ffi::Error Attempt(const F& f) {
-  try {
-    f();
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return ffi::Error::InvalidArgument(std::string("jaxnorms: ") + error.what());
-  }
-}
-
-// Work that has been checked but not begun. In the background it outlives the handler's arguments,
-// though not their buffers, and XLA goes on with the rest of the program meanwhile. The pool's
-// handle dies with the handler too, so there `run` gets none.
-struct Job {
-  bool background;
-  std::function<void(Pool)> run;
-};
-
-// Runs a handler's body, which either does its work on the pool or returns it as a job.
+// Runs a handler's body, and turns a failed check or allocation into an error.
 template <auto kBody>
 struct Guarded;
 
 template <class... Args, void (*kBody)(Pool, Args...)>
 struct Guarded<kBody> {
   static ffi::Error Call(ffi::ThreadPool pool, Args... args) {
-    return Attempt([&] { kBody(&pool, args...); });
-  }
-};
-
-template <class... Args, Job (*kBody)(Args...)>
-struct Guarded<kBody> {
-  static ffi::Future Call(ffi::ThreadPool pool, Args... args) {
-    ffi::CountDownPromise done(1);
-    ffi::Future future(done);
-    Job job{};
-    const ffi::Error error = Attempt([&] { job = kBody(args...); });
-    auto finish = [done, run = std::move(job.run)](Pool helpers = nullptr) mutable {
-      done.CountDown(Attempt([&] { run(helpers); }));
-    };
-    if (error.failure()) done.CountDown(error);
-    else if (job.background) pool.Schedule(std::move(finish));
-    else finish(&pool);
-    return future;
+    try {
+      kBody(&pool, args...);
+      return ffi::Error::Success();
+    } catch (const std::exception& error) {
+      return ffi::Error::InvalidArgument(std::string("jaxnorms: ") + error.what());
+    }
   }
 };
 
@@ -102,6 +69,20 @@ inline Type TypeOf(const ffi::AnyBuffer& buffer) {
   }
 }
 
+// For a plain sum, which can also be of integers.
+inline Type TermTypeOf(const ffi::AnyBuffer& buffer) {
+  switch (buffer.element_type()) {
+    case ffi::S8: return Type::kS8;
+    case ffi::PRED:
+    case ffi::U8: return Type::kU8;
+    case ffi::S16: return Type::kS16;
+    case ffi::U16: return Type::kU16;
+    case ffi::S32: return Type::kS32;
+    case ffi::U32: return Type::kU32;
+    default: return TypeOf(buffer);
+  }
+}
+
 inline Type Widened(Type type) { return type == Type::kF64 ? Type::kF64 : Type::kF32; }
 
 // Calls f with a zero of the C++ type that `type` is computed in.
@@ -110,7 +91,10 @@ auto WithWide(Type type, F f) {
   return type == Type::kF64 ? f(double{}) : f(float{});
 }
 
-inline int64_t SizeOf(Type type) { return type == Type::kF64 ? 8 : type == Type::kF32 ? 4 : 2; }
+inline int64_t SizeOf(Type type) {
+  constexpr int64_t sizes[] = {2, 2, 4, 8, 1, 1, 2, 2, 4, 4};
+  return sizes[static_cast<int>(type)];
+}
 
 inline int64_t Rank(const ffi::AnyBuffer& buffer) { return buffer.dimensions().size(); }
 
@@ -132,24 +116,16 @@ T* Data(const ffi::AnyBuffer& buffer) {
   return static_cast<T*>(buffer.untyped_data());
 }
 
+// The data of a float32 or float64 buffer that must have `size` elements.
+template <class T>
+T* Checked(const ffi::AnyBuffer& buffer, int64_t size) {
+  RequireArray(buffer, sizeof(T) == 8 ? Type::kF64 : Type::kF32, size);
+  return Data<T>(buffer);
+}
+
 // The address of element `index` of an array of `type`.
 inline void* Advance(const void* array, Type type, int64_t index) {
   return static_cast<char*>(const_cast<void*>(array)) + index * SizeOf(type);
-}
-
-constexpr std::align_val_t kCacheLine{64};
-
-struct FreeScratch {
-  void operator()(void* p) const { operator delete(p, kCacheLine); }
-};
-template <class T>
-using ScratchPtr = std::unique_ptr<T[], FreeScratch>;
-
-// Uninitialised memory, aligned so that no vector straddles two cache lines.
-template <class T>
-ScratchPtr<T> Scratch(int64_t size) {
-  return ScratchPtr<T>(size ? static_cast<T*>(operator new(size * sizeof(T), kCacheLine))
-                            : nullptr);
 }
 
 }  // namespace jaxnorms

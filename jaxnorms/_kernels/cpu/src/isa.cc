@@ -1,7 +1,8 @@
-// Chooses the instruction set at run time.
+// What Python calls directly: above all, the choice of the instruction set.
 #include <atomic>
 
 #include "loops.h"
+#include "scratch.h"
 
 namespace jaxnorms {
 namespace {
@@ -12,8 +13,16 @@ std::atomic<const Loops*> active{&baseline_loops};
 
 const Loops& ActiveLoops() { return *active.load(std::memory_order_relaxed); }
 
+// Its name holds a hash of the sources, which the loader looks for.
+extern "C" __attribute__((visibility("default"))) void JAXNORMS_SOURCES() {}
+
+// The most scratch that was in use at once since the last call, in bytes.
+extern "C" __attribute__((visibility("default"))) int64_t jaxnorms_scratch_peak() {
+  return scratch_peak.exchange(0);
+}
+
 // Switches to the best level that the processor has, up to `cap`, and returns that level.
-// Levels are indices into ISAS in __init__.py.
+// Levels are indices into ISAS in library.py.
 extern "C" __attribute__((visibility("default"))) int jaxnorms_select_isa(
     [[maybe_unused]] int cap) {
 #ifdef __x86_64__

@@ -17,9 +17,21 @@ auto WithType(Type type, F f) {
 
 template <class F>
 void WithTerms(const Block& block, F f) {
+  const auto plain = [&](auto element) {
+    f(Terms<decltype(element), Term::kIdentity, false, false>(block));
+  };
+  if (block.type == Type::kS8) return plain(int8_t{});
+  if (block.type == Type::kU8) return plain(uint8_t{});
+  if (block.type == Type::kS16) return plain(int16_t{});
+  if (block.type == Type::kU16) return plain(uint16_t{});
+  if (block.type == Type::kS32) return plain(int32_t{});
+  if (block.type == Type::kU32) return plain(uint32_t{});
   WithType(block.type, [&](auto element) {
     using T = decltype(element);
-    if (block.term == Term::kIdentity) f(Terms<T, Term::kIdentity, false, false>(block));
+    if (block.term == Term::kIdentity && block.scale)
+      f(Terms<T, Term::kIdentity, false, true>(block));
+    else if (block.term == Term::kIdentity) plain(element);
+    else if (block.term == Term::kProduct) f(Terms<T, Term::kProduct, false, true>(block));
     else if (block.term == Term::kAbs) f(Terms<T, Term::kAbs, false, false>(block));
     else if (block.y && block.scale) f(Terms<T, Term::kSquare, true, true>(block));
     else if (block.y) f(Terms<T, Term::kSquare, true, false>(block));
@@ -84,13 +96,13 @@ void AnyScale(Type type, const void* x, int64_t rows, int64_t columns, const voi
   });
 }
 
-void AnyStore(Type type, const double* values, int64_t size, double divisor, void* out) {
+void AnyStore(Type type, const double* values, const double* scales, int64_t size, double divisor,
+              void* out) {
   WithType(type, [&](auto element) {
     using T = decltype(element);
-    // Rounding comes first, so that a mean overflows where its sum does, as it would in XLA.
     for (int64_t i = 0; i < size; ++i) {
-      const double sum = values[i], rounded = static_cast<Wide<T>>(sum);
-      Store(static_cast<Wide<T>>(divisor == 1 ? sum : rounded / divisor), static_cast<T*>(out) + i);
+      const double value = scales ? values[i] / (divisor * scales[i]) : values[i];
+      Store(static_cast<Wide<T>>(value), static_cast<T*>(out) + i);
     }
   });
 }

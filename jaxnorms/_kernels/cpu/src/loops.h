@@ -5,16 +5,17 @@
 
 namespace jaxnorms {
 
-// Loops compute in double for kF64, and in float for the others.
-enum class Type { kF16, kBF16, kF32, kF64 };
+// Loops compute in double for kF64, and in float for the other floats. Integers are only summed.
+enum class Type { kF16, kBF16, kF32, kF64, kS8, kU8, kS16, kU16, kS32, kU32 };
 
-// What is summed. The values are those of `Term` in sums.py.
-enum class Term : int64_t { kIdentity, kAbs, kSquare };
+// What is summed. The first three are those of `Term` in sums.py.
+enum class Term : int64_t { kIdentity, kAbs, kSquare, kProduct };
 
 // The most sums that one call of `sum_columns` can take.
 constexpr int64_t kMaxColumns = 4096;
 
-// A matrix of terms: term(x), or with kSquare also ((x - y) * scale)^2. Strides count elements.
+// A matrix of terms: term(x), x * scale, ((x - y) * scale)^2, or with kProduct x * scale^2 * y.
+// Strides count elements.
 struct Block {
   Type type;
   Term term;
@@ -25,8 +26,7 @@ struct Block {
 };
 
 // Loops read this many distant parts of an array at once. One stream keeps too few loads in flight
-// to use the memory's bandwidth. They do not prefetch: that gains 4% over the benchmark's ops on
-// Skylake, loses as much on Zen 5, and a test of the vendor in the loop costs Zen 5 about the same.
+// to use the memory's bandwidth.
 constexpr int kStreams = 4;
 
 // An array to add as x * a * b.
@@ -39,15 +39,15 @@ struct Example {
 template <class T>
 struct DistanceLoops {
   int64_t panel_width;
-  // out[i * out_stride + j] = |x[i] - point j of the panels|^2.
-  void (*distances)(const T* x, int64_t rows, const T* panels, int64_t columns, int64_t depth,
-                    T* out, int64_t out_stride);
-  // The index of the nearest code, for each of the panel's first `count` points.
+  // out[i * out_stride + j] = |x[i * x_stride] - point j of the panels|^2, or with `add`, +=.
+  void (*distances)(const T* x, int64_t rows, int64_t x_stride, const T* panels, int64_t columns,
+                    int64_t depth, bool add, T* out, int64_t out_stride);
+  // The index of the nearest code and its distance, for each of the panel's first `count` points.
   void (*nearest)(const T* panel, int64_t count, const T* codes, int64_t num_codes, int64_t depth,
-                  int32_t* indices);
-  // out[d][j] += sum over i of weights[i][j] * (panel[d][j] - others[i][d]).
-  void (*pull)(const T* panel, const T* others, const T* weights, int64_t rows, int64_t depth,
-               T* out);
+                  int32_t* indices, T* least);
+  // out[d][j] += sum over i of weights[i][j] * (panel[d][j] - others[i * stride + d]).
+  void (*pull)(const T* panel, const T* others, int64_t stride, const T* weights, int64_t rows,
+               int64_t depth, T* out);
 };
 
 struct Loops {
@@ -62,8 +62,9 @@ struct Loops {
   // is computed in. Where both are 1, the row keeps its bits.
   void (*scale)(Type type, const void* x, int64_t rows, int64_t columns, const void* a,
                 const void* b, void* out);
-  // out = values / divisor, rounded to `type`.
-  void (*store)(Type type, const double* values, int64_t size, double divisor, void* out);
+  // out = values / (divisor * scales), or with no scales just the values, rounded to `type`.
+  void (*store)(Type type, const double* values, const double* scales, int64_t size, double divisor,
+                void* out);
   DistanceLoops<float> f32;
   DistanceLoops<double> f64;
 };

@@ -1,6 +1,7 @@
-// Keeps a sum of squares in range by scaling its terms. norm.py explains the constants.
+// Keeps a sum in range by scaling its terms. norm.py explains the constants.
 #pragma once
 
+#include <cmath>
 #include <utility>
 
 #include "loops.h"
@@ -8,41 +9,50 @@
 namespace jaxnorms {
 
 struct Range {
+  bool squares;
   double low, high, step;
 
-  explicit Range(Type type)
-      : low(type == Type::kF64 ? 0x1p-544 : 0x1p-68),
+  // A plain sum cannot underflow.
+  explicit Range(Type type, Term term = Term::kSquare)
+      : squares(term == Term::kSquare),
+        low(!squares             ? 0
+            : type == Type::kF64 ? 0x1p-544
+                                 : 0x1p-68),
         high(type == Type::kF64 ? 0x1p800 : 0x1p100),
         step(type == Type::kF64 ? 0x1p672 : 0x1p84) {}
 
-  bool Outside(double squares) const { return (squares < low) | (squares > high); }
+  // Infinities of both signs on the way make a plain sum NaN.
+  bool Outside(double sum) const { return (std::fabs(sum) < low) | !(std::fabs(sum) <= high); }
 
-  // What to multiply the terms by before they are squared and summed again.
-  double Scale(double squares) const {
-    return squares > high ? 1 / step : squares < low ? step : 1;
+  // What to multiply the terms by before they are summed again.
+  double Scale(double sum) const {
+    return std::fabs(sum) < low ? step : Outside(sum) ? 1 / step : 1;
+  }
+
+  // Adds one scaled sum to another, at the scale of the larger.
+  void Add(double& sum, double& scale, double more, double more_scale) const {
+    if (more_scale < scale) std::swap(sum, more), std::swap(scale, more_scale);
+    const double ratio = scale / more_scale;
+    sum += squares ? more * ratio * ratio : more * ratio;
   }
 };
 
-// Adds one scaled sum of squares to another, at the scale of the larger.
-inline void AddScaledSquares(double& squares, double& scale, double more, double more_scale) {
-  if (more_scale < scale) {
-    const double ratio = more_scale / scale;
-    squares = squares * ratio * ratio + more;
-    scale = more_scale;
-  } else {
-    const double ratio = scale / more_scale;
-    squares += more * ratio * ratio;
-  }
+// Two factors whose product is 1 / max(norm, eps), or 0 if both are, as in `Norm.at_least`.
+template <class T>
+std::pair<T, T> UnitFactors(T root, T scale, T eps_root, T eps_scale, T eps) {
+  const bool below = root <= (eps > 0 ? eps : 0) * scale;
+  const T divisor = below ? eps_root : root;
+  return {below ? eps_scale : scale, divisor == 0 ? 0 : 1 / divisor};
 }
 
-// Two factors whose product is max_norm / norm, or 1. As in `Norm.ratio`, neither underflows.
-// It has no branch, so that a loop over it can be vectorised.
+// Two factors whose product is max_norm / norm, or 1. As in `Norm.clip_factors`, neither
+// underflows or is above 1. It has no branch, so that a loop over it can be vectorised.
 template <class T>
 std::pair<T, T> ClipFactors(T root, T scale, T max_norm) {
   constexpr bool wide = sizeof(T) == 8;
   const T numerator = max_norm * (scale > 1 ? scale : 1), down = scale < 1 ? scale : 1;
-  const bool tiny = numerator / root * down < T(wide ? 0x1p-800 : 0x1p-100);
-  const T shift = tiny ? T(wide ? 0x1p504 : 0x1p63) : 1;
+  const bool tiny = numerator / root * down < T(wide ? 0x1p-1022 : 0x1p-126);
+  const T shift = tiny ? T(wide ? 0x1p511 : 0x1p63) : 1;
   const T a = numerator * shift / root * (down * shift), b = 1 / (shift * shift);
   const bool within = root <= max_norm * scale;
   return {within ? 1 : a, within ? 1 : b};

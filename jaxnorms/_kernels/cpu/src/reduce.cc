@@ -17,22 +17,41 @@ View ViewOf(const ffi::Dictionary& attributes) {
           Attribute<int64_t>(attributes, "period")};
 }
 
+void Store(Pool pool, const Reduction& reduction, const ffi::AnyBuffer& out,
+           const double* divisor) {
+  const Type type = TypeOf(out);
+  RequireArray(out, type, reduction.results());
+  reduction.Run(
+      pool, divisor, [&](int64_t at, int64_t count, const double* sums, const double* by) {
+        ActiveLoops().store(type, sums, divisor ? by : nullptr, count, divisor ? *divisor : 1,
+                            Advance(out.untyped_data(), type, at));
+      });
+}
+
 void Sum(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
          ffi::Dictionary attributes) {
   const auto term = static_cast<Term>(Attribute<int64_t>(attributes, "term"));
-  const Reduction reduction(args, term, ViewOf(attributes));
-  const double divisor = Attribute<double>(attributes, "divisor");
-  const Type type = TypeOf(*out);
-  RequireArray(*out, type, reduction.results());
-  reduction.Run(pool, false, [&](int64_t at, int64_t count, const double* sums, const double*) {
-    ActiveLoops().store(type, sums, count, divisor, Advance(out->untyped_data(), type, at));
-  });
+  Require(Term::kIdentity <= term && term <= Term::kSquare, "unknown term");
+  Store(pool, Reduction(args, term, ViewOf(attributes)), *out, nullptr);
 }
 
-template <class T>
-T* Checked(const ffi::AnyBuffer& buffer, int64_t size) {
-  RequireArray(buffer, sizeof(T) == 8 ? Type::kF64 : Type::kF32, size);
-  return Data<T>(buffer);
+void Mean(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
+          ffi::Dictionary attributes) {
+  const double divisor = Attribute<double>(attributes, "divisor");
+  Store(pool, Reduction(args, Term::kIdentity, ViewOf(attributes)), *out, &divisor);
+}
+
+void Along(Pool pool, ffi::AnyBuffer scales, ffi::RemainingArgs args,
+           ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
+  const View view = ViewOf(attributes);
+  Require(view.subtract, "a product takes two operands");
+  const Reduction reduction(args, Term::kProduct, view);
+  const Type type = TypeOf(*out);
+  RequireArray(*out, type, reduction.results());
+  const auto write = [&](int64_t at, int64_t count, const double* sums, const double*) {
+    ActiveLoops().store(type, sums, nullptr, count, 1, Advance(out->untyped_data(), type, at));
+  };
+  reduction.Run(pool, false, write, Checked<double>(scales, reduction.results()));
 }
 
 constexpr int64_t kRun = 256;
@@ -75,8 +94,8 @@ struct Scaled {
 
 // After the norms come the two factors that clip each slice. If there is one slice, the operands
 // whose positions are listed in `scaled` follow, clipped.
-Job Factors(ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::RemainingRets rets,
-            ffi::Dictionary attributes) {
+void Factors(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::RemainingRets rets,
+             ffi::Dictionary attributes) {
   const Reduction reduction(args, Term::kSquare, ViewOf(attributes));
   std::vector<Scaled> scaled;
   for (const int64_t i : Attribute<ffi::Span<const int64_t>>(attributes, "scaled")) {
@@ -86,7 +105,7 @@ Job Factors(ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::RemainingRets
     RequireArray(out, TypeOf(x), size);
     scaled.push_back({TypeOf(x), x.untyped_data(), size, out.untyped_data()});
   }
-  return WithWide(reduction.wide(), [&](auto zero) {
+  WithWide(reduction.wide(), [&](auto zero) {
     using T = decltype(zero);
     const T bound = *Checked<T>(max_norm, 1);
     T* const a = Checked<T>(Result(rets, 2), reduction.results());
@@ -94,19 +113,17 @@ Job Factors(ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::RemainingRets
     const auto then = [=](int64_t at, int64_t count, const T* roots, const T* scales) {
       WriteFactors(count, roots, scales, bound, a + at, b + at);
     };
-    auto run = [=, write = NormWriter<T>(reduction, rets, then)](Pool pool) {
-      reduction.Run(pool, true, write);
-      for (const Scaled& s : scaled) ActiveLoops().scale(s.type, s.x, 1, s.size, a, b, s.out);
-    };
-    return Job{Attribute<bool>(attributes, "background"), run};
+    reduction.Run(pool, true, NormWriter<T>(reduction, rets, then));
+    for (const Scaled& s : scaled) ActiveLoops().scale(s.type, s.x, 1, s.size, a, b, s.out);
   });
 }
 
-// The last result is the one operand, with each of its rows clipped.
-void ClipRows(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::RemainingRets rets,
-              ffi::Dictionary attributes) {
+// The last result is the one operand, with each of its rows clipped to `max_norm`. With `unit`,
+// each is divided by its norm instead, or by `max_norm` if that is larger.
+void ScaleRows(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::RemainingRets rets,
+               ffi::Dictionary attributes) {
   const View view = ViewOf(attributes);
-  Require(args.size() == 1 && view.trailing == 0, "only the rows of one array can be clipped");
+  Require(args.size() == 1 && view.trailing == 0, "only the rows of one array can be scaled");
   const Reduction reduction(args, Term::kSquare, view);
   const auto x = Argument(args, 0), out = Result(rets, 2);
   const Type type = TypeOf(x);
@@ -115,9 +132,17 @@ void ClipRows(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::
   WithWide(type, [&](auto zero) {
     using T = decltype(zero);
     const T bound = *Checked<T>(max_norm, 1);
+    const bool unit = Attribute<bool>(attributes, "unit");
+    const T eps_scale = Range(type).Scale(bound * bound), eps_root = bound * eps_scale;
     const auto then = [&](int64_t row, int64_t rows, const T* roots, const T* scales) {
       T a[kRun], b[kRun];
-      WriteFactors(rows, roots, scales, bound, a, b);
+      if (unit) {
+        for (int64_t i = 0; i < rows; ++i) {
+          std::tie(a[i], b[i]) = UnitFactors(roots[i], scales[i], eps_root, eps_scale, bound);
+        }
+      } else {
+        WriteFactors(rows, roots, scales, bound, a, b);
+      }
       ActiveLoops().scale(type, Advance(x.untyped_data(), type, row * length), rows, length, a, b,
                           Advance(out.untyped_data(), type, row * length));
     };
@@ -128,10 +153,13 @@ void ClipRows(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::
 }  // namespace
 
 JAXNORMS_HANDLER(jaxnorms_sum, Sum, .RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
+JAXNORMS_HANDLER(jaxnorms_mean, Mean, .RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
+JAXNORMS_HANDLER(jaxnorms_along, Along,
+                 .Arg<ffi::AnyBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
 JAXNORMS_HANDLER(jaxnorms_norm, Norm, .RemainingArgs().RemainingRets().Attrs());
 JAXNORMS_HANDLER(jaxnorms_clip_factors, Factors,
                  .Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets().Attrs());
-JAXNORMS_HANDLER(jaxnorms_clip_rows, ClipRows,
+JAXNORMS_HANDLER(jaxnorms_scale_rows, ScaleRows,
                  .Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets().Attrs());
 
 }  // namespace jaxnorms

@@ -15,8 +15,9 @@ namespace jaxnorms {
 
 constexpr int64_t kTaskSize = 1 << 16;  // elements
 constexpr int64_t kMinSlab = 256;       // keeps the partial sums far smaller than the input
-constexpr int64_t kNarrow = 64;         // columns; narrower rows are read kFold at a time
-constexpr int64_t kFold = 16;
+constexpr int64_t kEnoughTasks = 256;   // for any machine; more slabs would only need more scratch
+constexpr int64_t kNarrow = 64;         // columns; narrower rows are read kSideBySide at a time
+constexpr int64_t kSideBySide = 16;
 
 // The handlers' attributes. Operands keep their first `leading` and last `trailing` axes.
 // With `subtract` they are x and y, and the terms are those of x - y. The outer axis of x is then
@@ -40,33 +41,33 @@ struct Tile {
 };
 
 inline void SumNarrowColumns(const Loops& loops, Block block, double* sums) {
-  const int64_t columns = block.columns, folded_rows = block.rows / kFold;
-  double wide_sums[kNarrow * kFold], wide_scales[kNarrow * kFold];
+  const int64_t columns = block.columns, wide_rows = block.rows / kSideBySide;
+  double wide_sums[kNarrow * kSideBySide], wide_scales[kNarrow * kSideBySide];
   Block wide = block;
-  wide.rows = folded_rows;
-  wide.columns = wide.x_stride = wide.y_stride = columns * kFold;
+  wide.rows = wide_rows;
+  wide.columns = wide.x_stride = wide.y_stride = columns * kSideBySide;
   std::fill_n(wide_sums, wide.columns, 0.0);
   if (block.scale) {
-    for (int64_t k = 0; k < kFold; ++k)
+    for (int64_t k = 0; k < kSideBySide; ++k)
       std::copy_n(block.scale, columns, wide_scales + k * columns);
     wide.scale = wide_scales;
   }
   loops.sum_columns(wide, wide_sums);
-  for (int64_t k = 0; k < kFold; ++k) {
+  for (int64_t k = 0; k < kSideBySide; ++k) {
     for (int64_t i = 0; i < columns; ++i) sums[i] += wide_sums[k * columns + i];
   }
-  block.rows -= folded_rows * kFold;
-  block.x = Advance(block.x, block.type, folded_rows * wide.columns);
-  if (block.y) block.y = Advance(block.y, block.type, folded_rows * wide.columns);
+  block.rows -= wide_rows * kSideBySide;
+  block.x = Advance(block.x, block.type, wide_rows * wide.columns);
+  if (block.y) block.y = Advance(block.y, block.type, wide_rows * wide.columns);
   loops.sum_columns(block, sums);
 }
 
 class Reduction {
  public:
   Reduction(const ffi::RemainingArgs& args, Term term, View view) : term_(term), view_(view) {
-    Require(Term::kIdentity <= term && term <= Term::kSquare, "unknown term");
     const auto first = Argument(args, 0);
-    wide_ = Widened(TypeOf(first));
+    const auto type_of = term == Term::kIdentity ? TermTypeOf : TypeOf;
+    wide_ = Widened(type_of(first));
     outer_ = Extent(first, 0, view.leading);
     inner_ = Extent(first, Rank(first) - view.trailing, Rank(first));
     operands_.reserve(args.size());
@@ -75,13 +76,13 @@ class Reduction {
       const int64_t stop = Rank(x) - view.trailing, reduced = Extent(x, view.leading, stop);
       Require(Extent(x, 0, view.leading) == outer_ && Extent(x, stop, Rank(x)) == inner_,
               "the operands' shapes differ");
-      Require(Widened(TypeOf(x)) == wide_, "float64 cannot be mixed with other dtypes");
-      operands_.push_back({TypeOf(x), x.untyped_data(), nullptr, length_, reduced});
+      Require(Widened(type_of(x)) == wide_, "float64 cannot be mixed with other dtypes");
+      operands_.push_back({type_of(x), x.untyped_data(), nullptr, length_, reduced});
       length_ += reduced;
       bytes_ += x.size_bytes();
     }
     if (view.subtract && outer_ > 0) {
-      Require(args.size() == 2 && term == Term::kSquare, "only squares of x - y can be summed");
+      Require(args.size() == 2 && term >= Term::kSquare, "this term takes one operand");
       Require(view.repeats > 0 && view.period > 0 && outer_ % view.repeats == 0 &&
                   outer_ / view.repeats % view.period == 0,
               "y does not broadcast to x");
@@ -96,12 +97,13 @@ class Reduction {
   int64_t results() const { return outer_ * inner_; }
 
   // Calls write(first result, count, sums, scales) for runs that cover the results. With `rescale`,
-  // sums that leave the range are taken again with scaled terms.
+  // sums that leave the range are taken again with scaled terms. Products take `given` scales.
   template <class Write>
-  void Run(Pool pool, bool rescale, const Write& write) const {
+  void Run(Pool pool, bool rescale, const Write& write, const double* given = nullptr) const {
     if (results() == 0) return;
     const int64_t across = CeilDiv(inner_, kMaxColumns), columns = CeilDiv(inner_, across);
-    const int64_t slabs = std::max<int64_t>(1, length_ / std::max(kMinSlab, kTaskSize / columns));
+    const int64_t slabs = std::clamp<int64_t>(length_ / std::max(kMinSlab, kTaskSize / columns), 1,
+                                              CeilDiv(kEnoughTasks, outer_ * across));
     const int64_t slab_length = std::max<int64_t>(1, CeilDiv(length_, slabs));
     const int64_t outers =
         std::clamp<int64_t>(kTaskSize / (slab_length * columns), 1, kMaxColumns / columns);
@@ -118,10 +120,10 @@ class Reduction {
       const int64_t begin = slab * slab_length, end = begin + slab_length, size = tile.size();
 
       double sums[kMaxColumns], scales[kMaxColumns];
-      SumSlab(tile, begin, end, nullptr, sums);
+      const int64_t at = tile.outer * inner_ + tile.column;
+      SumSlab(tile, begin, end, given ? given + at : nullptr, sums);
       if (rescale && ChooseScales(sums, size, scales)) SumSlab(tile, begin, end, scales, sums);
 
-      const int64_t at = tile.outer * inner_ + tile.column;
       if (slabs == 1) {
         write(at, size, sums, scales);
       } else {
@@ -131,10 +133,11 @@ class Reduction {
     });
     if (slabs == 1) return;
 
+    const Range range(wide_, term_);
     for (int64_t at = results; at < partials; at += results) {
       if (rescale) {
         for (int64_t i = 0; i < results; ++i) {
-          AddScaledSquares(part_sums[i], part_scales[i], part_sums[at + i], part_scales[at + i]);
+          range.Add(part_sums[i], part_scales[i], part_sums[at + i], part_scales[at + i]);
         }
       } else {
         for (int64_t i = 0; i < results; ++i) part_sums[i] += part_sums[at + i];
@@ -146,7 +149,7 @@ class Reduction {
  private:
   // Returns whether any scale is not 1.
   bool ChooseScales(const double* sums, int64_t size, double* scales) const {
-    const Range range(wide_);
+    const Range range(wide_, term_);
     bool outside = false;
     for (int64_t i = 0; i < size; ++i) outside |= range.Outside(sums[i]);
     for (int64_t i = 0; i < size; ++i) scales[i] = outside ? range.Scale(sums[i]) : 1;
@@ -189,7 +192,8 @@ class Reduction {
         loops_.sum_rows({operand.type, term_, x, y, scale, outers, count, step, y_step}, sums + at);
       } else {
         const Block block{operand.type, term_, x, y, scale, count, tile.columns, inner_, inner_};
-        if (inner_ < kNarrow && count >= 8 * kFold) SumNarrowColumns(loops_, block, sums + at);
+        if (inner_ < kNarrow && count >= 8 * kSideBySide)
+          SumNarrowColumns(loops_, block, sums + at);
         else loops_.sum_columns(block, sums + at);
       }
       i += outers;

@@ -60,7 +60,7 @@ void MergeOne(Pool pool, const Id* ids, int64_t count, int64_t height, Type type
   std::fill(out_ids + distinct, out_ids + count, static_cast<Id>(height));
   if (columns == 0) return;
 
-  const int64_t rows = CeilDiv(64 << 10, row_bytes);
+  const int64_t rows = ItemsPerTask(row_bytes);
   ParallelFor(pool, CeilDiv(count, rows), count * row_bytes, [&](int64_t task) {
     const int64_t end = std::min(count, (task + 1) * rows);
     int64_t i = task * rows;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -33,21 +34,13 @@ using Vector = typename VectorOf<T, kBytes>::type;
 enum class F16 : uint16_t {};
 enum class BF16 : uint16_t {};
 
-// The type that T is computed in, and the integer of that size.
+// The type that T is computed in, and the integer of that size. Sums of integers are exact in it.
 template <class T>
-struct Traits {
-  using Wide = float;
-  using Bits = int32_t;
-};
-template <>
-struct Traits<double> {
-  using Wide = double;
-  using Bits = int64_t;
-};
+constexpr bool kNeedsDouble = sizeof(T) == 8 || (std::is_integral_v<T> && sizeof(T) > 1);
 template <class T>
-using Wide = typename Traits<T>::Wide;
+using Wide = std::conditional_t<kNeedsDouble<T>, double, float>;
 template <class T>
-using Bits = typename Traits<T>::Bits;
+using Bits = std::conditional_t<kNeedsDouble<T>, int64_t, int32_t>;
 template <class T>
 constexpr int64_t kLanes = kVectorBytes / sizeof(Wide<T>);
 
@@ -96,7 +89,15 @@ JAXNORMS_INLINE Vector<uint32_t> ZeroExtend(const void* p) {
 struct Many {
   template <class T>
   static JAXNORMS_INLINE auto Load(const T* p) {
-    return Read<Vector<T>>(p);
+    if constexpr (std::is_integral_v<T>) {
+      // Through int32, which every instruction set converts in one step.
+      using Whole = std::conditional_t<sizeof(T) == 4, T, int32_t>;
+      Vector<Whole, 4 * kLanes<T>> whole;
+      for (int i = 0; i < kLanes<T>; ++i) whole[i] = p[i];
+      return __builtin_convertvector(whole, Vector<Wide<T>>);
+    } else {
+      return Read<Vector<T>>(p);
+    }
   }
   static JAXNORMS_INLINE Vector<float> Load(const BF16* p) {
     return BitCast<Vector<float>>(ZeroExtend(p) << 16);
@@ -127,7 +128,7 @@ struct Half {
 
 struct One {
   template <class T>
-  static JAXNORMS_INLINE T Load(const T* p) {
+  static JAXNORMS_INLINE Wide<T> Load(const T* p) {
     return *p;
   }
   static JAXNORMS_INLINE float Load(const BF16* p) {

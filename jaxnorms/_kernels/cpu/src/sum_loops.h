@@ -32,8 +32,20 @@ struct Terms {
   template <class Width, class Scale>
   JAXNORMS_INLINE auto At(int64_t row, int64_t column, [[maybe_unused]] Scale scale) const {
     auto value = Width::Load(x + row * x_stride + column);
-    if constexpr (kSubtract) value -= Width::Load(y + row * y_stride + column);
-    if constexpr (kScale) value *= scale;
+    if constexpr (kTerm == Term::kProduct) {
+      value = value * scale * scale * Width::Load(y + row * y_stride + column);
+    } else if constexpr (kSubtract) {
+      const auto other = Width::Load(y + row * y_stride + column);
+      if constexpr (kScale) {
+        // Large values are scaled before they are subtracted, and small ones after.
+        const Scale one = Scale{} + 1, down = scale < 1 ? scale : one, up = scale > 1 ? scale : one;
+        value = (value * down - other * down) * up;
+      } else {
+        value -= other;
+      }
+    } else if constexpr (kScale) {
+      value *= scale;
+    }
     if constexpr (kTerm == Term::kAbs) value = Abs(value);
     if constexpr (kTerm == Term::kSquare) value *= value;
     return value;
@@ -186,16 +198,30 @@ void AddExamples(const Example* examples, int64_t size, Wide<T>* sum) {
 
 template <class T>
 void SumPicked(const T* x, int64_t columns, const int64_t* picks, int64_t count, Wide<T>* out) {
-  for (int64_t first = 0; first < count; first += kRun) {
-    const int64_t end = Min(count, first + kRun);
-    const auto step = [&](auto width, int64_t i) {
-      auto sum = width.Load(x + picks[first] * columns + i);
-      for (int64_t k = first + 1; k < end; ++k) sum += width.Load(x + picks[k] * columns + i);
-      Write(out + i, first == 0 ? sum : sum + width.Load(out + i));
+  // Halving a long list keeps the error from growing with its length.
+  constexpr int64_t kColumns = 256;
+  for (int64_t column = 0; column < columns; column += kColumns) {
+    const int64_t size = Min(kColumns, columns - column);
+    const auto sum = [&](const auto& sum, const int64_t* picks, int64_t count,
+                         Wide<T>* to) -> void {
+      if (count > kRun) {
+        Wide<T> rest[kColumns];
+        sum(sum, picks, count / 2, to);
+        sum(sum, picks + count / 2, count - count / 2, rest);
+        for (int64_t i = 0; i < size; ++i) to[i] += rest[i];
+        return;
+      }
+      const auto step = [&](auto width, int64_t i) {
+        auto total = width.Load(x + picks[0] * columns + column + i);
+        for (int64_t k = 1; k < count; ++k)
+          total += width.Load(x + picks[k] * columns + column + i);
+        Write(to + i, total);
+      };
+      int64_t i = 0;
+      for (; i + kLanes<T> <= size; i += kLanes<T>) step(Many{}, i);
+      for (; i < size; ++i) step(One{}, i);
     };
-    int64_t i = 0;
-    for (; i + kLanes<T> <= columns; i += kLanes<T>) step(Many{}, i);
-    for (; i < columns; ++i) step(One{}, i);
+    sum(sum, picks, count, out + column);
   }
 }
 

@@ -4,23 +4,22 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxnorms._common.axes import Axes
-from jaxnorms._kernels.primitive import Site, native_dtypes
+
+NATIVE_DTYPES = frozenset(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
 
 
 def native_view(
-    site: Site, operands: Sequence[jax.core.ShapedArray], axes: Axes, subtract: bool
+    operands: Sequence[Any], axes: Axes, subtract: bool = False
 ) -> dict[str, Any] | None:
     """The handlers' attributes for a reduction of the first operand, or None if they cannot do it.
 
     They reduce one run of adjacent axes, and keep the `leading` and `trailing` ones. What they
     subtract may be broadcast along one run of the leading axes.
     """
-    if not (site.native and native_dtypes(operands)):
-        return None
     shape = operands[0].shape
     leading, stop = _span(axes, default=len(shape))
     if stop - leading != len(axes):

@@ -1,0 +1,142 @@
+"""Programs drawn from a seed, so that nothing can be fitted to them.
+
+    python benchmarks/drawn.py SEED [NUMBER or OP ...]   some or all of one seed's programs
+
+Seeds below 100 are for tuning. Report on others.
+"""
+
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from formulas import OPS, Case, Shape, log_uniform, wide
+from timing import Row, check_relative, keep_freed_memory, native_scratch, progress, race, summary
+
+PROGRAMS = 150
+SEEDS = (101, 102, 103)
+DTYPES = [jnp.float32] * 6 + [jnp.bfloat16] * 3 + [jnp.float16]
+SETTINGS = ["alone", "grad", "vmap", "scan", "helper"]
+DEPTH = 24
+
+# The shapes of the arguments that give an operand of shape `s`, and what is done with them.
+PRODUCERS: dict[str, Callable[[Shape], tuple[list[Shape], Callable[..., Any]]]] = {
+    "nothing": lambda s: ([s], lambda a: a),
+    "arithmetic": lambda s: ([s, s], lambda a, b: 1.5 * a - b),
+    "slice": lambda s: ([(*s[:-1], s[-1] + 3)], lambda a: a[..., 1:-2]),
+    "transpose": lambda s: ([s[::-1]], lambda a: a.T),
+    "reshape": lambda s: ([(math.prod(s),)], lambda a: a.reshape(s)),
+    "broadcast": lambda s: ([(*s[:-1], 1), s[-1:]], lambda a, b: a + b),
+    "product": lambda s: ([(*s[:-1], DEPTH), (DEPTH, s[-1])], lambda a, b: a @ b),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    op: str
+    case: Case
+    dtype: Any
+    producer: str
+    setting: str
+    batch: tuple[int, ...]
+
+    def shapes(self) -> tuple[list[Shape], list[Shape]]:
+        made_from = PRODUCERS[self.producer](self.case.shape)[0]
+        return [self.batch + shape for shape in made_from], list(self.case.others)
+
+    def around(self, op: Callable[..., Any]) -> Callable[..., Any]:
+        """The whole program. A batch shares the other operands."""
+        produce = PRODUCERS[self.producer](self.case.shape)[1]
+        op = jax.jit(op) if self.setting == "helper" else op
+        one = lambda parts, others: op(produce(*parts), *others)
+
+        def loss(parts: Any, others: Any) -> Any:
+            return sum(
+                jnp.sum(jnp.square(wide(x) - 1)) for x in jax.tree.leaves(one(parts, others))
+            )
+
+        return {
+            "grad": jax.value_and_grad(loss),
+            "vmap": jax.vmap(one, (0, None)),
+            "scan": lambda parts, others: jax.lax.map(lambda p: one(p, others), parts),
+        }.get(self.setting, one)
+
+
+def draw(seed: int, number: int) -> Program:
+    rng = np.random.default_rng([seed, number])
+    op = list(OPS)[(seed + number) % len(OPS)]
+    size, setting = log_uniform(rng, 10, 3e7), str(rng.choice(SETTINGS))
+    setting = "grad" if op == "clip_gradient" else setting  # it does nothing otherwise
+    batch = (log_uniform(rng, 2, min(1000, size / 8)),) if setting in ("vmap", "scan") else ()
+    case = OPS[op](rng, max(8, size // math.prod(batch)))
+    producer = str(rng.choice(list(PRODUCERS)))
+    if producer == "product" and min(math.prod(case.shape[:-1]), case.shape[-1]) < DEPTH // 4:
+        producer = "nothing"  # the factors would be many times the size of their product
+    return Program(op, case, DTYPES[rng.integers(len(DTYPES))], producer, setting, batch)
+
+
+@functools.cache
+def _numbers() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(1_000_003, np.float32) + np.float32(0.3)
+
+
+def measure(program: Program, rounds: int = 9) -> Row:
+    made_from, others = program.shapes()
+    arrays = [
+        jnp.asarray(np.resize(np.roll(_numbers(), 7919 * i), shape).astype(program.dtype))
+        for i, shape in enumerate(made_from + others)
+    ]
+    args = arrays[: len(made_from)], arrays[len(made_from) :]
+    forms = [program.case.ours, *program.case.peers]
+    compiled = [jax.jit(program.around(form)).lower(*args).compile() for form in forms]
+    with jax.enable_x64(True):
+        exact = jax.jit(lambda args: program.around(forms[1])(*jax.tree.map(jnp.float64, args)))
+        right = jax.device_get(exact(args))
+    native_scratch()
+    check_relative(compiled[0](*args), right, program.dtype)
+    scratch = native_scratch()
+
+    ours, *peers = race(
+        {i: functools.partial(f, *args) for i, f in enumerate(compiled)}, rounds
+    ).values()
+    held = [f.memory_analysis().temp_size_in_bytes for f in compiled]
+    allowed = held[1 + np.argmin(peers)] + max(1e6, sum(x.nbytes for x in arrays) / 4)
+    return {
+        "op": program.op,
+        "shape": f"{'x'.join(map(str, program.batch + program.case.shape))} {program.case.detail}".strip(),
+        "dtype": np.dtype(program.dtype).name,
+        "operand": program.producer,
+        "setting": program.setting,
+        "jax.numpy us": min(peers) * 1e6,
+        "ratio": min(peers) / ours,
+        "excess MB": max(0.0, (held[0] + scratch - allowed) / 1e6),
+    }
+
+
+def run(seed: int, numbers: list[int]) -> Iterator[Row]:
+    rows = []
+    for number in numbers:
+        rows.append({"seed": seed, "number": number} | measure(draw(seed, number)))
+        progress(rows[-1])
+        jax.clear_caches()
+    for row in sorted(rows, key=lambda row: row["ratio"])[: len(rows) // 15]:
+        row["timed again"] = measure(draw(seed, row["number"]), rounds=31)["ratio"]
+    return iter(rows)
+
+
+def drawn() -> Iterator[Row]:
+    """Programs drawn from seeds that nothing was tuned on, against the best plain formula."""
+    for seed in SEEDS:
+        yield from run(seed, list(range(PROGRAMS)))
+
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    seed, wanted = int(sys.argv[1]), set(sys.argv[2:])
+    chosen = [n for n in range(PROGRAMS) if not wanted or wanted & {str(n), draw(seed, n).op}]
+    print(summary(list(run(seed, chosen))))

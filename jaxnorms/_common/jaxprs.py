@@ -1,0 +1,45 @@
+"""Reads a jaxpr's equations in the same way on every supported JAX, and under its upgrade flags."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+# With the upgrade flags, one primitive stands for all of these, and holds an object of that class.
+_HIGH_LEVEL = {
+    "CheckpointName": "name",
+    "CustomJVPTraced": "custom_jvp_call",
+    "CustomVJPTraced": "custom_vjp_call",
+    "RematTraced": "checkpoint",
+    "Scan3": "scan",
+}
+
+
+def name_of(eqn: JaxprEqn) -> str:
+    name = eqn.primitive.name
+    if name == "call_hi_primitive":
+        name = type(eqn.params["_prim"]).__name__
+        return _HIGH_LEVEL.get(name, name)
+    return "checkpoint" if name == "remat2" else name
+
+
+def params_of(eqn: JaxprEqn) -> dict[str, Any]:
+    return eqn.params["_prim"].params if eqn.primitive.name == "call_hi_primitive" else eqn.params
+
+
+def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Any]:
+    params = params_of(eqn)
+    return jaxprs_in_params({"jaxpr": params["traced"].jaxpr} if "traced" in params else params)
+
+
+def split_scan(eqn: JaxprEqn, operands: list[Any]) -> tuple[list[int], list[int], list[int]]:
+    """The positions of a scan's constants, of its carry, and of what it scans over."""
+    params, places = params_of(eqn), list(range(len(operands)))
+    if "extensives" in params:  # the carry is held in references, which are constants
+        consts, xs = ([i for i in places if params["extensives"][i] == flag] for flag in (0, 1))
+        return consts, [], xs
+    if "ft_in" in params:
+        consts, carry, xs = map(list, params["ft_in"].update(places).unpack())
+        return consts, carry, xs
+    first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
+    return places[:first], places[first:last], places[last:]

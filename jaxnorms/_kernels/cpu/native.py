@@ -1,0 +1,163 @@
+"""The routes that call the native library."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes, kept_shape
+from jaxnorms._kernels import (
+    clips,
+    examples,
+    integers,
+    means,
+    merge,
+    norms,
+    pairs,
+    projection,
+    scatter,
+    search,
+    sums,
+)
+from jaxnorms._kernels.cpu import plan
+from jaxnorms._kernels.cpu.layout import native_view
+from jaxnorms._kernels.cpu.xla import exact_sums
+from jaxnorms._kernels.sums import Term
+
+
+def _call(handler: str, results: Sequence[Any], *operands: Array, **attributes: Any) -> list[Array]:
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
+    return list(jax.ffi.ffi_call(f"jaxnorms_{handler}", types)(*operands, **attributes))
+
+
+def _view(operands: Sequence[Array], axes: Axes, subtract: bool = False) -> dict[str, Any]:
+    view = native_view(operands, axes, subtract)
+    assert view is not None, "the plan has checked this"
+    return view
+
+
+def _reduced(x: Array, axes: Axes, dtype: Any = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(kept_shape(x.shape, axes), dtype or floats.wide_dtype(x.dtype))
+
+
+@sums.kernel.route("native")
+def _sum(*operands: Array, how: sums.Sum) -> list[Array]:
+    view = _view(operands, how.axes, subtract=len(operands) == 2)
+    result = _reduced(operands[0], how.axes, how.dtype)
+    return _call("sum", [result], *operands, term=np.int64(how.term), **view)
+
+
+@means.kernel.route("native")
+def _mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+    terms = np.float64(math.prod(x.shape[axis] for axis in axes))
+    if not count:
+        return _call("mean", [_reduced(x, axes, dtype)], x, divisor=terms, **_view([x], axes))
+    # The divisor cannot be known here. A power of two keeps a float64 sum in range.
+    by = 2.0 ** math.frexp(terms)[1]
+    (mean,) = _call("mean", [_reduced(x, axes, np.float64)], x, divisor=by, **_view([x], axes))
+    return [(mean * (by / means.divisor(x, *count, axes=axes, dtype=np.float64))).astype(dtype)]
+
+
+@integers.count_kernel.route("native")
+def _count(mask: Array, *, axes: Axes, dtype: np.dtype) -> list[Array]:
+    return _sum(mask, how=sums.Sum(Term.IDENTITY, axes, dtype))
+
+
+@integers.mean_kernel.route("native")
+def _integer_mean(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
+    (rounded,) = _sum(x, how=sums.Sum(Term.IDENTITY, axes, np.dtype(np.float64)))
+    return integers.divide_sums(exact_sums(rounded, x, axes), x, *mask, axes=axes)
+
+
+@norms.kernel.route("native")
+def _norm(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array]:
+    part = _reduced(operands[0], axes[0])
+    return _call("norm", [part, part], *operands, **_view(operands, axes[0], subtract))
+
+
+@projection.kernel.route("native")
+def _along(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> list[Array]:
+    result = _reduced(x, axes)
+    half = projection.half_factor(root, scale)
+    half = jnp.broadcast_to(lax.squeeze(half, axes), result.shape).astype(np.float64)
+    (sums,) = _call("along", [result], half, x, dout, **_view([x, dout], axes, subtract=True))
+    return [lax.expand_dims(sums, axes).astype(root.dtype)]
+
+
+def _all_if_none(axes: Axes | None, x: Array) -> Axes:
+    return tuple(range(x.ndim)) if axes is None else axes
+
+
+@clips.clip_kernel.route("native_rows")
+def _clip_rows(bound: Array, x: Array, *, axes: Axes | None, unit: bool = False) -> list[Array]:
+    axes = _all_if_none(axes, x)
+    part = _reduced(x, axes)
+    return _call("scale_rows", [part, part, x], bound, x, unit=unit, **_view([x], axes))
+
+
+@clips.normalize_kernel.route("native_rows")
+def _normalize_rows(eps: Array, x: Array, *, axes: Axes) -> list[Array]:
+    return _clip_rows(eps, x, axes=axes, unit=True)
+
+
+@clips.clip_kernel.route("native_factors")
+def _clip(bound: Array, *xs: Array, axes: Axes | None) -> list[Array]:
+    """One call gives the norm and the factors, which in XLA would be a dozen scalar steps."""
+    reduced = _all_if_none(axes, xs[0])
+    part = _reduced(xs[0], reduced)
+    small = plan.natively_scaled(xs) if part.size == 1 else []
+    # Where the program computes a 16-bit array, XLA would also keep a float32 copy to scale.
+    stored = [lax.optimization_barrier(x) if x.dtype.itemsize == 2 else x for x in xs]
+    results = [part] * 4 + [xs[i] for i in small]
+    attributes = _view(xs, reduced) | {"scaled": np.array(small, np.int64)}
+    root, scale, a, b, *scaled = _call("clip_factors", results, bound, *stored, **attributes)
+    done = dict(zip(small, scaled, strict=True))
+    clipped = [
+        done[i] if i in done else clips.apply_factors(x, axes, a, b) for i, x in enumerate(stored)
+    ]
+    return [root, scale, *clipped]
+
+
+@examples.kernel.route("native")
+def _clipped_sum(max_norm: Array, where: Array, *xs: Array, summed: int) -> list[Array]:
+    values = sum(math.prod(x.shape[1:]) for x in xs[:summed])
+    scratch = plan.example_groups(where.size, values) - 1, values
+    shapes = [where.shape, where.shape, scratch, *(x.shape[1:] for x in xs[:summed])]
+    results = [jax.ShapeDtypeStruct(shape, max_norm.dtype) for shape in shapes]
+    root, scale, _, *totals = _call("clipped_sum", results, max_norm, where, *xs)
+    return [root, scale, *totals]
+
+
+@pairs.distances_kernel.route("native")
+def _pairwise(x: Array, y: Array) -> list[Array]:
+    return _call("pairwise", [jax.ShapeDtypeStruct((*x.shape[:-1], y.shape[-2]), x.dtype)], x, y)
+
+
+@pairs.pull_kernel.route("native")
+def _pull(weights: Array, x: Array, y: Array, *, transposed: bool) -> list[Array]:
+    return _call("pull", [x], weights, x, y, transposed=transposed)
+
+
+@search.kernel.route("native")
+@search.on_matrices
+def _nearest(x: Array, codes: Array, *, exact: bool) -> Array:
+    return _call("nearest", [jax.ShapeDtypeStruct(x.shape[:-1], np.int32)], x, codes)[0]
+
+
+@merge.kernel.route("native")
+def _merge(rows: Array, values: Array, *, height: int) -> list[Array]:
+    return _call("merge", [rows, _reduced(values, ())], rows, values, height=np.int64(height))
+
+
+@scatter.kernel.route("native")
+def _scatter(table: Array, rows: Array, values: Array, *, add: bool) -> Sequence[Array]:
+    if add:
+        values += jnp.take(table, rows, axis=0, mode="clip")
+    result = jax.ShapeDtypeStruct(table.shape, table.dtype)
+    call = jax.ffi.ffi_call("jaxnorms_set_rows", [result], input_output_aliases={0: 0})
+    return call(table, rows, values)

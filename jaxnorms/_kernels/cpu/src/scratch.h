@@ -1,0 +1,36 @@
+// Memory that a handler needs for a while. XLA does not see it, so the benchmarks ask for its peak.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <new>
+
+namespace jaxnorms {
+
+inline std::atomic<int64_t> scratch_bytes{0}, scratch_peak{0};
+
+constexpr std::align_val_t kCacheLine{64};
+
+struct FreeScratch {
+  int64_t bytes;
+  void operator()(void* p) const {
+    operator delete(p, kCacheLine);
+    scratch_bytes -= bytes;
+  }
+};
+
+// Uninitialised, and aligned so that no vector straddles two cache lines.
+template <class T>
+std::unique_ptr<T[], FreeScratch> Scratch(int64_t size) {
+  if (size == 0) return nullptr;
+  const int64_t bytes = size * sizeof(T);
+  T* const data = static_cast<T*>(operator new(bytes, kCacheLine));
+  const int64_t live = scratch_bytes += bytes;
+  for (int64_t peak = scratch_peak;
+       peak < live && !scratch_peak.compare_exchange_weak(peak, live);) {
+  }
+  return {data, {bytes}};
+}
+
+}  // namespace jaxnorms

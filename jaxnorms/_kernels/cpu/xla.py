@@ -1,0 +1,162 @@
+"""The routes that suit XLA's CPU backend, on which a branch is cheaper than a second sum."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes
+from jaxnorms._common.norm import choose_scale, in_range, step
+from jaxnorms._kernels import clips, examples, integers, means, norms, pairs, projection, sums
+from jaxnorms._kernels.cpu import plan
+from jaxnorms._kernels.origins import again
+from jaxnorms._kernels.primitive import inline_jit
+from jaxnorms._kernels.sums import sum_axis_by_axis
+
+pairs.distances_kernel.route("by_feature")(pairs.distances_by_feature)
+pairs.pull_kernel.route("by_feature")(pairs.pull_by_feature)
+
+
+@sums.kernel.route("by_axis")
+def _sum(*operands: Array, how: sums.Sum) -> list[Array]:
+    return [how.finish(sum_axis_by_axis(how.terms(*operands), how.axes))]
+
+
+@means.kernel.route("by_axis")
+def _mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+    by = means.divisor(x, *count, axes=axes, dtype=floats.wide_dtype(x.dtype))
+    return [floats.divide(sum_axis_by_axis(floats.widen(x), axes), by).astype(dtype)]
+
+
+@means.kernel.route("float64")
+def _mean_in_float64(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Sequence[Array]:
+    return _mean(floats.widen(x, np.float64), *count, axes=axes, dtype=dtype)
+
+
+@means.kernel.route("checked")
+def _checked_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Sequence[Array]:
+    params: dict[str, Any] = {"axes": axes, "dtype": floats.widen(x).dtype}
+    (plain,) = _mean(x, *count, **params)
+
+    def retry() -> Array:
+        # It needs no pin: what overflows is so large that no constant in it can underflow here.
+        up = jnp.asarray(step(floats.wide_dtype(x.dtype)), floats.wide_dtype(x.dtype))
+        (scaled,) = _mean(floats.widen(again(x)) * (1 / up).astype(plain.dtype), *count, **params)
+        return jnp.where(jnp.isfinite(plain), plain, floats.times(scaled, up))
+
+    if x.dtype != np.float16:
+        return [lax.cond(jnp.isfinite(plain).all(), lambda: plain, retry).astype(dtype)]
+    return [plain.astype(dtype)]
+
+
+# Jitted so that the leaves of a tree that share a shape are traced once.
+@functools.partial(inline_jit, static_argnums=(1, 2))
+def _sum_of_squares(xs: Sequence[Array], axes: Axes, dtype: type) -> Array:
+    return sum_axis_by_axis(norms.squares([floats.widen(x, dtype) for x in xs]), axes)
+
+
+def _narrowed(squares: Array) -> list[Array]:
+    """A float32 norm, from a sum of squares in float64."""
+    scale = choose_scale(squares, np.float32)
+    return [(jnp.sqrt(squares) * scale).astype(np.float32), scale.astype(np.float32)]
+
+
+@norms.kernel.route("float64")
+def _norm_in_float64(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array]:
+    """No square of a float32 leaves the range of float64."""
+    terms = zip(norms.terms_of(operands, subtract), axes, strict=True)
+    return _narrowed(norms.add_all(_sum_of_squares(xs, a, np.float64) for xs, a in terms))
+
+
+@norms.kernel.route("checked")
+def _checked_norm(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> Sequence[Array]:
+    """Sums once, and again only if out of range."""
+    terms = list(zip(norms.terms_of(operands, subtract), axes, strict=True))
+    if floats.wide_dtype(operands[0].dtype) == np.float64:
+        plain = norms.add_all(_sum_of_squares(*term, np.float64) for term in terms)
+        retry = lambda: norms.kernel.reference(*map(again, operands), axes=axes, subtract=subtract)
+        return lax.cond(
+            in_range(plain).all(), lambda: [jnp.sqrt(plain), jnp.ones_like(plain)], retry
+        )
+
+    # Only what is large is worth compiling twice.
+    tiny = [_sum_of_squares(xs, a, np.float64) for xs, a in terms if plan.is_tiny(xs)]
+    large = [(xs, a) for xs, a in terms if not plan.is_tiny(xs)]
+    if not large:
+        return _narrowed(norms.add_all(tiny))
+    plain = norms.add_all(_sum_of_squares(*term, np.float32) for term in large)
+    retry = lambda: norms.add_all(
+        _sum_of_squares([*map(again, xs)], a, np.float64) for xs, a in large
+    )
+    if all(x.dtype == np.float16 for xs, _ in large for x in xs):
+        squares = plain.astype(np.float64)
+    else:
+        squares = lax.cond(in_range(plain).all(), lambda: plain.astype(np.float64), retry)
+    return _narrowed(norms.add_all([squares, *tiny]))
+
+
+@clips.clip_kernel.route("float64")
+def _clip_in_float64(bound: Array, x: Array, *, axes: Axes | None) -> list[Array]:
+    axes = tuple(range(x.ndim)) if axes is None else axes
+    squares, bound = _sum_of_squares([x], axes, np.float64), bound.astype(np.float64)
+    size = lax.expand_dims(jnp.sqrt(squares), axes)
+    clipped = floats.times(x, bound / size).astype(x.dtype)
+    return [*_narrowed(squares), jnp.where(size <= bound, x, clipped)]
+
+
+@clips.normalize_kernel.route("float64")
+def _normalize_in_float64(eps: Array, x: Array, *, axes: Axes) -> list[Array]:
+    squares = _sum_of_squares([x], axes, np.float64)
+    inverse = floats.inverse_or_zero(jnp.maximum(jnp.sqrt(squares), eps.astype(np.float64)))
+    return [*_narrowed(squares), floats.times(x, lax.expand_dims(inverse, axes)).astype(x.dtype)]
+
+
+@jax.jit
+def _sum_in_pieces(*arrays: Array) -> Array:
+    """As `sum_weighted`, which would write out a clipped copy of the batch."""
+    size = plan.examples_at_once(arrays[0])
+    if size >= len(arrays[0]):
+        return examples.sum_weighted(*arrays)
+    pieces = len(arrays[0]) // size
+
+    def add_piece(i: Array, total: Array) -> Array:
+        piece = (lax.dynamic_slice_in_dim(x, i * size, size) for x in arrays)
+        return total + examples.sum_weighted(*piece)
+
+    rest = examples.sum_weighted(*(x[pieces * size :] for x in arrays))
+    return lax.fori_loop(0, pieces, add_piece, rest)
+
+
+examples.kernel.route("in_pieces")(functools.partial(examples.reference, add=_sum_in_pieces))
+
+
+def exact_sums(rounded: Array, x: Array, axes: Axes) -> Array:
+    """The int64 sums of `x`, given those in float64, which round above 2**53."""
+    sums, count = rounded.astype(np.int64), math.prod(x.shape[axis] for axis in axes)
+    if isinstance(count, int) and count << (8 * x.dtype.itemsize) <= 2**53:
+        return sums
+    # A sum that wraps has the right low bits.
+    return sums + (sum_axis_by_axis(x.astype(np.int32), axes) - sums.astype(np.int32)).astype(
+        np.int64
+    )
+
+
+@integers.mean_kernel.route("float64")
+def _integer_mean(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
+    sums = exact_sums(sum_axis_by_axis(x.astype(np.float64), axes), x, axes)
+    return integers.divide_sums(sums, x, *mask, axes=axes)
+
+
+@projection.kernel.route("unpinned")
+def _along(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> list[Array]:
+    """The CPU cannot fuse a pin into a sum. These factors are safe without one."""
+    half = projection.half_factor(root, scale)
+    x = floats.widen(x, root.dtype)
+    terms = floats.real_product(x * half.astype(x.dtype) * half.astype(x.dtype), dout)
+    return [lax.expand_dims(sum_axis_by_axis(terms, axes), axes)]

@@ -1,0 +1,62 @@
+"""The sum over examples, each first scaled down to a bound on its norm over several arrays."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnorms._common import floats
+from jaxnorms._common.norm import Norm
+from jaxnorms._kernels.norms import joint_norm
+from jaxnorms._kernels.primitive import Kernel
+
+
+def sum_clipped(
+    xs: Sequence[Array], others: Sequence[Array], max_norm: Array, where: Array
+) -> tuple[list[Array], Norm]:
+    """Returns the wide sums of `xs`, and each example's norm over both `xs` and `others`."""
+    root, scale, *sums = kernel.bind(max_norm, where, *xs, *others, summed=len(xs))
+    return sums, Norm(root, scale)
+
+
+def counted(norm: Norm, where: Array) -> Array:
+    """Which examples add to the sum."""
+    return where & jnp.isfinite(norm.root)
+
+
+def clipped_examples(x: Array, counts: Array, a: Array, b: Array) -> Array:
+    """Scales each example by its two factors. One that does not count is zero, even from NaN."""
+    counts, a, b = (lax.expand_dims(v, range(1, x.ndim)) for v in (counts, a, b))
+    return floats.times(jnp.where(counts, floats.widen(x), 0), a, b)
+
+
+def clip_weights(norm: Norm, max_norm: Array, where: Array) -> tuple[Array, Array, Array]:
+    """The arguments of `clipped_examples` that clip to `max_norm`."""
+    counts = counted(norm, where)
+    return counts, *norm.clip_factors(max_norm, unless=~counts)
+
+
+def sum_weighted(x: Array, *weights: Array) -> Array:
+    return clipped_examples(x, *weights).sum(0)
+
+
+def reference(
+    max_norm: Array, where: Array, *xs: Array, summed: int, add: Callable[..., Array] = sum_weighted
+) -> list[Array]:
+    # XLA may skip the rounding of a 16-bit array that the program computes, for the norm but not
+    # for the sum or the other way round. The bound needs both to see the same numbers.
+    xs = tuple(lax.optimization_barrier(x) if x.dtype.itemsize == 2 else x for x in xs)
+    norm = joint_norm(xs, leading=1)
+    weights = clip_weights(norm, max_norm, where)
+    return [*norm, *(add(x, *weights) for x in xs[:summed])]
+
+
+def _types(max_norm: Array, where: Array, *xs: Array, summed: int) -> list[Array]:
+    distinct = {jax.typeof(x): x for x in xs}
+    root, scale, *sums = reference(max_norm, where, *distinct.values(), summed=len(distinct))
+    by_type = dict(zip(distinct, sums, strict=True))
+    return [root, scale, *(by_type[jax.typeof(x)] for x in xs[:summed])]
+
+
+kernel = Kernel("clipped_sum", reference, types=_types)
