@@ -108,7 +108,8 @@ def measure(program: Program, rounds: int = 9) -> Row:
     allowed = held[1 + np.argmin(peers)] + max(1e6, sum(x.nbytes for x in arrays) / 4)
     return {
         "op": program.op,
-        "shape": f"{'x'.join(map(str, program.batch + program.case.shape))} {program.case.detail}".strip(),
+        "shape": " x ".join(map(str, program.batch + program.case.shape)),
+        "detail": program.case.detail,
         "dtype": np.dtype(program.dtype).name,
         "operand": program.producer,
         "setting": program.setting,

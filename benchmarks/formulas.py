@@ -145,7 +145,7 @@ def _of_points(ours: Any, finish: Any) -> Callable[..., Case]:
 
 def _lookup(rng: np.random.Generator, size: int) -> Case:
     shape = draw_shape(rng, size, 2)
-    ids = rng.integers(0, shape[0], log_uniform(rng, 1, min(shape[0], 1e4)))
+    ids = rng.integers(0, shape[0], log_uniform(rng, 1, min(shape[0], 1e4)), np.int32)
     ours = lambda x: jaxnorms.embedding_lookup(x, ids)
     return Case(shape, ours, [lambda x: x[ids]], (), f"{len(ids)} ids")
 

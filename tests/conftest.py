@@ -1,12 +1,17 @@
 """Four simulated devices and JAX's strict settings. `JAXNORMS_BACKEND` picks the backend."""
 
+import contextlib
+import os
+
 import jax
 import numpy as np
 import pytest
 
-from jaxnorms._kernels.cpu import library
+from jaxnorms._kernels.cpu import library, plan
 
-jax.config.update("jax_disable_most_optimizations", True)
+# This skips only the code generator's optimisations. XLA's rewrites, which can change values, stay.
+_quick = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+jax.config.update("jax_disable_most_optimizations", _quick == "1")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -26,6 +31,31 @@ def backend():
 def _free_compiled_programs():
     yield
     jax.clear_caches()
+
+
+@contextlib.contextmanager
+def _planned_as(size):
+    """Has the plan take every array for a `tiny` one, one that is `cached`, or a `large` one."""
+    with pytest.MonkeyPatch.context() as patch:
+        if size != "tiny":
+            patch.setattr(plan, "CALL_OPERATIONS", 0)
+            patch.setattr(plan, "PANEL_POINTS", 0)
+        if size == "large":
+            patch.setattr(plan, "CACHED_BYTES", 0)
+        yield size
+
+
+@pytest.fixture
+def planned_as(request):
+    with _planned_as(request.param) as size:
+        yield size
+
+
+@pytest.fixture(scope="module")
+def beyond_tiny():
+    """Small arrays take the routes of larger ones, and so reach the native library."""
+    with _planned_as("cached"):
+        yield
 
 
 @pytest.fixture

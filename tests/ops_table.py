@@ -19,7 +19,6 @@ class Op:
     call: Callable  # takes `jaxnorms` or `jaxnorms.forward`, then the arrays
     plain: Callable
     shapes: tuple  # a scalar is a threshold
-    forward: bool = True
 
     def __call__(self, *args):
         return self.call(jaxnorms, *args)
@@ -124,28 +123,24 @@ OPS = [
         lambda m, x, y: m.nearest(x, y)[1],
         lambda x, y: _pairwise(x, y).min(1),
         (X, CODES),
-        forward=False,
     ),
-    Op("global_norm", lambda m, *xs: m.global_norm(xs), _global_norm, (X, (2,)), forward=False),
+    Op("global_norm", lambda m, *xs: m.global_norm(xs), _global_norm, (X, (2,))),
     Op(
         "clip_by_global_norm",
         lambda m, x, y, c: m.clip_by_global_norm([x, y], c),
         _global_clip,
         (X, (2,), ()),
-        forward=False,
     ),
     Op(
         "clipped_sum",
         lambda m, x, y, c: m.clipped_sum([x, y], c),
         _clipped_sum,
         (X, (N,), ()),
-        forward=False,
     ),
     Op(
         "clip_gradient",
         lambda m, x: m.clip_gradient(x, 0.1),
         _plain_clip_gradient,
         (X,),
-        forward=False,
     ),
 ]

@@ -14,6 +14,7 @@ from sklearn.datasets import load_digits
 from jaxnorms import nearest
 from jaxnorms import pairwise_squared_l2_distance as pairwise
 
+pytestmark = pytest.mark.usefixtures("beyond_tiny")
 methods = pytest.mark.parametrize("method", ["exact", "matmul"])
 SHAPES = [(1, 1, 1), (7, 17, 3), (97, 33, 199), (199, 300, 128), (13, 65, 515), (5, 4, 0)]
 

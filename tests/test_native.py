@@ -25,7 +25,7 @@ def view(**changes):
         "subtract": np.bool_(sizes.get("subtract")),
         "divisor": np.float64(1),
         "scaled": np.array(changes.get("scaled", []), np.int64),
-        "background": np.True_,
+        "unit": np.False_,
     }
 
 
@@ -43,9 +43,12 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
         ("clip_factors", [ONE, X], [*[ROWS] * 4, X], view(scaled=[0]), "only whole arrays"),
         ("clip_factors", [ONE, X], [*[ONE] * 4, ROWS], view(leading=0, scaled=[0]), "wrong size"),
         ("clip_factors", [ONE, X], [*[ONE] * 4, X], view(leading=0, scaled=[-1]), "is missing"),
-        ("clip_rows", [ONE, X], [ROWS] * 3, view(), "wrong size"),
-        ("clip_rows", [ONE, X, X], [ROWS, ROWS, X], view(), "one array"),
+        ("scale_rows", [ONE, X], [ROWS] * 3, view(), "wrong size"),
+        ("scale_rows", [ONE, X, X], [ROWS, ROWS, X], view(), "one array"),
         ("sum", [IDS], [ROWS], view(), "dtype must be"),
+        ("mean", [X], [array(5)], view(), "wrong size"),
+        ("along", [ROWS, X, X], [ROWS], view(subtract=True), "wrong dtype"),
+        ("along", [ROWS, X], [ROWS], view(), "two operands"),
         ("sum", [], [ROWS], view(), "operand is missing"),
         ("sum", [X], [ROWS], {}, "attribute is missing"),
         ("sum", [X], [ROWS], view(term=7), "unknown term"),
@@ -57,8 +60,9 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
         ("sum", [X, X], [ROWS], view(subtract=True, period=0), "does not broadcast"),
         ("norm", [X, array(5, 3)], [ROWS, ROWS], view(), "shapes differ"),
         ("norm", [X], [ROWS, array(3)], view(), "wrong size"),
-        ("clipped_sum", [ONE, MASK, array(5, 3)], [ROWS, ROWS], {}, "example axes differ"),
-        ("clipped_sum", [ONE, MASK, X], [ROWS, ROWS, array(2)], {}, "wrong size"),
+        ("clipped_sum", [ONE, MASK, array(5, 3)], [ROWS, ROWS, X], {}, "example axes differ"),
+        ("clipped_sum", [ONE, MASK, X], [ROWS, ROWS, X, array(2)], {}, "wrong size"),
+        ("clipped_sum", [ONE, MASK, X], [ROWS, ROWS, array(4, 2), array(3)], {}, "wrong size"),
         ("merge", [IDS, array(5, 3)], [IDS, X], {"height": np.int64(9)}, "wrong size"),
         ("merge", [ROWS, X], [ROWS, X], {"height": np.int64(9)}, "int32 or int64"),
         ("merge", [IDS, X], [IDS, X], {"height": np.int64(2**40)}, "height does not fit"),
@@ -86,8 +90,10 @@ def _every_kernel(x, ids):
         jaxnorms.squared_l2_distance(x, x[0]),
         jaxnorms.clip_by_global_norm([x, points], 1.0),
         jaxnorms.clip_by_norm(x.reshape(-1, 8), 2.0, 1),
-        [jaxnorms.clip_by_norm(part, 1.0) for part in jnp.split(x, 10)],  # in the background
+        [jaxnorms.clip_by_norm(part, 1.0) for part in jnp.split(x, 10)],
         jaxnorms.clipped_sum(x, 1.0),
+        jaxnorms.clipped_sum(x.reshape(6, -1), 1.0),
+        jax.vjp(jaxnorms.l2_normalize, x)[1](x),
         jaxnorms.SelectedRows(ids, x, 500).merge(),
         jax.vjp(jaxnorms.pairwise_squared_l2_distance, points)[1](x[:300, :300]),
         jaxnorms.nearest(points, points + 1),
@@ -130,3 +136,4 @@ def test_more_than_2_to_the_31_elements():
     assert np.all(jaxnorms.l1_norm(x, 0, dtype=np.float32) == rows)
     assert np.all(jaxnorms.l2_norm(x, 1) == 2**8)
     assert np.all(jaxnorms.clipped_sum(x, 2**7)[0] == rows / 2)
+    assert jaxnorms.reduce_mean(x, where=x > 0) == 1

@@ -29,7 +29,7 @@ DIFFERENT = {
     "clip_by_global_norm.huge_1e20",
 }
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "beyond_tiny")
 
 
 def recording(name):

@@ -1,13 +1,17 @@
 """What takes a process of its own: imports, settings, caches, exports and several hosts."""
 
 import json
+import os
 import socket
+import subprocess
 
 import jax
 import numpy as np
 import pytest
 from helpers import ROOT, assert_close, finish, run_python, start_python
 from ops_table import OPS, scalar
+
+from jaxnorms._kernels.cpu import library
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="children run on the CPU")
 
@@ -38,7 +42,7 @@ for _ in range(3):
 
 
 def test_optim_says_what_to_install():
-    code = "import sys; sys.modules['optax'] = None; import jaxnorms; import jaxnorms.optim"
+    code = "import sys; sys.modules['optax'] = None; import jaxnorms; jaxnorms.optim"
     assert "pip install optax" in start_python(code).communicate()[1]
 
 
@@ -56,7 +60,8 @@ def test_bad_settings_are_errors():
 def test_the_compilation_cache_serves_both_backends(tmp_path, native_only):
     code = """
 import jax, jaxnorms, numpy as np
-print(jax.jit(lambda x: jaxnorms.l1_norm(x) + jaxnorms.l2_norm(x))(np.float32([3, -4])))
+x = np.pad(np.float32([3, -4]), 9000)
+print(jax.jit(lambda x: jaxnorms.l1_norm(x) + jaxnorms.l2_norm(x))(x))
 """
     cache = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
@@ -124,3 +129,49 @@ print(json.dumps([np.asarray(x).tolist() for x in results]))
     right = [op.args()[0] - jax.jit(jax.grad(scalar(op.plain)))(*op.args()) for op in OPS]
     for output in outputs:
         assert_close([np.float32(x) for x in json.loads(output.splitlines()[-1])], right, 2e-5)
+
+
+def _installed_with(library_source, folder):
+    """The environment of an install whose library is built from that C, or is missing."""
+    (folder / "jaxnorms-0.dist-info").mkdir()
+    (folder / "jaxnorms-0.dist-info/METADATA").write_text("Name: jaxnorms\nVersion: 0\n")
+    if library_source:
+        path = folder / "jaxnorms/_kernels/cpu/libjaxnorms.so"
+        path.parent.mkdir(parents=True)
+        command = [
+            "c++",
+            "-xc++",
+            "-shared",
+            "-fPIC",
+            "-w",
+            f"-I{jax.ffi.include_dir()}",
+            "-o",
+            path,
+            "-",
+        ]
+        subprocess.run(command, input=library_source, text=True, check=True)
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}", "JAXNORMS_BACKEND": "auto"}
+
+
+REFUSED = f"""
+#include "xla/ffi/api/c_api.h"
+extern "C" void jaxnorms_sources_{library.source_digest()}() {{}}
+extern "C" XLA_FFI_Error* jaxnorms_sum(XLA_FFI_CallFrame* frame) {{
+  auto* metadata = ((XLA_FFI_Metadata_Extension*)frame->extension_start)->metadata;
+  metadata->api_version = {{XLA_FFI_Api_Version_STRUCT_SIZE, nullptr, 99, 0}};
+  return nullptr;
+}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [(None, "it was not built"), ("int stale;", "other sources"), (REFUSED, "version")],
+    ids=["missing", "stale", "refused"],
+)
+def test_a_library_that_cannot_be_used_gives_one_warning(source, cause, tmp_path, native_only):
+    code = "import jaxnorms, numpy as np; print(jaxnorms.l1_norm(np.ones(9000)))"
+    out, err = start_python(code, **_installed_with(source, tmp_path)).communicate()
+    assert out.strip() == "9000.0", err
+    assert err.count("Warning") == 1
+    assert cause in err and "--no-cache-dir" in err

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import jaxnorms
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "beyond_tiny")
 
 seeded = settings(
     max_examples=40,
@@ -80,15 +80,9 @@ def test_reductions(backend, case, exponent):
     with np.errstate(all="ignore"):
         x, y = wide(x), wide(y)
         sizes, norm, squares = total(abs(x)), np.sqrt(total(x * x)), total((x - y) ** 2)
-        # A mean may be anything where a partial sum can overflow float32.
-        safe = ~(np.isfinite(x) & (total(np.where(np.isfinite(x), abs(x), 0)) > 3e38)).any(
-            axes, keepdims=True
-        )
         for l1, mean, l2, clipped, squared_distance, distance in results:
             assert_rounded(l1, sizes)
-            assert_rounded(
-                mean[safe], (total(x) / count)[safe], scale=(sizes / count)[safe], floor=2 * TINY
-            )
+            assert_rounded(mean, total(x) / count, scale=sizes / count, floor=2 * TINY)
             assert_rounded(l2, norm)
             assert_rounded(clipped, np.where(norm <= bound, x, x * (bound / norm)))
             assert_rounded(squared_distance, squares, floor=count * TINY)

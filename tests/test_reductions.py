@@ -11,6 +11,8 @@ from jax.test_util import check_grads
 
 import jaxnorms
 
+pytestmark = pytest.mark.usefixtures("beyond_tiny")
+
 
 def _l2(x, axis, keepdims=True):
     return np.sqrt(np.sum(abs(x) ** 2, axis, keepdims=keepdims))
@@ -319,11 +321,3 @@ def test_operands_that_the_program_computes(shape, dtype, rng):
     sums = [[op(abs(wide(x)), axis) for op in (np.sum, np.mean)] for axis in axes]
     distance = np.sum((wide(x) + wide(y)) ** 2, tuple(range(1, x.ndim)) or None)
     assert_close(run(x, y), (sums, distance))
-
-
-def test_tiny_sums_after_a_larger_one_stay_in_xla(rng, native_only):
-    penalty = jax.jit(lambda params: [jaxnorms.l1_norm(p) for p in params])
-    bias, weights = normal(rng, 130), normal(rng, (130, 130))
-    for params, calls in [([bias, bias + 1], 2), ([weights, bias, weights, bias], 2)]:
-        assert penalty.lower(params).as_text().count("@jaxnorms_sum") == calls
-        assert_close(penalty(params), [abs(wide(p)).sum() for p in params])

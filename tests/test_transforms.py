@@ -16,9 +16,11 @@ from ops_table import OPS, N, scalar
 
 import jaxnorms
 
+pytestmark = pytest.mark.usefixtures("beyond_tiny")
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+# No plain formula has the two modes of `clip_gradient`, which test_cases.py checks.
 forward_ops = pytest.mark.parametrize(
-    "op", [op for op in OPS if op.forward], ids=lambda op: op.name
+    "op", [op for op in OPS if op.name != "clip_gradient"], ids=lambda op: op.name
 )
 
 # Both sides are float32, and second derivatives subtract terms of like size.
@@ -125,7 +127,7 @@ def test_forward_mode(op):
 def test_forward_mode_agrees_at_zero(op):
     zeros = [jnp.zeros_like(x) if x.ndim else x for x in op.args()]
     forward = jax.jit(jax.jacfwd(functools.partial(op.call, jaxnorms.forward)))(*zeros)
-    assert np.isfinite(forward).all()
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(forward))
     assert_close(forward, jax.jit(jax.jacrev(op))(*zeros))
 
 
@@ -309,3 +311,14 @@ def test_disable_jit_and_debug_nans(op):
 def test_second_derivatives_are_finite_at_zero(op):
     zeros = [jnp.zeros_like(x) if x.ndim else x for x in op.args()]
     assert all(np.isfinite(x).all() for x in jax.jit(grads(grads(op)))(*zeros))
+
+
+@every_op
+def test_reduced_arguments_get_unreduced_gradients(op):
+    with jax.set_mesh(make_mesh(kind=AxisType.Explicit)):
+        args = [jax.device_put(np.asarray(x), P(reduced={"data"})) for x in op.args()]
+        whole = lambda *args: jax.tree.map(lambda x: jax.reshard(x, P()), op(*args))
+        gradients = jax.jit(grads(whole))(*args)
+        assert all(jax.typeof(g).sharding.spec.unreduced == {"data"} for g in gradients)
+        gradients = [np.asarray(jax.reshard(g, P())) for g in gradients]
+    assert_close(gradients, expected(op)[1], TOL)

@@ -21,8 +21,16 @@ def step(dtype: DTypeLike) -> float:
     return power_of_two(84, dtype)
 
 
-def in_range(squares: Array) -> Array:
-    return choose_scale(squares) == 1
+def all_in_range(squares: Array) -> Array:
+    """Whether `choose_scale` is 1 for them all, in one reduction."""
+    high, low = (power_of_two(exponent, squares.dtype) for exponent in (100, -68))
+    return jnp.maximum(squares * (1 / high), low / squares).max(initial=0) <= 1
+
+
+def scale_to_the(scale: Array, power: float) -> Array:
+    """A power of a scale, by selection: XLA gives each division or root a kernel of its own."""
+    up = step(scale.dtype) ** power
+    return jnp.where(scale < 1, 1 / up, jnp.where(scale > 1, up, jnp.ones_like(scale)))
 
 
 def choose_scale(squares: Array, dtype: DTypeLike | None = None) -> Array:
@@ -65,7 +73,7 @@ class Norm(NamedTuple):
         return Norm(root / scale, jnp.ones_like(scale))
 
     def value(self) -> Array:
-        return self.root / self.scale
+        return self.root * scale_to_the(self.scale, -1)
 
     def at_most(self, bound: Array) -> Array:
         """Whether the norm is at most `bound`, even if it does not fit its dtype. False for NaN."""
@@ -76,19 +84,24 @@ class Norm(NamedTuple):
         return Norm(*(jnp.where(below, *pair) for pair in zip(Norm.of(floor), self, strict=True)))
 
     def direction(self, x: Array) -> Array:
-        """`x / norm`, and zero where the norm is."""
-        return floats.times(x, self.scale, floats.inverse_or_zero(self.root))
+        """`x / norm` for an `x` that is no larger than the norm. It is zero where the norm is."""
+        return floats.times(x, *self._inverse())
+
+    def direction_between(self, x: Array, y: Array) -> Array:
+        """`(x - y) / norm`, even where the difference overflows."""
+        first, second = self._inverse()
+        return floats.times(scaled_difference(x, y, first), second)
+
+    def _inverse(self) -> tuple[Array, Array]:
+        """Two factors of `1 / norm`. For a large norm both are below 1, or one would flush."""
+        shift = jnp.minimum(scale_to_the(self.scale, 0.5), 1)
+        return jnp.maximum(self.scale, shift), floats.inverse_or_zero(self.root) * shift
 
     def over(self, x: Array) -> Array:
         """`x / norm` for an `x` of any size, unlike `direction`. It is zero where the norm is."""
         # With half of the scale in each, both factors move `x` the same way, so neither overshoots.
-        half = jnp.sqrt(self.scale)
+        half = scale_to_the(self.scale, 0.5)
         return floats.times(x, floats.inverse_or_zero(self.root) * half, half)
-
-    def direction_between(self, x: Array, y: Array) -> Array:
-        """`(x - y) / norm`, even where the difference overflows."""
-        scaled = scaled_difference(x, y, self.scale)
-        return floats.times(scaled, floats.inverse_or_zero(self.root))
 
     def clip_factors(self, bound: Array, unless: Array | bool = False) -> tuple[Array, Array]:
         """Two factors to apply in turn, which bring the norm down to `bound`.
@@ -97,12 +110,13 @@ class Norm(NamedTuple):
         One factor would not do: `1 / 3e38` is flushed to zero, though `3e38` times it is 1.
         """
         keep = self.at_most(bound) | unless
-        bound, root, scale = (jnp.where(keep, 1, part) for part in (bound, *self))
+        parts = bound, floats.inverse_or_zero(self.root), self.scale
+        bound, inverse, scale = (jnp.where(keep, 1, part) for part in parts)
         bound, scale = floats.times(bound, jnp.maximum(scale, 1)), jnp.minimum(scale, 1)
-        smallest = jnp.finfo(root.dtype).tiny
-        tiny = bound / root * scale < smallest
-        shift = jnp.where(tiny, smallest**-0.5, jnp.ones_like(root))
-        return bound * shift / root * (scale * shift), 1 / (shift * shift)
+        smallest, one = jnp.finfo(scale.dtype).tiny, jnp.ones_like(scale)
+        tiny = floats.times(bound, inverse, scale) < smallest
+        shift = jnp.where(tiny, smallest**-0.5, one)
+        return floats.times(bound, shift, inverse, scale * shift), jnp.where(tiny, smallest, one)
 
 
 def scaled_difference(x: Array, y: Array, scale: Array) -> Array:

@@ -1,10 +1,13 @@
 """Reads what makes an operand from the program under construction, and can make it again."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jaxnorms._kernels.call import Origin
@@ -22,8 +25,8 @@ _STORES = {"sdy.all_reduce", "stablehlo.all_gather", "stablehlo.all_to_all"} | {
 }  # fmt: skip
 _VIEWS = {"sdy.sharding_constraint", "stablehlo.reshape"}
 
-# The functions whose arguments are in memory: the program, and the names of a loop's body.
-_ENTRIES = ("main", "closed_call", "eval_jaxpr")
+# The functions whose arguments are in memory: the program, a branch, and a loop's body.
+_ENTRIES = ("main", "cond", "closed_call", "eval_jaxpr")
 
 # XLA writes out part of a longer expression anyway.
 _LONGEST = 64
@@ -44,9 +47,15 @@ def origin_of(value: ir.Value, functions: ir.SymbolTable) -> Origin:
     return Origin.STORED
 
 
-def again(x: Array) -> Array:
-    """`x`, made anew from what is stored. In a branch, that keeps `x` from being written out."""
-    return _again.bind(x)
+def retry_unless(
+    ok: Array, results: Sequence[Array], fun: Callable[..., Sequence[Array]], *operands: Array
+) -> list[Array]:
+    """`results` if `ok`, and else `fun(*operands)`. It is for use in a route.
+
+    `lax.cond` would have XLA write out every operand. This branch makes them anew from what is
+    stored, so that the program pays nothing for it until it is taken.
+    """
+    return _retry.bind(ok, *results, *operands, fun=fun, count=len(results))
 
 
 def _maker(value: ir.Value) -> Any:
@@ -72,8 +81,7 @@ def _fuses(op: Any, functions: ir.SymbolTable) -> bool:
     return op.name not in _STORES and not len(op.regions)
 
 
-def _copy(ctx: Any, x: ir.Value) -> list[ir.Value]:
-    functions = ctx.module_context.symbol_table
+def _made_again(x: ir.Value, functions: ir.SymbolTable) -> ir.Value:
     copies: dict[Any, Any] = {}
 
     def copy(value: ir.Value) -> ir.Value:
@@ -81,7 +89,8 @@ def _copy(ctx: Any, x: ir.Value) -> list[ir.Value]:
         if op not in copies:
             constant = op is not None and op.name == "stablehlo.constant"
             if op is None or len(copies) >= _LONGEST or not (constant or _fuses(op, functions)):
-                return value
+                # Without the barrier, the copies would be merged with their originals again.
+                return stablehlo.optimization_barrier([value])
             copies[op] = None  # counts towards the limit while its operands are copied
             operands = [copy(operand) for operand in op.operands]
             copies[op] = op.clone()
@@ -89,9 +98,21 @@ def _copy(ctx: Any, x: ir.Value) -> list[ir.Value]:
                 copies[op].operands[i] = operand
         return copies[op].results[ir.OpResult(value).result_number]
 
-    return [copy(x)]
+    return copy(x) if origin_of(x, functions) == Origin.COMPUTED else x
 
 
-_again = Primitive("jaxnorms_again")
-_again.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_again, _copy, cacheable=False)
+def _lower_retry(ctx: Any, ok: ir.Value, *values: ir.Value, fun: Any, count: int) -> Any:
+    branch = stablehlo.IfOp([value.type for value in values[:count]], ok)
+    with ir.InsertionPoint(branch.true_branch.blocks.append()):
+        stablehlo.return_(values[:count])
+    with ir.InsertionPoint(branch.false_branch.blocks.append()):
+        operands = [_made_again(x, ctx.module_context.symbol_table) for x in values[count:]]
+        inner = ctx.replace(avals_in=ctx.avals_in[1 + count :])
+        stablehlo.return_(mlir.lower_fun(jax.enable_x64(True)(fun))(inner, *operands))
+    return branch.results
+
+
+_retry = Primitive("jaxnorms_retry")
+_retry.multiple_results = True
+_retry.def_abstract_eval(lambda ok, *values, fun, count: values[:count])
+mlir.register_lowering(_retry, _lower_retry, cacheable=False)

@@ -4,7 +4,7 @@ Points are float32 or float64, of shapes `(..., n, d)` and `(..., m, d)` with eq
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -88,13 +88,13 @@ def pull_by_feature(weights: Array, x: Array, y: Array, *, transposed: bool) -> 
     return [jnp.moveaxis(lax.map(pull, _features(x, y)), 0, -1)]
 
 
-def _more_points(x: Array, dim: int, axis: int) -> Array:
+def join_batch(x: Array, dim: int, axis: int) -> Array:
     """Joins the batch axis `dim` to the front of `axis`, which counts from the end."""
-    x = jnp.moveaxis(meshes.unshard(x, axis - (dim - x.ndim >= axis)), dim, axis - 1)
-    return lax.collapse(x, x.ndim + axis - 1, x.ndim + axis + 1)
+    x = jnp.moveaxis(x, dim, axis - 1)
+    return lax.collapse(meshes.unshard(x, axis), x.ndim + axis - 1, x.ndim + axis + 1)
 
 
-def _split(x: Array, axis: int, sizes: tuple[int, int]) -> tuple[list[Array], list[int]]:
+def split_batch(x: Array, axis: int, sizes: tuple[int, int]) -> tuple[list[Array], list[int]]:
     axis += x.ndim
     return [x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])], [axis]
 
@@ -103,13 +103,21 @@ def _sizes(points: Array, dim: int) -> tuple[int, int]:
     return points.shape[dim], jnp.moveaxis(points, dim, 0).shape[-2]
 
 
-def _batch_distances(args: Sequence[Array], dims: BatchAxes) -> tuple[list[Array], list[int]]:
+def batch_pairs(
+    pairwise: Callable[[Array, Array], Array], args: Sequence[Array], dims: BatchAxes
+) -> tuple[list[Array], list[int]] | None:
+    """If one set of points is shared, takes the batch for more points of the other."""
     (x, y), (x_dim, y_dim) = args, dims
     if y_dim is None and x_dim is not None:
-        return _split(exact_distances(_more_points(x, x_dim, -2), y), -2, _sizes(x, x_dim))
-    if x_dim is None and y_dim is not None:
-        return _split(exact_distances(x, _more_points(y, y_dim, -2)), -1, _sizes(y, y_dim))
-    return distances_kernel.bind(*batch_in_front(args, dims)), [0]
+        return split_batch(pairwise(join_batch(x, x_dim, -2), y), -2, _sizes(x, x_dim))
+    if x_dim is None and y_dim is not None and not any(meshes.spec_of(x)):
+        return split_batch(pairwise(x, join_batch(y, y_dim, -2)), -1, _sizes(y, y_dim))
+    return None
+
+
+def _batch_distances(args: Sequence[Array], dims: BatchAxes) -> tuple[list[Array], list[int]]:
+    joined = batch_pairs(exact_distances, args, dims)
+    return joined or (distances_kernel.bind(*batch_in_front(args, dims)), [0])
 
 
 def _batch_pull(
@@ -119,9 +127,9 @@ def _batch_pull(
         return pull_kernel.bind(*batch_in_front(args, dims), transposed=transposed), [0]
     # Here `x` is as large as the result, so only a copy of `y` would cost anything.
     weights, x = batch_in_front(args[:2], dims[:2])
-    joined = _more_points(weights, 0, -1 if transposed else -2), _more_points(x, 0, -2)
+    joined = join_batch(weights, 0, -1 if transposed else -2), join_batch(x, 0, -2)
     (out,) = pull_kernel.bind(*joined, args[2], transposed=transposed)
-    return _split(out, -2, _sizes(x, 0))
+    return split_batch(out, -2, _sizes(x, 0))
 
 
 def _jvp(form: Form, operands: Sequence[Array], _: object, tangents: Any, **params: Any) -> Any:

@@ -147,14 +147,18 @@ class Kernel:
     def _differentiate(
         self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
     ) -> Any:
-        results = self.bind(*primals, **params)
         tangents = [ad.instantiate_zeros(t) for t in tangents]
         if self.jvp:
+            results = self.bind(*primals, **params)
             out = self.jvp(primals, results, tangents, **params)
         else:
-            out = jax.jvp(functools.partial(self.reference, **params), list(primals), tangents)[1]
+            results, out = jax.jvp(
+                functools.partial(self.reference, **params), [*primals], tangents
+            )
         return results, [
-            ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+            ad.Zero(jax.typeof(result).to_tangent_aval())
+            if tangent is None or tangent.dtype == jax.dtypes.float0
+            else tangent
             for result, tangent in zip(results, out, strict=True)
         ]
 

@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes, BatchAxes, batch_in_place
-from jaxnorms._common.norm import Norm
+from jaxnorms._common.norm import Norm, scale_to_the
 from jaxnorms._kernels.primitive import Kernel
 from jaxnorms._kernels.sums import sum_axis_by_axis
 
@@ -25,7 +25,7 @@ def _reference(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) 
 
 def half_factor(root: Array, scale: Array) -> Array:
     """The square root of `1 / norm`. Unlike that, it is far from the ends of the range."""
-    return jnp.sqrt(floats.inverse_or_zero(root)) * jnp.sqrt(scale)
+    return jnp.sqrt(floats.inverse_or_zero(root)) * scale_to_the(scale, 0.5)
 
 
 def _batch(args: Sequence[Array], dims: BatchAxes, *, axes: Axes) -> tuple[list[Array], list[int]]:

@@ -33,11 +33,13 @@ def defvjp(rule: jax.custom_vjp, forward: Callable[..., Any], backward: Callable
 
 def call(rule: jax.custom_vjp[T], *args: Any, except_along: Collection[Hashable] = ()) -> T:
     """Calls `rule`, whose static arguments come first, as one compiled function."""
-    return _compiled(rule, _forward_mode.get(), tuple(except_along))(*args)
+    return compiled(rule, _forward_mode.get(), tuple(except_along))(*args)
 
 
 @functools.cache
-def _compiled(rule: jax.custom_vjp, forward_mode: bool, except_along: tuple[Hashable, ...]) -> Any:
+def compiled(
+    rule: jax.custom_vjp, forward_mode: bool, except_along: tuple[Hashable, ...] = ()
+) -> Any:
     static = len(rule.nondiff_argnums)
 
     def op(*args: Any) -> Any:

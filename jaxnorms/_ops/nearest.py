@@ -13,8 +13,8 @@ from jaxnorms._common.checks import Checks
 from jaxnorms._kernels.scatter import sum_by_id
 from jaxnorms._kernels.search import nearest_index
 from jaxnorms._kernels.sums import total_squares
-from jaxnorms._ops._points import is_exact, point_arguments
-from jaxnorms._ops._rules import call, defvjp
+from jaxnorms._ops._points import call_on_points, is_exact, point_arguments
+from jaxnorms._ops._rules import defvjp
 
 
 def nearest(
@@ -56,7 +56,7 @@ def nearest(
         raise check.value_error(
             f"`codebook` of shape {codes.shape} is empty. Pass at least one code."
         )
-    indices, distances = call(_nearest, is_exact(check, method), x, codes)
+    indices, distances = call_on_points(_nearest, is_exact(check, method), x, codes, pairs=False)
     return indices, distances.astype(dtype)
 
 

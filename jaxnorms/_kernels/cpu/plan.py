@@ -80,7 +80,10 @@ def route(call: Call) -> str:
         case "pairwise" | "pull":
             x, y = operands[-2:]
             if _known(operands) and min(x.shape[-2], y.shape[-2]) < PANEL_POINTS:
-                return "reference"
+                # Short rows of features do not fill a vector either.
+                panels = (y if call.kernel == "pairwise" else x).shape[-2] >= PANEL_POINTS
+                if not (call.native and panels and x.shape[-1] < 4 * PANEL_POINTS):
+                    return "reference"
             if _known(operands) and x.size * y.shape[-2] < CALL_OPERATIONS:
                 return "reference"
             return "native" if call.native else "by_feature"
@@ -118,7 +121,7 @@ def _scaling(call: Call) -> str:
 
 def _in_range(call: Call) -> str:
     """How XLA keeps a sum in range: by its dtype, or by a check and seldom a second sum."""
-    if not _below_float64(call.operands):
+    if not _below_float64(call.operands) or all(x.dtype == np.float16 for x in call.operands):
         return "checked"
     unseen = _origin(call) == Origin.UNKNOWN
     return "float64" if unseen or all(is_tiny([x]) for x in call.operands) else "checked"
@@ -192,7 +195,7 @@ def natively_scaled(xs: Sequence[Any]) -> list[int]:
 
 
 def codes_at_once(points: Any) -> int:
-    return max(2 * PANEL_POINTS, HELD_VALUES // max(1, points) if isinstance(points, int) else 0)
+    return max(16, HELD_VALUES // max(1, points) if isinstance(points, int) else 0)
 
 
 def examples_at_once(x: Any) -> int:

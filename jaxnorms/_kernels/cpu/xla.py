@@ -12,10 +12,10 @@ from jax import Array, lax
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
-from jaxnorms._common.norm import choose_scale, in_range, step
+from jaxnorms._common.norm import all_in_range, choose_scale, step
 from jaxnorms._kernels import clips, examples, integers, means, norms, pairs, projection, sums
 from jaxnorms._kernels.cpu import plan
-from jaxnorms._kernels.origins import again
+from jaxnorms._kernels.origins import retry_unless
 from jaxnorms._kernels.primitive import inline_jit
 from jaxnorms._kernels.sums import sum_axis_by_axis
 
@@ -44,14 +44,14 @@ def _checked_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Seque
     params: dict[str, Any] = {"axes": axes, "dtype": floats.widen(x).dtype}
     (plain,) = _mean(x, *count, **params)
 
-    def retry() -> Array:
+    def retry(plain: Array, x: Array, *count: Array) -> list[Array]:
         # It needs no pin: what overflows is so large that no constant in it can underflow here.
         up = jnp.asarray(step(floats.wide_dtype(x.dtype)), floats.wide_dtype(x.dtype))
-        (scaled,) = _mean(floats.widen(again(x)) * (1 / up).astype(plain.dtype), *count, **params)
-        return jnp.where(jnp.isfinite(plain), plain, floats.times(scaled, up))
+        (scaled,) = _mean(floats.widen(x) * (1 / up).astype(plain.dtype), *count, **params)
+        return [jnp.where(jnp.isfinite(plain), plain, floats.times(scaled, up))]
 
     if x.dtype != np.float16:
-        return [lax.cond(jnp.isfinite(plain).all(), lambda: plain, retry).astype(dtype)]
+        (plain,) = retry_unless(jnp.isfinite(plain).all(), [plain], retry, plain, x, *count)
     return [plain.astype(dtype)]
 
 
@@ -78,36 +78,38 @@ def _norm_in_float64(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -
 def _checked_norm(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> Sequence[Array]:
     """Sums once, and again only if out of range."""
     terms = list(zip(norms.terms_of(operands, subtract), axes, strict=True))
-    if floats.wide_dtype(operands[0].dtype) == np.float64:
-        plain = norms.add_all(_sum_of_squares(*term, np.float64) for term in terms)
-        retry = lambda: norms.kernel.reference(*map(again, operands), axes=axes, subtract=subtract)
-        return lax.cond(
-            in_range(plain).all(), lambda: [jnp.sqrt(plain), jnp.ones_like(plain)], retry
-        )
-
-    # Only what is large is worth compiling twice.
-    tiny = [_sum_of_squares(xs, a, np.float64) for xs, a in terms if plan.is_tiny(xs)]
-    large = [(xs, a) for xs, a in terms if not plan.is_tiny(xs)]
-    if not large:
-        return _narrowed(norms.add_all(tiny))
-    plain = norms.add_all(_sum_of_squares(*term, np.float32) for term in large)
-    retry = lambda: norms.add_all(
-        _sum_of_squares([*map(again, xs)], a, np.float64) for xs, a in large
-    )
-    if all(x.dtype == np.float16 for xs, _ in large for x in xs):
-        squares = plain.astype(np.float64)
+    dtype = floats.wide_dtype(operands[0].dtype)
+    if dtype == np.float64:
+        large, settled = terms, []
+        safe = functools.partial(norms.kernel.reference, axes=axes, subtract=subtract)
     else:
-        squares = lax.cond(in_range(plain).all(), lambda: plain.astype(np.float64), retry)
-    return _narrowed(norms.add_all([squares, *tiny]))
+        # Only what is large is worth compiling twice.
+        terms.sort(key=lambda term: plan.is_tiny(term[0]))
+        count = max(1, sum(not plan.is_tiny(xs) for xs, _ in terms))
+        large, rest = terms[:count], [_sum_of_squares(*term, np.float64) for term in terms[count:]]
+        settled = [norms.add_all(rest)] if rest else []
+
+        def safe(*arrays: Array) -> list[Array]:
+            again = zip(norms.terms_of(arrays[len(settled) :], subtract), large, strict=True)
+            sums = [_sum_of_squares(xs, a, np.float64) for xs, (_, a) in again]
+            return _narrowed(norms.add_all([*arrays[: len(settled)], *sums]))
+
+    sums = [_sum_of_squares(*term, dtype.type) for term in large]
+    plain = norms.add_all(sums + [part.astype(dtype) for part in settled])
+    results = [jnp.sqrt(plain), jnp.ones_like(plain)]
+    if all(x.dtype == np.float16 for x in operands):  # its squares always fit float32
+        return results
+    arrays = [x for xs, _ in large for x in xs]
+    return retry_unless(all_in_range(plain), results, safe, *settled, *arrays)
 
 
 @clips.clip_kernel.route("float64")
 def _clip_in_float64(bound: Array, x: Array, *, axes: Axes | None) -> list[Array]:
     axes = tuple(range(x.ndim)) if axes is None else axes
     squares, bound = _sum_of_squares([x], axes, np.float64), bound.astype(np.float64)
-    size = lax.expand_dims(jnp.sqrt(squares), axes)
-    clipped = floats.times(x, bound / size).astype(x.dtype)
-    return [*_narrowed(squares), jnp.where(size <= bound, x, clipped)]
+    factor = jnp.where(squares <= bound * bound, 1, bound * lax.rsqrt(squares))
+    factor = lax.expand_dims(factor, axes)
+    return [*_narrowed(squares), jnp.where(factor == 1, x, floats.times(x, factor).astype(x.dtype))]
 
 
 @clips.normalize_kernel.route("float64")

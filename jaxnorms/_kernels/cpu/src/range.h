@@ -37,12 +37,13 @@ struct Range {
   }
 };
 
-// Two factors whose product is 1 / max(norm, eps), or 0 if both are, as in `Norm.at_least`.
+// Two factors whose product is 1 / max(norm, eps), or 0 if both are, as in `Norm.direction`.
 template <class T>
 std::pair<T, T> UnitFactors(T root, T scale, T eps_root, T eps_scale, T eps) {
   const bool below = root <= (eps > 0 ? eps : 0) * scale;
-  const T divisor = below ? eps_root : root;
-  return {below ? eps_scale : scale, divisor == 0 ? 0 : 1 / divisor};
+  const T divisor = below ? eps_root : root, by = below ? eps_scale : scale;
+  const T shift = by < 1 ? T(sizeof(T) == 8 ? 0x1p336 : 0x1p42) : 1;
+  return {by * shift, divisor == 0 ? 0 : 1 / (divisor * shift)};
 }
 
 // Two factors whose product is max_norm / norm, or 1. As in `Norm.clip_factors`, neither

@@ -1,0 +1,147 @@
+"""Every op's value and gradients, written out in NumPy for float64."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """An op of a matrix `x` and of `y`, which is a matrix too or else a threshold."""
+
+    name: str
+    call: Callable  # takes `jaxnorms` or `jaxnorms.forward`, then `x` and `y`
+    value: Callable
+    pullback: Callable  # takes `x`, `y` and the cotangent
+    y: str = "threshold"  # or "array", "points" (an array that cannot be a scalar), or "unused"
+
+
+def _norm(x, axis=1):
+    return np.sqrt(np.sum(x * x, axis, keepdims=True))
+
+
+def _over(a, b):
+    return np.where(b == 0, 0, a / np.where(b == 0, 1, b))
+
+
+def _unit(x, axis=1):
+    return _over(x, _norm(x, axis))
+
+
+def _clip(x, c, axis):
+    return np.where(_norm(x, axis) <= c, x, c * _unit(x, axis))
+
+
+def _clip_pullback(x, c, g, axis):
+    u, keep = _unit(x, axis), _norm(x, axis) <= c
+    along = np.sum(u * g, axis, keepdims=True)
+    return np.where(keep, g, _over(c, _norm(x, axis)) * (g - u * along)), np.sum(along * ~keep)
+
+
+def _normalize_pullback(x, eps, g):
+    floored, divisor = _norm(x) <= eps, np.maximum(_norm(x), eps)
+    out = _over(x, divisor)
+    along = np.sum(out * g, 1, keepdims=True)
+    return _over(g - out * along * ~floored, divisor), -np.sum(_over(along * floored, divisor))
+
+
+def _opposed(dx, y):
+    return dx, -dx if np.ndim(y) else -dx.sum()
+
+
+def _pairs(x, y):
+    return np.sum((x[:, None] - y) ** 2, -1)
+
+
+def _pairs_pullback(x, y, g):
+    pulls = 2 * g[..., None] * (x[:, None] - y)
+    return pulls.sum(1), -pulls.sum(0)
+
+
+def _of_x(name, call, value, gradient):
+    pullback = lambda x, y, g: (gradient(x) * (g[:, None] if np.ndim(g) else g), 0 * y)
+    return Reference(name, lambda m, x, _: call(m, x), lambda x, _: value(x), pullback, "unused")
+
+
+def _clipping(name, call, axis):
+    return Reference(
+        name, call, lambda x, c: _clip(x, c, axis), lambda *a: _clip_pullback(*a, axis)
+    )
+
+
+PICKED = np.array([True, False, True])
+
+REFERENCES = [
+    _of_x("l1_norm", lambda m, x: m.l1_norm(x, 1), lambda x: abs(x).sum(1), np.sign),
+    _of_x(
+        "squared_l2_norm",
+        lambda m, x: m.squared_l2_norm(x, 1),
+        lambda x: (x * x).sum(1),
+        lambda x: 2 * x,
+    ),
+    _of_x("l2_norm", lambda m, x: m.l2_norm(x, 1), lambda x: _norm(x)[:, 0], _unit),
+    _of_x(
+        "global_norm",
+        lambda m, x: m.global_norm([x[:, :1], x[:, 1:]]),
+        lambda x: _norm(x, None)[0, 0],
+        lambda x: _unit(x, None),
+    ),
+    _of_x(
+        "reduce_mean",
+        lambda m, x: m.reduce_mean(abs(x), 1),
+        lambda x: abs(x).mean(1),
+        lambda x: np.where(x < 0, -1, 1) / 3,
+    ),
+    _of_x(
+        "masked_mean",
+        lambda m, x: m.reduce_mean(abs(x), 1, where=PICKED),
+        lambda x: abs(x)[:, PICKED].mean(1),
+        lambda x: np.where(x < 0, -1, 1) * PICKED / 2,
+    ),
+    Reference(
+        "squared_l2_distance",
+        lambda m, x, y: m.squared_l2_distance(x, y),
+        lambda x, y: np.sum((x - y) ** 2, 1),
+        lambda x, y, g: _opposed(2 * (x - y) * g[:, None], y),
+        "array",
+    ),
+    Reference(
+        "l2_distance",
+        lambda m, x, y: m.l2_distance(x, y),
+        lambda x, y: _norm(x - y)[:, 0],
+        lambda x, y, g: _opposed(_unit(x - y) * g[:, None], y),
+        "array",
+    ),
+    Reference(
+        "l2_normalize",
+        lambda m, x, _: m.l2_normalize(x),
+        lambda x, _: _unit(x),
+        lambda x, y, g: (_normalize_pullback(x, 0, g)[0], 0 * y),
+        "unused",
+    ),
+    Reference(
+        "l2_normalize_eps",
+        lambda m, x, eps: m.l2_normalize(x, eps=eps),
+        lambda x, eps: x / np.maximum(_norm(x), eps),
+        _normalize_pullback,
+    ),
+    _clipping("clip_rows", lambda m, x, c: m.clip_by_norm(x, c, 1), 1),
+    _clipping("clip_by_norm", lambda m, x, c: m.clip_by_norm(x, c), None),
+    _clipping("clip_by_global_norm", lambda m, x, c: m.clip_by_global_norm([x], c)[0][0], None),
+    Reference(
+        "clipped_sum",
+        lambda m, x, c: m.clipped_sum(abs(x), c)[0],
+        lambda x, c: _clip(abs(x), c, 1).sum(0),
+        lambda x, c, g: (lambda dx, dc: (dx * np.where(x < 0, -1, 1), dc))(
+            *_clip_pullback(abs(x), c, g, 1)
+        ),
+    ),
+    Reference(
+        "pairwise",
+        lambda m, x, y: m.pairwise_squared_l2_distance(x, y),
+        _pairs,
+        _pairs_pullback,
+        "points",
+    ),
+]

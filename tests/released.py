@@ -1,0 +1,73 @@
+"""Records what a release promises: `python tests/released.py` writes tests/data/VERSION."""
+
+import inspect
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+
+import jaxnorms
+import jaxnorms.optim
+
+DATA = Path(__file__).parent.resolve() / "data"
+
+
+def signatures():
+    """For each public name, its parameters as [name, kind, default], or None for a property."""
+    modules = jaxnorms, jaxnorms.forward, jaxnorms.optim, jaxnorms.paddle
+    found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    found |= {
+        f"jaxnorms.SelectedRows.{name}": member
+        for name, member in vars(jaxnorms.SelectedRows).items()
+        if name.startswith("__") or not name.startswith("_")
+        if callable(member) or isinstance(member, property)
+    }
+    describe = lambda p: [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
+    return {
+        name: [*map(describe, inspect.signature(x).parameters.values())] if callable(x) else None
+        for name, x in found.items()
+    }
+
+
+OPTIMIZER = optax.chain(
+    jaxnorms.optim.clip_by_global_norm(9.0),
+    jaxnorms.optim.clip_by_global_norm(1.0, record_norm=True),
+    jaxnorms.optim.lazy(optax.adam(0.1)),
+)
+
+
+def _gradient(params, step):
+    loss = lambda p: jnp.sin(p["table"][np.array([step, 4, step])] @ p["head"]).sum()
+    return jaxnorms.sparse_grad(loss, {"table": True, "head": False})(params)
+
+
+def start():
+    params = {"table": jnp.cos(jnp.arange(12.0)).reshape(6, 2), "head": jnp.array([1.0, -2.0])}
+    return {"params": params, "state": OPTIMIZER.init(params), "pending": _gradient(params, 0)}
+
+
+def train(run, steps):
+    """A gradient is left pending, so that what is stored holds a `SelectedRows`."""
+    for step in steps:
+        updates, state = OPTIMIZER.update(run["pending"], run["state"], run["params"])
+        params = optax.apply_updates(run["params"], updates)
+        run = {"params": params, "state": state, "pending": _gradient(params, step)}
+    return run
+
+
+if __name__ == "__main__":
+    folder = DATA / jaxnorms.__version__
+    folder.mkdir()
+    lines = [f" {json.dumps(name)}: {json.dumps(x)}" for name, x in signatures().items()]
+    (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    halfway = train(start(), [1, 2])
+    (folder / "run.pickle").write_bytes(pickle.dumps(jax.device_get(halfway)))
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
+        checkpointer.save(folder / "checkpoint", jax.device_get(halfway))
+    (folder / "checkpoint/commit_success.txt").write_text("")  # it holds this machine's path
+    np.savez(folder / "trained.npz", *jax.tree.leaves(train(halfway, [3, 1])))

@@ -1,0 +1,193 @@
+"""Crosses the size of the data and of the other operand, how they arrive, and where the op runs.
+
+Each op meets every way to arrive and every place, and those meet each other over the ops.
+`JAXNORMS_TEST_ALL=1` runs all the combinations.
+"""
+
+import itertools
+import os
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import accelerator_form, make_mesh, wide
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+from references import REFERENCES
+
+import jaxnorms
+
+SHAPE = (4, 3)
+TINY, LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+EXPONENTS = [-126, -120, -100, -70, -63, -40, -34, -20, 0, 3, 20, 48, 63, 74, 100, 106, 120, 124]
+
+
+def draw(rng, shape, exponents):
+    """Rows of sizes from 1e-38 to 3e38, and some of zeros. They are exact in bfloat16."""
+    exponent = rng.choice(exponents, (*shape[:1], 1) if shape else ())
+    size = 2.0**exponent * (1 + rng.integers(8, size=exponent.shape) / 8 * (exponent > -126))
+    if not shape:
+        return np.float32(size * rng.integers(1, 9))
+    whole = rng.integers(1, 9, shape) * rng.choice([-1, 1], shape)
+    return np.float32(whole * size * (rng.random(size.shape) > 0.15))
+
+
+def inputs(rng, op, arrival):
+    """Arguments, and the operands that `ARRIVALS` makes of them."""
+    shift = {"large_factor": 50, "small_factor": -50}.get(arrival, 0)
+    exponents = [e for e in EXPONENTS if -126 <= e - shift <= 124]
+    if rng.random() < 0.5:  # sizes that are alike, so that the smaller ones matter
+        first = rng.integers(len(exponents) - 1)
+        exponents = exponents[first : first + 2]
+    y_is_matrix = op.y == "points" or (op.y == "array" and arrival != "python_scalar")
+    x, y = draw(rng, SHAPE, exponents), draw(rng, SHAPE if y_is_matrix else (), exponents)
+    if arrival == "broadcast":
+        x = np.repeat(x[:, :1], SHAPE[1], 1)
+    convert = {
+        "cast": lambda v: v.astype(jnp.bfloat16),
+        "broadcast": lambda v: v[:, :1] if v is x else v,
+    }.get(arrival, lambda v: np.float32(v * 2.0**-shift))
+    return (convert(x), convert(y)), (x, y)
+
+
+# Each maps the program's arguments, and the operands as constants, to the operands.
+ARRIVALS = {
+    "argument": lambda args, _: args,
+    "constant": lambda _, constants: tuple(map(jnp.asarray, constants)),
+    "python_scalar": lambda args, constants: (
+        args[0],
+        float(constants[1]) if not constants[1].ndim else args[1],
+    ),
+    "large_factor": lambda args, _: tuple(v * 2.0**50 for v in args),
+    "small_factor": lambda args, _: tuple(v * 2.0**-50 for v in args),
+    "cast": lambda args, _: tuple(v.astype(np.float32) for v in args),
+    "broadcast": lambda args, _: (jnp.broadcast_to(args[0], SHAPE), args[1]),
+}
+
+
+def _partitioned(fun):
+    split = lambda v: NamedSharding(make_mesh(), P("data") if np.shape(v)[:1] == SHAPE[:1] else P())
+    compiled = jax.jit(fun)
+    return lambda *args: compiled(*jax.device_put(args, jax.tree.map(split, args)))
+
+
+def _exported(fun):
+    return lambda *args: jax.export.export(jax.jit(fun))(*args).call(*args)
+
+
+def _scanned(fun):
+    once = lambda *args: jax.lax.map(
+        lambda a: fun(*a), jax.tree.map(lambda v: jnp.stack([v, v]), args)
+    )
+    return jax.jit(lambda *args: jax.tree.map(lambda v: v[1], once(*args)))
+
+
+def _same(fun):
+    return fun
+
+
+# What goes around the op, inside its derivatives, and what goes around the whole program.
+PLACES = {
+    "eager": (_same, _same),
+    "jit": (_same, jax.jit),
+    "grad_of_jit": (jax.jit, _same),
+    "scan": (_same, _scanned),
+    "checkpoint": (jax.checkpoint, jax.jit),
+    "exported": (_same, lambda fun: jax.jit(_exported(fun))),
+    "accelerator": (_same, lambda fun: jax.jit(accelerator_form(fun))),
+    "partitioned": (_same, _partitioned),
+}
+
+
+def combinations():
+    arrivals, places = list(ARRIVALS), list(PLACES)
+    for k, op in enumerate(REFERENCES):
+        pairs = [(arrivals[(i + k) % len(arrivals)], place) for i, place in enumerate(places)]
+        if os.environ.get("JAXNORMS_TEST_ALL"):
+            pairs = itertools.product(arrivals, places)
+        for i, (arrival, place) in enumerate(pairs):
+            size = ["tiny", "cached", "large"][(i + k) % 3]
+            yield pytest.param(op, arrival, place, size, id=f"{op.name}-{arrival}-{place}-{size}")
+
+
+def assert_rows_close(found, right, scale, what):
+    """Each row at its own scale, wherever that fits float32."""
+    scale = scale.max(1, keepdims=True) if scale.ndim == 2 else scale
+    close = abs(wide(found) - right) <= 4e-6 * scale + 16 * TINY
+    assert np.all(close | (scale > LARGEST * 0.999)), f"{what}\n{found}\nis not\n{right}"
+
+
+def check(op, operands, dout, tangents, results):
+    x, y = map(wide, operands)
+    value = op.value(x, y)
+    note = f"for\n{x}\nand\n{y}\n"
+    rows = [op.pullback(x, y, g.reshape(value.shape)) for g in np.eye(value.size)]
+    jacobians = [np.reshape(part, (value.size, -1)) for part in zip(*rows, strict=True)]
+
+    out, gradients, twin_out, tangent = results
+    for found in (out, twin_out):
+        assert_rows_close(found, value, abs(value), note + "the value")
+    # What overflows on the way to a gradient leaves the sums that it enters without meaning.
+    if max(abs(j).max() for j in jacobians) > LARGEST / 16:
+        return
+    for found, jacobian in zip(gradients, jacobians, strict=True):
+        right, scale = (f(dout.ravel()) @ f(jacobian) for f in (wide, lambda v: abs(wide(v))))
+        assert_rows_close(
+            found, *(v.reshape(np.shape(found)) for v in (right, scale)), note + "the gradient"
+        )
+    right, scale = (
+        sum(f(j) @ f(t.ravel()) for j, t in zip(jacobians, tangents, strict=True)).reshape(
+            value.shape
+        )
+        for f in (wide, lambda v: abs(wide(v)))
+    )
+    assert_rows_close(tangent, right, scale, note + "the tangent")
+
+
+@pytest.mark.parametrize(
+    ("op", "arrival", "place", "planned_as"), list(combinations()), indirect=["planned_as"]
+)
+def test_values_and_derivatives(op, arrival, place, planned_as):
+    rng = np.random.default_rng(zlib.crc32(f"{op.name} {arrival} {place}".encode()))
+    around_op, around_program = PLACES[place]
+    ours, twin = (
+        around_op(lambda x, y, m=m: op.call(m, x, y)) for m in (jaxnorms, jaxnorms.forward)
+    )
+
+    def program(constants):
+        def run(args, dout, tangents):
+            operands = ARRIVALS[arrival](args, constants)
+            out, pullback = jax.vjp(ours, *operands)
+            return out, pullback(dout), *jax.jvp(twin, operands, tangents)
+
+        return around_program(run)
+
+    # A constant is part of the program, so each one costs a compilation.
+    baked = arrival in ("constant", "python_scalar")
+    compiled = program(None)
+    for _ in range(2 if baked else 30):
+        args, operands = inputs(rng, op, arrival)
+        shapes = op.value(*map(wide, operands)).shape, *map(np.shape, operands)
+        dout, *tangents = (
+            np.float32(rng.uniform(1, 2, shape) * rng.choice([-1, 1], shape)) for shape in shapes
+        )
+        results = (program(operands) if baked else compiled)(args, dout, tuple(tangents))
+        check(op, operands, dout, tangents, results)
+
+
+@pytest.mark.parametrize("planned_as", ["tiny", "large"], indirect=True)
+@pytest.mark.parametrize("method", ["exact", "matmul"])
+@pytest.mark.parametrize("place", ["jit", "accelerator", "partitioned"])
+def test_nearest(place, method, planned_as, rng):
+    search = PLACES[place][1](lambda x, codes: jaxnorms.nearest(x, codes, method=method)[0])
+    for _ in range(60):
+        first = rng.integers(len(EXPONENTS) - 1)
+        x, codes = (
+            draw(rng, (n, 3), EXPONENTS[first : first + rng.choice([1, 9])]) for n in (12, 9)
+        )
+        distances = np.sum((wide(x)[:, None] - wide(codes)) ** 2, -1)
+        chosen = distances[np.arange(12), search(x, codes)]
+        slack = 1e-6 * (method == "matmul") * np.sum(wide(x) ** 2, 1)
+        assert np.all(chosen <= distances.min(1) * (1 + 1e-5) + 4 * slack), (x, codes)

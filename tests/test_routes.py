@@ -1,0 +1,204 @@
+"""Each route, forced on small arrays at the edges of vectors, and the plan that picks one."""
+
+import dataclasses
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, isas, make_mesh, normal
+from jax.sharding import PartitionSpec as P
+from ops_table import OPS, N, Op, scalar
+
+import jaxnorms as jn
+from jaxnorms._kernels import primitive
+
+_counted = lambda x: (1000 * jax.lax.stop_gradient(x)).astype(np.float32).astype(np.int32)
+MORE = [
+    Op(
+        "integer_mean",
+        lambda m, x: x[:, 0] + m.reduce_mean(_counted(x), 1).astype(x.dtype),
+        lambda x: (
+            x[:, 0] + jnp.trunc(_counted(x).sum(1).astype(x.dtype) / x.shape[1] * (1 + 1e-12))
+        ),
+        ((N, 3),),
+    )
+]
+BY_NAME = {op.name: op for op in OPS + MORE}
+NORMS = ["l2_norm", "l2_distance", "global_norm"]
+MEANS = ["reduce_mean", "reduce_mean_where"]
+
+# For each kernel and route, the ops that can take it.
+ROUTES = {
+    "sum": dict.fromkeys(["reference", "by_axis", "native"], ("l1_norm", "squared_l2_distance")),
+    "mean": dict.fromkeys(["reference", "by_axis", "float64", "checked", "native"], MEANS),
+    "count": dict.fromkeys(["reference", "native"], MEANS[1:]),
+    "integer_mean": dict.fromkeys(["reference", "int64", "float64", "native"], ("integer_mean",)),
+    "norm": dict.fromkeys(["reference", "float64", "checked", "native"], NORMS)
+    | {"few_kernels": ["global_norm"]},
+    "along": dict.fromkeys(["reference", "unpinned", "three_scales", "native"], ("clip_rows",)),
+    "clip": dict.fromkeys(["reference", "float64", "native_rows"], ("clip_rows",))
+    | {"native_factors": ["clip_rows", "clip_by_global_norm"]},
+    "normalize": dict.fromkeys(["reference", "float64", "native_rows"], ("l2_normalize",)),
+    "scaled_only": dict.fromkeys(["reference", "one_kernel"], ("clip_rows", "l2_normalize")),
+    "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
+    "pairwise": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise",)),
+    "pull": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise",)),
+    "nearest": dict.fromkeys(["reference", "native"], ("nearest",)),
+    "sum_by_id": dict.fromkeys(["reference", "float64"], ("nearest",)),
+    "merge": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
+    "scatter": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
+}
+
+
+CAN_TAKE = {
+    ("scatter", "native"): lambda call: call.operands[1].ndim == 1,
+    ("norm", "few_kernels"): lambda call: len(call.params["axes"][0]) == call.operands[0].ndim,
+}
+
+
+def test_every_route_is_listed():
+    kernels = [x for x in gc.get_objects() if type(x) is primitive.Kernel and x.routes]
+    assert {k.name: {"reference", *k.routes} for k in kernels} == {
+        k: set(v) for k, v in ROUTES.items()
+    }
+
+
+def resized(op, rows, columns):
+    shapes = tuple(tuple({N: rows, 3: columns}.get(n, n) for n in shape) for shape in op.shapes)
+    return dataclasses.replace(op, shapes=shapes)
+
+
+def results(fun, args, batch):
+    both = lambda *xs: (fun(*xs), jax.grad(scalar(fun), range(len(xs)))(*xs))
+    return both(*args), jax.vmap(both, (0, *[None] * (len(args) - 1)))(batch, *args[1:])
+
+
+_expected = {}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "route", "name"),
+    [
+        (k, route, name)
+        for k, routes in ROUTES.items()
+        for route, names in routes.items()
+        for name in names
+    ],
+)
+def test_route(kernel, route, name, backend, monkeypatch):
+    native = route.startswith("native")
+    if native and backend != "native":
+        pytest.skip("a route of the native library")
+    planned, taken = primitive.route_of, []
+
+    def route_of(call):
+        if call.kernel != kernel or not CAN_TAKE.get((kernel, route), bool)(call):
+            return planned(call)
+        taken.append(route)
+        return route
+
+    monkeypatch.setattr(primitive, "route_of", route_of)
+    for shape in [(9, 7), (17, 33)] if native else [(17, 33)]:
+        op = resized(BY_NAME[name], *shape)
+        args = (
+            [np.asarray(x) / (4 if x.ndim else 1) for x in op.args()],
+            np.asarray(op.args(1, (2,))[0]) / 4,
+        )
+        if (name, shape) not in _expected:
+            with jax.enable_x64(True):
+                exact = jax.tree.map(np.float64, args)
+                _expected[name, shape] = jax.device_get(
+                    jax.jit(results, static_argnums=0)(op.plain, *exact)
+                )
+        program = jax.jit(lambda *args, op=op: results(op, *args))
+        for _ in isas():
+            # The loss's derivative is a cosine, so its error is that of results up to 300.
+            assert_close(program(*args), _expected[name, shape], 1e-4)
+    assert taken
+
+
+def temporaries(fun, *shapes, dtype=np.float32):
+    args = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+BIG, POINTS, CODES = (3000, 2100), (4096, 64), (1024, 64)
+_norm = lambda x, axis=None: jnp.sqrt(jnp.sum(x * x, axis))
+_least = lambda x, codes: jax.vmap(jn.nearest, (0, None))(x, codes)[1].sum()
+_pairwise = lambda point, y: jn.pairwise_squared_l2_distance(point[None], y)
+CORNERS = {
+    "difference": (lambda a, b: jn.l2_norm(a - b), lambda a, b: _norm(a - b), BIG, BIG),
+    "ravel": (lambda a, b: jn.l1_norm((a - b).ravel()), lambda a, b: abs(a - b).sum(), BIG, BIG),
+    "log1p": (lambda a: jn.l1_norm(jnp.log1p(a)), lambda a: abs(jnp.log1p(a)).sum(), BIG),
+    "helper": (lambda a, b: jax.jit(jn.l2_norm)(a - b), lambda a, b: _norm(a - b), BIG, BIG),
+    "helper_mean": (
+        lambda a, b: jax.jit(jn.reduce_mean)(a - b),
+        lambda a, b: (a - b).mean(),
+        BIG,
+        BIG,
+    ),
+    "outer": (
+        lambda x, y: jn.l2_norm(x[:, None] - y[None], -1),
+        lambda x, y: _norm(x[:, None] - y[None], -1),
+        POINTS,
+        CODES,
+    ),
+    "shared_codes": (jax.grad(_least, (0, 1)), lambda x, y: x, POINTS, CODES),
+    "shared_gradient": (
+        jax.grad(lambda x, y: jnp.sin(jax.vmap(_pairwise, (0, None))(x, y)).sum(), (0, 1)),
+        jax.grad(lambda x, y: jnp.sin(jnp.sin(x @ y.T)).sum(), (0, 1)),
+        POINTS,
+        CODES,
+    ),
+    "shared_points": (
+        jax.vmap(_pairwise, (0, None)),
+        lambda x, y: x,
+        POINTS,
+        CODES,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_an_operand_is_not_written_out(name):
+    ours, plain, *shapes = CORNERS[name]
+    # A few arrays the size of the result are allowed for, such as a norm's root and scale.
+    result = jax.eval_shape(ours, *(np.empty(shape, np.float32) for shape in shapes))
+    allowed = 1e6 + 5 * sum(4 * x.size for x in jax.tree.leaves(result))
+    assert temporaries(ours, *shapes) <= temporaries(plain, *shapes) + allowed
+
+
+def test_a_route_does_not_depend_on_earlier_calls(backend, rng):
+    mesh, x = make_mesh((2,)), normal(rng, (32, 600))
+    total = lambda x: jn.clipped_sum(x, 1.0)[0]
+    local = jax.shard_map(total, mesh=mesh, in_specs=P(), out_specs=P())
+    for first, second in [(local, total), (total, local)]:
+        program = jax.jit(lambda x, a=first, b=second: (a(x), b(x)))
+        text = program.lower(jax.device_put(x, jax.NamedSharding(mesh, P()))).as_text()
+        assert text.count("@jaxnorms_clipped_sum") == (backend == "native")
+
+
+def test_equal_calls_give_the_same_bits(rng):
+    arrays = [normal(rng, size) for size in (130, 70_000, 300_000)]
+    each = lambda xs: [(jn.l1_norm(x), jn.clip_by_norm(x, 1.0), jn.l2_norm(x + 1)) for x in xs]
+    first, second = jax.jit(lambda xs, ys: (each(xs), each(ys)))(arrays, arrays)
+    assert_close(first, second, 0)
+
+
+def test_an_operand_is_made_again_from_calls_and_loops(rng):
+    x = normal(rng, (400, 400))
+
+    def run(x, size):
+        first, second = jax.jit(lambda x: (jax.nn.relu(x) * size, x @ x))(x)
+        carried = jax.lax.fori_loop(0, 2, lambda _, v: jnp.where(v > 0, v, -v), x)
+        chain = x
+        for _ in range(100):
+            chain = jnp.maximum(chain, -chain)
+        return [jn.l2_norm(v) for v in (first, second * size, carried * size, chain * size)]
+
+    wide = x.astype(float)
+    for size in (1, 1e25, 1e-25):
+        right = [size * np.linalg.norm(v) for v in (np.maximum(wide, 0), wide @ wide, wide, wide)]
+        assert_close(jax.jit(run)(x, np.float32(size)), right)
