@@ -1,6 +1,7 @@
 """Four simulated devices and JAX's strict settings. `JAXNORMS_BACKEND` picks the backend."""
 
 import contextlib
+import gc
 import os
 
 import jax
@@ -12,6 +13,9 @@ from jaxnorms._kernels.cpu import library, plan
 # This skips only the code generator's optimisations. XLA's rewrites, which can change values, stay.
 _quick = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 jax.config.update("jax_disable_most_optimizations", _quick == "1")
+if _quick == "1" and jax.__version_info__ < (0, 11):  # its older code generator is twice as quick
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+gc.set_threshold(50_000, 20, 100)  # tracing makes many objects, and few cycles
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -38,8 +38,7 @@ def test_the_quickstart_follows_plain_jax(backend):
     np.testing.assert_allclose(ours, plain, rtol=1e-4)
     assert ours[-1] < ours[0] / 4
     program = quickstart.step.lower(quickstart.initial_layers(), images[:64], 1e-4).as_text()
-    native = backend == "native"
-    assert ("@jaxnorms_sum" in program) == ("@jaxnorms_clip" in program) == native
+    assert ("@jaxnorms_sum" in program) == (backend == "native")
 
 
 def test_sparse_training_on_movielens():

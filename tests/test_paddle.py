@@ -19,6 +19,7 @@ CASES = {case["name"]: case for case in json.loads(str(DATA["manifest"]))}
 DIFFERENT = {
     "l1_norm.nan_v1",
     "l1_norm.subnormal",
+    "reduce_mean.sum_overflow",
     "reduce_mean.i32_overflow_v1",
     "reduce_mean.i32_overflow_v3",
     "clip_by_norm.all_zero_v1",
@@ -155,6 +156,12 @@ def test_an_integer_mean_does_not_wrap(version):
     attrs, a = recording(f"reduce_mean.i32_overflow_{version}")
     exact = a["x"].astype(np.int64).sum(0) // 3
     assert_recorded(paddle.reduce_mean(a["x"], **attrs), exact.astype(np.int32))
+    assert_recorded(paddle.reduce_mean_grad(a["x"], a["dout"], **attrs), a["dx"])
+
+
+def test_a_float_mean_does_not_overflow():
+    attrs, a = recording("reduce_mean.sum_overflow")
+    assert_close(paddle.reduce_mean(a["x"], **attrs), wide(a["x"]).mean(0))
     assert_recorded(paddle.reduce_mean_grad(a["x"], a["dout"], **attrs), a["dx"])
 
 

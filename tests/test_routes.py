@@ -37,10 +37,12 @@ ROUTES = {
     "integer_mean": dict.fromkeys(["reference", "int64", "float64", "native"], ("integer_mean",)),
     "norm": dict.fromkeys(["reference", "float64", "checked", "native"], NORMS)
     | {"few_kernels": ["global_norm"]},
-    "along": dict.fromkeys(["reference", "unpinned", "three_scales", "native"], ("clip_rows",)),
-    "clip": dict.fromkeys(["reference", "float64", "native_rows"], ("clip_rows",))
+    "along": dict.fromkeys(["reference", "checked", "three_scales", "native"], ("clip_rows",)),
+    "clip": dict.fromkeys(["reference", "float64", "stored", "native_rows"], ("clip_rows",))
     | {"native_factors": ["clip_rows", "clip_by_global_norm"]},
-    "normalize": dict.fromkeys(["reference", "float64", "native_rows"], ("l2_normalize",)),
+    "normalize": dict.fromkeys(
+        ["reference", "float64", "stored", "native_rows"], ("l2_normalize",)
+    ),
     "scaled_only": dict.fromkeys(["reference", "one_kernel"], ("clip_rows", "l2_normalize")),
     "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
     "pairwise": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise",)),

@@ -315,6 +315,8 @@ def test_second_derivatives_are_finite_at_zero(op):
 
 @every_op
 def test_reduced_arguments_get_unreduced_gradients(op):
+    if jax.__version_info__[:2] == (0, 11) and op.name in ("clip_rows", "clipped_sum"):
+        pytest.skip("this JAX's compiler and runtime disagree on the result's sharding")
     with jax.set_mesh(make_mesh(kind=AxisType.Explicit)):
         args = [jax.device_put(np.asarray(x), P(reduced={"data"})) for x in op.args()]
         whole = lambda *args: jax.tree.map(lambda x: jax.reshard(x, P()), op(*args))

@@ -1,9 +1,16 @@
-"""Reads a jaxpr's equations in the same way on every supported JAX, and under its upgrade flags."""
+"""Makes and reads jaxprs in the same way on every supported JAX, and under its upgrade flags."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+# Caches a trace, and leaves no call in the jaxpr to hide what produced a kernel's operands.
+inline_jit = functools.partial(
+    jax.jit, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+)
 
 # With the upgrade flags, one primitive stands for all of these, and holds an object of that class.
 _HIGH_LEVEL = {

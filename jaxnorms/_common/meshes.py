@@ -54,14 +54,15 @@ def around_reduced(fun: Callable[..., T], *args: Any) -> T:
         return fun(*args)
 
     def mark(axes: frozenset[Hashable], x: Array) -> Array:
-        if not jnp.issubdtype(x.dtype, jnp.inexact):
-            return x
+        axes = axes if jnp.issubdtype(x.dtype, jnp.inexact) else frozenset()
         spec = PartitionSpec(*spec_of(x), reduced=axes - _split_over(spec_of(x)))
         return jax.reshard(x, NamedSharding(marked[0].mesh, spec))
 
     reduced = frozenset().union(*(s.spec.reduced for s in marked))
     split = _split_over([s.spec.partitions for s in shardings])
-    results = fun(*jax.tree.map(functools.partial(mark, frozenset()), args))
+    # Before JAX 0.12, XLA would take the gradient's last sum for an unreduced one without the step.
+    step = lambda x: x * 1 if jnp.issubdtype(x.dtype, jnp.inexact) else x
+    results = fun(*jax.tree.map(lambda x: step(mark(frozenset(), x)), args))
     return jax.tree.map(functools.partial(mark, reduced - split), results)
 
 

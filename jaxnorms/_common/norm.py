@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
+from jaxnorms._common.jaxprs import inline_jit
 
 
 def power_of_two(exponent: int, dtype: DTypeLike) -> float:
@@ -85,14 +86,15 @@ class Norm(NamedTuple):
 
     def direction(self, x: Array) -> Array:
         """`x / norm` for an `x` that is no larger than the norm. It is zero where the norm is."""
-        return floats.times(x, *self._inverse())
+        return floats.times(x, *self.inverse())
 
     def direction_between(self, x: Array, y: Array) -> Array:
         """`(x - y) / norm`, even where the difference overflows."""
-        first, second = self._inverse()
+        first, second = self.inverse()
         return floats.times(scaled_difference(x, y, first), second)
 
-    def _inverse(self) -> tuple[Array, Array]:
+    @inline_jit
+    def inverse(self) -> tuple[Array, Array]:
         """Two factors of `1 / norm`. For a large norm both are below 1, or one would flush."""
         shift = jnp.minimum(scale_to_the(self.scale, 0.5), 1)
         return jnp.maximum(self.scale, shift), floats.inverse_or_zero(self.root) * shift
@@ -103,6 +105,7 @@ class Norm(NamedTuple):
         half = scale_to_the(self.scale, 0.5)
         return floats.times(x, floats.inverse_or_zero(self.root) * half, half)
 
+    @inline_jit
     def clip_factors(self, bound: Array, unless: Array | bool = False) -> tuple[Array, Array]:
         """Two factors to apply in turn, which bring the norm down to `bound`.
 

@@ -9,9 +9,10 @@ from jax import Array, lax
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes, BatchAxes, batch_in_place
+from jaxnorms._common.jaxprs import inline_jit
 from jaxnorms._common.norm import Norm
 from jaxnorms._kernels.norms import joint_norm, norm
-from jaxnorms._kernels.primitive import Kernel, inline_jit
+from jaxnorms._kernels.primitive import Kernel
 
 
 def clip_arrays(xs: Sequence[Array], axes: Axes | None, bound: Array) -> tuple[list[Array], Norm]:

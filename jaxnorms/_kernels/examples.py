@@ -34,7 +34,8 @@ def clipped_examples(x: Array, counts: Array, a: Array, b: Array) -> Array:
 def clip_weights(norm: Norm, max_norm: Array, where: Array) -> tuple[Array, Array, Array]:
     """The arguments of `clipped_examples` that clip to `max_norm`."""
     counts = counted(norm, where)
-    return counts, *norm.clip_factors(max_norm, unless=~counts)
+    a, b = norm.clip_factors(max_norm, unless=~counts)
+    return counts, a, b
 
 
 def sum_weighted(x: Array, *weights: Array) -> Array:

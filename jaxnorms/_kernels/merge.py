@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,8 @@ from jax import Array, lax
 
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.axes import BatchAxes
-from jaxnorms._kernels.primitive import (
-    Kernel,
-    batch_in_front,
-    inline_jit,
-)
+from jaxnorms._common.jaxprs import inline_jit
+from jaxnorms._kernels.primitive import Kernel, batch_in_front
 
 _PIECE = 1024
 
@@ -26,7 +24,8 @@ def merge_rows(rows: Array, values: Array, height: int) -> Sequence[Array]:
     Returns the distinct ids in `[0, height)` and their wide sums, padded with `height` and zeros.
     """
     rows, values = meshes.unshard(rows, -1), meshes.unshard(values, rows.ndim - 1)
-    return kernel.bind(*meshes.vary_together((rows, values)), height=height)
+    merge = functools.partial(kernel.bind, height=height)
+    return meshes.around_reduced(merge, *meshes.vary_together((rows, values)))
 
 
 def _types(rows: Array, values: Array, *, height: int) -> list[Array]:
@@ -52,7 +51,8 @@ def _sum_runs(values: Array, slots: Array) -> Array:
 
     A scatter adds one by one, and a million such additions in float32 drift by 1%.
     """
-    count, options = slots.size, {"mode": "drop", "indices_are_sorted": True}
+    count = slots.size
+    options: dict[str, Any] = {"mode": "drop", "indices_are_sorted": True}
     if not isinstance(count, int) or count > _PIECE:
         starts = (slots != jnp.roll(slots, 1)) | (lax.iota(np.int32, count) % _PIECE == 0)
         pieces = jnp.cumsum(starts, dtype=np.int32) - 1

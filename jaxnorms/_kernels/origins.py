@@ -1,9 +1,11 @@
 """Reads what makes an operand from the program under construction, and can make it again."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
@@ -14,11 +16,11 @@ from jaxnorms._kernels.call import Origin
 
 # The results of these are in memory, and so are those of anything with a region, such as a loop or
 # a reduction. The list has every operation that could not be run twice.
-_STORES = {"sdy.all_reduce", "stablehlo.all_gather", "stablehlo.all_to_all"} | {
+_STORES = {"sdy.all_reduce"} | {
     f"stablehlo.{name}"
     for name in (
-        "cholesky", "collective_broadcast", "collective_permute", "composite", "concatenate",
-        "constant", "convolution", "custom_call", "dot_general", "dynamic_slice",
+        "all_gather", "all_to_all", "cholesky", "collective_broadcast", "collective_permute",
+        "composite", "concatenate", "constant", "convolution", "custom_call", "dynamic_slice",
         "dynamic_update_slice", "fft", "gather", "infeed", "optimization_barrier", "recv", "rng",
         "rng_bit_generator", "triangular_solve",
     )
@@ -55,7 +57,7 @@ def retry_unless(
     `lax.cond` would have XLA write out every operand. This branch makes them anew from what is
     stored, so that the program pays nothing for it until it is taken.
     """
-    return _retry.bind(ok, *results, *operands, fun=fun, count=len(results))
+    return _retry.bind(ok.astype(np.int32), *results, *operands, fun=fun, count=len(results))
 
 
 def _maker(value: ir.Value) -> Any:
@@ -78,6 +80,9 @@ def _fuses(op: Any, functions: ir.SymbolTable) -> bool:
             _fuses(inner, functions) or inner.name == "stablehlo.constant"
             for inner in _body(op, functions)
         )
+    if op.name == "stablehlo.dot_general":  # where its factors cost little to keep
+        sizes = [math.prod(ir.ShapedType(x.type).shape) for x in (*op.operands, op.result)]
+        return 0 < sizes[0] + sizes[1] <= 2 * sizes[2]
     return op.name not in _STORES and not len(op.regions)
 
 
@@ -89,7 +94,8 @@ def _made_again(x: ir.Value, functions: ir.SymbolTable) -> ir.Value:
         if op not in copies:
             constant = op is not None and op.name == "stablehlo.constant"
             if op is None or len(copies) >= _LONGEST or not (constant or _fuses(op, functions)):
-                # Without the barrier, the copies would be merged with their originals again.
+                # Without it, XLA would merge the copies with their originals, or run the branch
+                # in any case.
                 return stablehlo.optimization_barrier([value])
             copies[op] = None  # counts towards the limit while its operands are copied
             operands = [copy(operand) for operand in op.operands]
@@ -98,14 +104,14 @@ def _made_again(x: ir.Value, functions: ir.SymbolTable) -> ir.Value:
                 copies[op].operands[i] = operand
         return copies[op].results[ir.OpResult(value).result_number]
 
-    return copy(x) if origin_of(x, functions) == Origin.COMPUTED else x
+    return copy(x)
 
 
 def _lower_retry(ctx: Any, ok: ir.Value, *values: ir.Value, fun: Any, count: int) -> Any:
-    branch = stablehlo.IfOp([value.type for value in values[:count]], ok)
-    with ir.InsertionPoint(branch.true_branch.blocks.append()):
+    branch = stablehlo.CaseOp([value.type for value in values[:count]], ok, num_branches=2)
+    with ir.InsertionPoint(branch.regions[1].blocks.append()):
         stablehlo.return_(values[:count])
-    with ir.InsertionPoint(branch.false_branch.blocks.append()):
+    with ir.InsertionPoint(branch.regions[0].blocks.append()):
         operands = [_made_again(x, ctx.module_context.symbol_table) for x in values[count:]]
         inner = ctx.replace(avals_in=ctx.avals_in[1 + count :])
         stablehlo.return_(mlir.lower_fun(jax.enable_x64(True)(fun))(inner, *operands))

@@ -28,11 +28,6 @@ Form = Callable[..., Sequence[Array]]
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
-# Caches a trace, and leaves no call in the jaxpr to hide what produced a kernel's operands.
-inline_jit = functools.partial(
-    jax.jit, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
-)
-
 
 def _is_local(module: mlir.ModuleContext) -> bool:
     if module.lowering_parameters.for_export:

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxnorms._common import floats, meshes
-from jaxnorms._kernels.primitive import Kernel, inline_jit
+from jaxnorms._common.jaxprs import inline_jit
+from jaxnorms._kernels.primitive import Kernel
 
 
 @functools.partial(inline_jit, static_argnames="add")
@@ -19,7 +20,8 @@ def scatter_rows(table: Array, rows: Array, values: Array, *, add: bool) -> Arra
     def scatter(*operands: Array) -> Array:
         return kernel.bind(*meshes.vary_together(operands), add=add)[0]
 
-    return meshes.auto_sharded(scatter, table)(table, rows, values.astype(table.dtype))
+    placed = lambda table, *rest: meshes.auto_sharded(scatter, table)(table, *rest)
+    return meshes.around_reduced(placed, table, rows, values.astype(table.dtype))
 
 
 @functools.partial(inline_jit, static_argnums=2)
@@ -29,7 +31,7 @@ def fill_table(rows: Array, values: Array, shape: tuple[int, ...]) -> Array:
     def fill(rows: Array, values: Array) -> Array:
         return scatter_rows(jnp.zeros(shape, values.dtype), rows, values, add=True)
 
-    return meshes.auto_sharded(fill, values)(rows, values)
+    return meshes.around_reduced(lambda *xs: meshes.auto_sharded(fill, xs[1])(*xs), rows, values)
 
 
 def sum_by_id(like: Array, ids: Array, values: Array) -> Array:

@@ -30,10 +30,10 @@ class Sum(NamedTuple):
     dtype: np.dtype | None
 
     def terms(self, *operands: Array) -> Array:
+        if self.term == Term.ABS:  # a wide copy that the backward rule shared would be written out
+            return floats.widen(abs(*operands))
         x = difference(*operands)
-        if self.term == Term.IDENTITY:
-            return x
-        return abs(x) if self.term == Term.ABS else floats.squared_abs(x)
+        return x if self.term == Term.IDENTITY else floats.squared_abs(x)
 
     def finish(self, sums: Array) -> Array:
         return sums if self.dtype is None else sums.astype(self.dtype)

@@ -89,13 +89,16 @@ def _forward(scope: Scope, xs: list[Array], max_norm: Array) -> tuple[Results, S
 
 def clip_backward(scope: Scope, saved: Saved, cotangents: Results) -> tuple[list[Array], Array]:
     (xs, bound, size), (douts, dnorm) = saved, cotangents
-    keep, factors = size.at_most(bound), size.clip_factors(bound)
+    # XLA would work these out again for each element.
+    keep, factors, inverse = lax.optimization_barrier(
+        (size.at_most(bound), size.clip_factors(bound), size.inverse())
+    )
     # A clipped array is `max_norm * direction`. So the part of `dout` along the direction goes to
     # `max_norm`, and the rest goes to `x`, scaled as `x` was.
-    directions = [size.direction(x) for x in xs]
     along = scope.along(xs, douts, size)
     dxs = []
-    for x, direction, dout in zip(xs, directions, douts, strict=True):
+    for x, dout in zip(xs, douts, strict=True):
+        direction = floats.times(x, *inverse)
         dout = floats.widen(dout, bound.dtype)
         across = dout - floats.times(direction.conj(), along)
         dx = jnp.where(keep, dout, floats.times(across, *factors))

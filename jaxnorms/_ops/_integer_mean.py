@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxnorms._common import meshes
 from jaxnorms._common.checks import Checks
+from jaxnorms._common.jaxprs import inline_jit
 from jaxnorms._kernels.integers import digit_bits, truncated_mean
-from jaxnorms._kernels.primitive import inline_jit
 from jaxnorms._ops._reduction import Reduction
 
 

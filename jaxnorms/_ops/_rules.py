@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._common import meshes
-from jaxnorms._kernels.primitive import inline_jit
+from jaxnorms._common.jaxprs import inline_jit
 from jaxnorms._kernels.sums import total
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,6 +22,7 @@ _forward_mode = contextvars.ContextVar("forward_mode", default=False)
 def defvjp(rule: jax.custom_vjp, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
     """`rule.defvjp`, for a `backward` that expects arrays. JAX may save a scalar as a number."""
     static = len(rule.nondiff_argnums)
+    backward = inline_jit(backward, static_argnums=range(static))  # equal calls are traced once
 
     def as_array(x: Any) -> Any:
         return x if getattr(x, "dtype", None) == jax.dtypes.float0 else jnp.asarray(x)

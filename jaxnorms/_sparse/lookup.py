@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxnorms._common import meshes
 from jaxnorms._common.checks import Checks
 from jaxnorms._kernels.lookup import read_rows
 from jaxnorms._sparse.ids import check_ids
@@ -32,4 +33,4 @@ def embedding_lookup(table: ArrayLike, ids: ArrayLike) -> Array:
     ids = check_ids(check, "ids", ids, table.shape[0])
     if table.shape[0] == 0:
         return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
-    return read_rows(table, ids)
+    return meshes.around_reduced(read_rows, table, ids)

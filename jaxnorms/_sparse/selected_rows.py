@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._common import floats
+from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks, describe, is_array, is_inexact
 from jaxnorms._kernels.merge import merge_rows
 from jaxnorms._kernels.scatter import fill_table, scatter_rows
@@ -228,9 +228,8 @@ def with_values(a: SelectedRows, values: Array) -> SelectedRows:
     """The rows of `a` with new values. The padding of a merged `a` stays zero."""
     rows = a.rows
     if a._merged:
-        values = jnp.where(
-            lax.expand_dims(rows < a.height, range(rows.ndim, values.ndim)), values, 0
-        )
+        real = lax.expand_dims(rows < a.height, range(rows.ndim, values.ndim))
+        values = meshes.around_reduced(lambda *xs: jnp.where(*xs, 0), real, values)
     return _assemble(rows, values, a.height, merged=a._merged)
 
 

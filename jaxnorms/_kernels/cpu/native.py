@@ -64,7 +64,7 @@ def _mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
 
 
 @integers.count_kernel.route("native")
-def _count(mask: Array, *, axes: Axes, dtype: np.dtype) -> list[Array]:
+def _count(mask: Array, *, axes: Axes, dtype: np.dtype) -> Sequence[Array]:
     return _sum(mask, how=sums.Sum(Term.IDENTITY, axes, dtype))
 
 
@@ -101,7 +101,7 @@ def _clip_rows(bound: Array, x: Array, *, axes: Axes | None, unit: bool = False)
 
 
 @clips.normalize_kernel.route("native_rows")
-def _normalize_rows(eps: Array, x: Array, *, axes: Axes) -> list[Array]:
+def _normalize_rows(eps: Array, x: Array, *, axes: Axes) -> Sequence[Array]:
     return _clip_rows(eps, x, axes=axes, unit=True)
 
 

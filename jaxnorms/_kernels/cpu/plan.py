@@ -60,9 +60,12 @@ def route(call: Call) -> str:
             x, dout, *parts = operands
             spans = all(a in (1, b) for a, b in zip(parts[0].shape, x.shape, strict=True))
             fits = x.dtype == dout.dtype and _fits(call, [x, dout], params["axes"], subtract=True)
-            return "native" if fits and spans and _pays(call) else "unpinned"
+            # The backward rule reads both again, so they are written out in any case.
+            if is_tiny([x]):
+                return "reference"
+            return "native" if fits and spans else "checked"
         case "count":
-            fits = call.native and native_view(operands, params["axes"])
+            fits = call.native and native_view(operands, params["axes"]) is not None
             return "native" if fits and not is_tiny(operands) else "reference"
         case "integer_mean":
             if not sums_fit_int64(operands[0]):
@@ -111,12 +114,12 @@ def _scaling(call: Call) -> str:
     if is_tiny(xs):
         return "float64" if _below_float64(xs) and len(xs) == 1 else "reference"
     if not (_fits(call, xs, axes) and _share_precision(bound, xs)):
-        return "reference"
+        return "stored" if _origin(call) == Origin.UNKNOWN else "reference"
     # Rows are scaled while they are in cache. XLA scales the rest, fused with what follows.
     row = math.prod(xs[0].shape[axis] for axis in axes) * xs[0].dtype.itemsize
     if len(xs) == 1 and (not axes or axes[-1] == xs[0].ndim - 1) and row <= SCALED_BYTES:
         return "native_rows"
-    return "native_factors" if call.kernel == "clip" else "reference"
+    return "native_factors" if call.kernel == "clip" else "stored"
 
 
 def _in_range(call: Call) -> str:
@@ -209,4 +212,4 @@ def example_groups(examples: int, values: int) -> int:
     Each needs a sum of its own. Where cutting up the values gives more tasks, there is one group.
     """
     groups = min(examples // 16, examples * values * 4 // SCALED_BYTES)
-    return max(-(-examples // 1024), min(groups, 256)) if groups >= values // 4096 else 1
+    return max(1, -(-examples // 1024), min(groups, 256)) if groups >= values // 4096 else 1

@@ -12,11 +12,12 @@ from jax import Array, lax
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
+from jaxnorms._common.jaxprs import inline_jit
 from jaxnorms._common.norm import all_in_range, choose_scale, step
 from jaxnorms._kernels import clips, examples, integers, means, norms, pairs, projection, sums
 from jaxnorms._kernels.cpu import plan
 from jaxnorms._kernels.origins import retry_unless
-from jaxnorms._kernels.primitive import inline_jit
+from jaxnorms._kernels.primitive import Form
 from jaxnorms._kernels.sums import sum_axis_by_axis
 
 pairs.distances_kernel.route("by_feature")(pairs.distances_by_feature)
@@ -51,7 +52,7 @@ def _checked_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Seque
         return [jnp.where(jnp.isfinite(plain), plain, floats.times(scaled, up))]
 
     if x.dtype != np.float16:
-        (plain,) = retry_unless(jnp.isfinite(plain).all(), [plain], retry, plain, x, *count)
+        (plain,) = retry_unless(jnp.isfinite(plain.sum()), [plain], retry, plain, x, *count)
     return [plain.astype(dtype)]
 
 
@@ -81,7 +82,9 @@ def _checked_norm(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> S
     dtype = floats.wide_dtype(operands[0].dtype)
     if dtype == np.float64:
         large, settled = terms, []
-        safe = functools.partial(norms.kernel.reference, axes=axes, subtract=subtract)
+
+        def safe(*arrays: Array) -> Sequence[Array]:
+            return norms.kernel.reference(*arrays, axes=axes, subtract=subtract)
     else:
         # Only what is large is worth compiling twice.
         terms.sort(key=lambda term: plan.is_tiny(term[0]))
@@ -89,7 +92,7 @@ def _checked_norm(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> S
         large, rest = terms[:count], [_sum_of_squares(*term, np.float64) for term in terms[count:]]
         settled = [norms.add_all(rest)] if rest else []
 
-        def safe(*arrays: Array) -> list[Array]:
+        def safe(*arrays: Array) -> Sequence[Array]:
             again = zip(norms.terms_of(arrays[len(settled) :], subtract), large, strict=True)
             sums = [_sum_of_squares(xs, a, np.float64) for xs, (_, a) in again]
             return _narrowed(norms.add_all([*arrays[: len(settled)], *sums]))
@@ -101,6 +104,15 @@ def _checked_norm(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> S
         return results
     arrays = [x for xs, _ in large for x in xs]
     return retry_unless(all_in_range(plain), results, safe, *settled, *arrays)
+
+
+def _stored(reference: Form, threshold: Array, *xs: Array, axes: Axes | None) -> Sequence[Array]:
+    """What is read twice may as well be written out, which lets its norm take a quicker route."""
+    return reference(threshold, *map(lax.optimization_barrier, xs), axes=axes)
+
+
+for _kernel in (clips.clip_kernel, clips.normalize_kernel):
+    _kernel.route("stored")(functools.partial(_stored, _kernel.reference))
 
 
 @clips.clip_kernel.route("float64")
@@ -155,10 +167,16 @@ def _integer_mean(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Ar
     return integers.divide_sums(sums, x, *mask, axes=axes)
 
 
-@projection.kernel.route("unpinned")
+@projection.kernel.route("checked")
 def _along(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> list[Array]:
-    """The CPU cannot fuse a pin into a sum. These factors are safe without one."""
-    half = projection.half_factor(root, scale)
-    x = floats.widen(x, root.dtype)
-    terms = floats.real_product(x * half.astype(x.dtype) * half.astype(x.dtype), dout)
-    return [lax.expand_dims(sum_axis_by_axis(terms, axes), axes)]
+    """The CPU cannot fuse a pin into a sum, and a norm that is in range needs none."""
+    plain = lax.expand_dims(sum_axis_by_axis(floats.real_product(x, dout), axes), axes)
+    ok = (jnp.isfinite(plain) & (scale == 1)).all()
+
+    def safe(x: Array, dout: Array, root: Array, scale: Array) -> list[Array]:
+        half = projection.half_factor(root, scale).astype(floats.widen(x, root.dtype).dtype)
+        terms = floats.real_product(x.astype(half.dtype) * half * half, dout)
+        return [lax.expand_dims(sum_axis_by_axis(terms, axes), axes)]
+
+    result = floats.times(plain, floats.inverse_or_zero(root))
+    return retry_unless(ok, [result], safe, x, dout, root, scale)
