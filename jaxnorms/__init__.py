@@ -20,15 +20,18 @@ from jaxnorms._ops.squared_l2_distance import squared_l2_distance
 from jaxnorms._ops.squared_l2_norm import squared_l2_norm
 from jaxnorms._sparse.lookup import embedding_lookup
 from jaxnorms._sparse.selected_rows import SelectedRows
+from jaxnorms._transforms.clipped_grad import PerExample, clipped_grad
 from jaxnorms._transforms.sparse_grad import sparse_grad, sparse_value_and_grad
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "PerExample",
     "SelectedRows",
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_gradient",
+    "clipped_grad",
     "clipped_sum",
     "embedding_lookup",
     "forward",

@@ -17,13 +17,20 @@ def varying_axes(x: Array) -> frozenset[Hashable]:
     return jax.typeof(x).manual_axis_type.varying
 
 
+def varying_axes_of(tree: Any) -> frozenset[Hashable]:
+    return frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))
+
+
 def vary_together(tree: T, *, except_along: Collection[Hashable] = ()) -> T:
     """Marks every leaf as varying along each axis that any leaf varies along.
 
     A backward rule must return the types of its arguments, and its results vary if anything does.
     The transpose of this cast sums the gradient of a replicated argument over the devices.
     """
-    axes = frozenset().union(*map(varying_axes, jax.tree.leaves(tree))).difference(except_along)
+    return vary_along(tree, varying_axes_of(tree).difference(except_along))
+
+
+def vary_along(tree: T, axes: frozenset[Hashable]) -> T:
     if not axes:
         return tree
     return jax.tree.map(
@@ -76,6 +83,23 @@ def unshard(x: Array, *axes: int) -> Array:
     return with_spec(x, tuple(None if i in whole else s for i, s in enumerate(spec_of(x))), x)
 
 
+def unsplit(x: Array, names: Collection[Hashable]) -> Array:
+    """Makes `x` whole along those of its axes that are split over any of the mesh axes `names`."""
+    return unshard(x, *(i for i, axes in enumerate(spec_of(x)) if _split_over(axes) & {*names}))
+
+
+def placed_like(x: Array, like: Array) -> Array:
+    return with_spec(x, spec_of(like), like)
+
+
+def typed_like(x: Array, like: Any) -> Array:
+    """Places `x` on the mesh as the abstract array `like` is, and has it vary as that does."""
+    spec = like.sharding.spec if like.sharding else PartitionSpec()
+    if any(spec.partitions) or any(spec_of(x)):
+        x = jax.reshard(x, NamedSharding(like.sharding.mesh, spec))
+    return vary_along(x, like.manual_axis_type.varying if like.manual_axis_type else frozenset())
+
+
 def replicate(x: Array) -> Array:
     """Makes `x` whole on the current Explicit mesh, even if it was made where that was Auto."""
     if jax.sharding.get_abstract_mesh().explicit_axes:
@@ -103,7 +127,8 @@ def auto_sharded(fun: Callable[..., Array], like: Array) -> Callable[..., Array]
 
 def rows_sharding(table: Array, ids: Array) -> NamedSharding | None:
     """How `table[ids]` lies on an Explicit mesh: as `ids` does, and then as the rows do."""
-    explicit = [x for x in (ids, table) if any(spec_of(x))]
+    # Under `vmap`, the batch may be split though no axis that can be seen here is.
+    explicit = [x for x in (ids, table) if jax.typeof(x).sharding.mesh.explicit_axes]
     if not explicit:
         return None
     taken = _split_over(spec_of(ids))

@@ -38,6 +38,13 @@ def clip_weights(norm: Norm, max_norm: Array, where: Array) -> tuple[Array, Arra
     return counts, a, b
 
 
+def as_stored(xs: Sequence[Array]) -> tuple[Array, ...]:
+    """XLA may skip the rounding of a 16-bit array that the program computes, for the norm but not
+    for the sum or the other way round. The bound needs both to see the same numbers.
+    """
+    return tuple(lax.optimization_barrier(x) if x.dtype.itemsize == 2 else x for x in xs)
+
+
 def sum_weighted(x: Array, *weights: Array) -> Array:
     return clipped_examples(x, *weights).sum(0)
 
@@ -45,9 +52,7 @@ def sum_weighted(x: Array, *weights: Array) -> Array:
 def reference(
     max_norm: Array, where: Array, *xs: Array, summed: int, add: Callable[..., Array] = sum_weighted
 ) -> list[Array]:
-    # XLA may skip the rounding of a 16-bit array that the program computes, for the norm but not
-    # for the sum or the other way round. The bound needs both to see the same numbers.
-    xs = tuple(lax.optimization_barrier(x) if x.dtype.itemsize == 2 else x for x in xs)
+    xs = as_stored(xs)
     norm = joint_norm(xs, leading=1)
     weights = clip_weights(norm, max_norm, where)
     return [*norm, *(add(x, *weights) for x in xs[:summed])]

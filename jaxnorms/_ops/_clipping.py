@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.axes import Axes
 from jaxnorms._common.norm import Norm, join
-from jaxnorms._kernels import projection
+from jaxnorms._kernels import examples, projection
 from jaxnorms._kernels.clips import clip_arrays, rescale, scaled_only
 from jaxnorms._kernels.norms import joint_norm
 from jaxnorms._kernels.sums import total
@@ -33,13 +33,24 @@ class Scope(NamedTuple):
         clipped, size = clip_arrays(xs, self.axes, bound)
         return clipped, size.expand(self.axes or ())
 
-    def joint_norm(self, xs: Sequence[Array]) -> Norm:
+    def joint_norm(self, xs: Sequence[Array], leading: int = 0) -> Norm:
         if not self.mesh_axes:
-            return joint_norm(xs)
+            return joint_norm(xs, leading)
         groups: dict[object, list[Array]] = {}
         for x in xs:
             groups.setdefault(meshes.varying_axes(x), []).append(x)
-        return join([joint_norm(group) for group in groups.values()], self._add)
+        return join([joint_norm(group, leading) for group in groups.values()], self._add)
+
+    def sum_clipped(
+        self, xs: Sequence[Array], others: Sequence[Array], bound: Array, mask: Array
+    ) -> tuple[list[Array], Norm]:
+        """The wide sums of the clipped examples of `xs`, and their norms, with `others` in them."""
+        if not self.mesh_axes:
+            return examples.sum_clipped(xs, others, bound, mask)
+        xs = examples.as_stored(xs)
+        size = self.joint_norm([*xs, *others], leading=1)
+        weights = examples.clip_weights(size, bound, mask)
+        return [examples.sum_weighted(x, *weights) for x in xs], size
 
     def along(self, xs: Sequence[Array], douts: Sequence[Array], size: Norm) -> Array:
         """The part of `douts` along `xs`, in a shape that broadcasts against them."""

@@ -94,4 +94,4 @@ def cotangent(gradient: Array, x: Array) -> Array:
     """Sums `gradient` over the axes that `x` was broadcast along, and gives it the type of `x`."""
     if axes := tuple(i for i in range(x.ndim) if x.shape[i] != gradient.shape[i]):
         gradient = lax.expand_dims(total(gradient, axes), axes)
-    return meshes.with_spec(gradient.astype(x.dtype), meshes.spec_of(x), x)
+    return meshes.placed_like(gradient.astype(x.dtype), x)

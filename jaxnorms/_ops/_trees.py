@@ -1,6 +1,6 @@
 """Picks the leaves of a tree that count towards its norm, and puts new ones in their place."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks, is_array, is_inexact
 from jaxnorms._ops._clipping import Scope
 from jaxnorms._sparse import bcoo
-from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse, merged_wide, with_values
+from jaxnorms._sparse.selected_rows import is_sparse, merged_wide, with_values
 
 
 def is_whole(node: Any) -> bool:
@@ -50,7 +50,7 @@ class Counted:
         self._paths = [path for path, _ in found]
         self._all = [leaf for _, leaf in found]
         entries = numbers and any(map(_is_number, self._all)) and _are_entries(self._treedef)
-        self._places = [
+        self.places = [
             i
             for i, leaf in enumerate(self._all)
             if _is_inexact(leaf) or (entries and entries[i] and _is_number(leaf))
@@ -63,17 +63,31 @@ class Counted:
                 return bcoo.merged_data(leaf) if merge else leaf.data
             return check.floats("tree", leaf)
 
-        self.leaves: list[Any] = [counted(self._all[i]) for i in self._places]
+        self.leaves: list[Any] = [counted(self._all[i]) for i in self.places]
         self.arrays: list[Array] = [x.values if is_sparse(x) else x for x in self.leaves]
         self.dtype: np.dtype = floats.wide_dtype(*(x.dtype for x in self.arrays))
 
+    def path(self, i: int) -> str:
+        return jax.tree_util.keystr(self._paths[self.places[i]])
+
     def name(self, i: int) -> str:
         """Names counted leaf `i` in an error."""
-        return f"`tree{jax.tree_util.keystr(self._paths[self._places[i]])}`"
+        return f"`tree{self.path(i)}`"
 
-    def with_leaves(self, leaves: Sequence[Array | SelectedRows]) -> Any:
-        new = dict(zip(self._places, leaves, strict=True))
-        return jax.tree.unflatten(self._treedef, [new.get(i, x) for i, x in enumerate(self._all)])
+    def with_leaves(self, leaves: Sequence[Any], *, keep_others: bool = True) -> Any:
+        new = dict(zip(self.places, leaves, strict=True))
+        others = self._all if keep_others else [None] * len(self._all)
+        return jax.tree.unflatten(self._treedef, [new.get(i, x) for i, x in enumerate(others)])
+
+    def groups(self, max_norm: Any) -> list[tuple[Any, list[int]]]:
+        """For each bound in `max_norm`, a prefix of the tree, the counted leaves under it."""
+        bounds, prefix = jax.tree.flatten(max_norm)
+        numbered = self._treedef.unflatten(range(len(self._all)))
+        counted = {place: i for i, place in enumerate(self.places)}
+        return [
+            (bound, [counted[place] for place in jax.tree.leaves(part) if place in counted])
+            for bound, part in zip(bounds, _split(self._check, prefix, numbered), strict=True)
+        ]
 
     def with_arrays(self, arrays: Sequence[Array]) -> Any:
         """The tree with new `arrays`, each leaf of the type and dtype that it had."""
@@ -83,7 +97,7 @@ class Counted:
                 return with_values(leaf, x.astype(given.dtype))
             return bcoo.with_data(given, x) if bcoo.is_bcoo(given) else x
 
-        given = (self._all[i] for i in self._places)
+        given = (self._all[i] for i in self.places)
         return self.with_leaves(list(map(rebuilt, given, self.leaves, arrays)))
 
     def scope(self, axis_name: Hashable | Sequence[Hashable] | None) -> Scope:
@@ -110,3 +124,26 @@ class Counted:
                 "ones cannot be counted once. Use jax.shard_map with check_vma=True; for a vmap "
                 "axis, call this outside the vmap."
             )
+
+
+def is_prefix(tree: Any, max_norm: Any) -> bool:
+    """Whether `max_norm` has a bound for each of several parts of `tree`."""
+    is_node = lambda x: x is not None and not jax.tree_util.all_leaves([x]) and not is_whole(x)
+    return is_node(max_norm) and is_node(tree)
+
+
+def for_each_part(check: Checks, clip: Callable[..., Any], tree: Any, max_norm: Any) -> Any:
+    """Calls `clip` on each part of `tree` with its own bound, and joins the pairs of results."""
+    bounds, prefix = jax.tree.flatten(max_norm)
+    results = list(map(clip, _split(check, prefix, tree), bounds))
+    return tuple(prefix.unflatten([result[k] for result in results]) for k in (0, 1))
+
+
+def _split(check: Checks, prefix: Any, tree: Any) -> list[Any]:
+    try:
+        return prefix.flatten_up_to(tree)
+    except ValueError as error:
+        raise check.value_error(
+            "`max_norm` is not a prefix of the tree. Pass one real number, or give it the tree's "
+            f"structure down to each bound. {error}"
+        ) from None

@@ -1,6 +1,7 @@
 """Per-example clipping, as in DP-SGD."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -12,10 +13,10 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks, is_inexact, is_numeric_array
 from jaxnorms._common.norm import Norm
-from jaxnorms._kernels.examples import clip_weights, clipped_examples, sum_clipped
+from jaxnorms._kernels.examples import clip_weights, clipped_examples
 from jaxnorms._ops._clipping import Scope, clip_backward, valid_bound
 from jaxnorms._ops._rules import call, cotangent, defvjp
-from jaxnorms._ops._trees import Counted, is_whole
+from jaxnorms._ops._trees import Counted, for_each_part, is_prefix, is_whole
 from jaxnorms._sparse.bcoo import is_bcoo
 from jaxnorms._sparse.selected_rows import SelectedRows, is_intact, is_sparse
 
@@ -24,11 +25,12 @@ Tree = TypeVar("Tree")
 
 def clipped_sum(
     tree: Tree,
-    max_norm: ArrayLike,
+    max_norm: Any,
     *,
     where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
-) -> tuple[Tree, Array]:
+    axis_name: Hashable | None = None,
+) -> tuple[Tree, Any]:
     """Computes `sum(example * min(1, max_norm / global_norm(example)))` over the examples.
 
     No example adds more than `max_norm`: one that is masked out or not finite adds nothing. For
@@ -45,9 +47,10 @@ def clipped_sum(
         tree: A pytree whose float and complex leaves have a leading example axis. A `SelectedRows`
             must have come out of `jax.vmap`. An integer or boolean array with that leading axis is
             promoted to float. Other leaves pass through.
-        max_norm: As for `clip_by_norm`.
+        max_norm: As for `clip_by_global_norm`.
         where: One boolean an example. False leaves the example out.
         dtype: The dtype of the sums. By default float32, or wider for a wider leaf.
+        axis_name: As for `global_norm`: the mesh axes that each example is split along.
 
     Returns:
         The summed tree, and every example's norm before clipping. A sparse leaf comes back as one
@@ -59,7 +62,13 @@ def clipped_sum(
     """
     check = Checks("clipped_sum")
     mask = None if where is None else check.mask("where", where)
-    counted = Counted(check, _as_floats(check, tree, mask), numbers=False)
+    floated = _as_floats(check, tree, mask)
+    if is_prefix(tree, max_norm):
+        mask = _check_examples(check, Counted(check, floated, numbers=False), mask)
+        one = functools.partial(clipped_sum, where=mask, dtype=dtype, axis_name=axis_name)
+        return for_each_part(check, one, tree, max_norm)
+    counted = Counted(check, floated, numbers=False)
+    scope = counted.scope(axis_name)
     mask = _check_examples(check, counted, mask)
     bound = check.threshold("max_norm", max_norm, counted.dtype)
     dtypes = [_sum_dtype(check, x, dtype) for x in counted.arrays]
@@ -68,7 +77,9 @@ def clipped_sum(
 
     dense = [x for x in counted.leaves if not is_sparse(x)]
     sparse = [x.values for x in counted.leaves if is_sparse(x)]
-    sums, clipped, norms = call(_clipped_sum, dense, sparse, bound, mask)
+    sums, clipped, norms = call(
+        _clipped_sum, scope, dense, sparse, bound, mask, except_along=scope.mesh_axes
+    )
     if sparse:
         # Changed ids make every example NaN, which would otherwise pass for a sum of zeros.
         intact = jnp.stack([is_intact(x) for x in jax.tree.leaves(tree, is_sparse) if is_sparse(x)])
@@ -137,41 +148,51 @@ def _join(examples: SelectedRows, values: Array) -> SelectedRows:
 Results = tuple[list[Array], list[Array], Array]
 
 
-@jax.custom_vjp
-def _clipped_sum(dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array) -> Results:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _clipped_sum(
+    scope: Scope, dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
+) -> Results:
     """Returns the sums of `dense`, the clipped examples of `sparse`, and the norms."""
-    return _forward(dense, sparse, max_norm, mask)[0]
+    return _forward(scope, dense, sparse, max_norm, mask)[0]
 
 
 def _forward(
-    dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
+    scope: Scope, dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
 ) -> tuple[Results, Any]:
     bound = valid_bound(max_norm)
-    sums, size = sum_clipped(dense, sparse, bound, mask)
+    sums, size = scope.sum_clipped(dense, sparse, bound, mask)
     weights = clip_weights(size, bound, mask)
     clipped = [clipped_examples(x, *weights) for x in sparse]
     return (sums, clipped, size.value()), (dense, sparse, bound, size, weights[0])
 
 
-def _backward(saved: Any, cotangents: Results) -> tuple[list[Array], list[Array], Array, None]:
+def _backward(
+    scope: Scope, saved: Any, cotangents: Results
+) -> tuple[list[Array], list[Array], Array, None]:
     (dense, sparse, bound, size, counts), (dsums, dclipped, dnorms) = saved, cotangents
     xs = dense + sparse
     douts = [jnp.zeros_like(x, g.dtype) + g[None] for x, g in zip(dense, dsums, strict=True)]
-    example = functools.partial(_example_backward, bound)
+    example = functools.partial(_example_backward, scope, bound)
     dxs, dbound = jax.vmap(example)(xs, size, counts, douts + dclipped, dnorms)
     dxs = list(map(cotangent, dxs, xs))
     return dxs[: len(dense)], dxs[len(dense) :], dbound.sum(), None
 
 
 def _example_backward(
-    bound: Array, xs: list[Array], size: Norm, counts: Array, douts: list[Array], dnorm: Array
+    scope: Scope,
+    bound: Array,
+    xs: list[Array],
+    size: Norm,
+    counts: Array,
+    douts: list[Array],
+    dnorm: Array,
 ) -> tuple[list[Array], Array]:
     """The backward rule of a clip. An example that is not finite is taken to be zero."""
     finite = jnp.isfinite(size.root)
     xs = [jnp.where(finite, floats.widen(x), 0) for x in xs]
     size = Norm(jnp.where(finite, size.root, 0), size.scale)
     douts = [jnp.where(counts, dout, 0) for dout in douts]
-    return clip_backward(Scope(), (xs, bound, size), (douts, dnorm))
+    return clip_backward(scope, (xs, bound, size), (douts, dnorm))
 
 
 defvjp(_clipped_sum, _forward, _backward)

@@ -8,8 +8,6 @@ nested where equations are. A first run without probes finds out what shapes the
 import dataclasses
 import functools
 import itertools
-import os
-import pathlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -17,18 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jax.typing import DTypeLike
 
 from jaxnorms._common.checks import Checks, is_inexact
 from jaxnorms._common.jaxprs import name_of, params_of, split_scan
 from jaxnorms._transforms.reads import rows_read
-
-# Errors, and JAX's own, then point at the user's line rather than into this package.
-source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1]) + os.sep)
-
-# These give the table back, perhaps in another place.
-_MOVES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})
+from jaxnorms._transforms.walker import MOVES, bind, walk
 
 
 @jax.tree_util.register_dataclass
@@ -68,24 +61,15 @@ class Interpreter:
 
     def run(self, jaxpr: Any, args: Sequence[Any], probes: Nest | None) -> Outcome:
         """Evaluates an open or closed jaxpr, some of whose `args` are tables."""
-        env = dict(zip(jaxpr.invars, args, strict=True))
-        env.update(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True))
-
-        def value(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else env[atom]
-
         reads: Nest = {}
-        for i, eqn in enumerate(jaxpr.eqns):
-            operands = [value(atom) for atom in eqn.invars]
-            stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            source = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
-            with source, eqn.ctx.manager:
-                if any(isinstance(x, Table) for x in operands):
-                    results, reads[i] = self._use(eqn, operands, probes and probes[i])
-                else:
-                    results = _bind(eqn, operands)
-            env.update(zip(eqn.outvars, results, strict=True))
-        return [value(atom) for atom in jaxpr.outvars], reads
+
+        def apply(i: int, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
+            if not any(isinstance(x, Table) for x in operands):
+                return bind(eqn, operands)
+            results, reads[i] = self._use(eqn, operands, probes and probes[i])
+            return results
+
+        return walk(jaxpr, args, apply), reads
 
     def _use(self, eqn: JaxprEqn, operands: list[Any], probe: Any) -> Outcome:
         name, params = name_of(eqn), params_of(eqn)
@@ -99,7 +83,7 @@ class Interpreter:
             )
         if name == "scan":
             return self._scan(eqn, operands, probe)
-        if name in _MOVES:
+        if name in MOVES:
             moved = _bind(eqn, [x.value if isinstance(x, Table) else x for x in operands])
             return [
                 dataclasses.replace(x, value=value) if isinstance(x, Table) else value
@@ -155,9 +139,7 @@ class Interpreter:
 
 
 def _bind(eqn: JaxprEqn, operands: list[Any]) -> list[Array]:
-    params = eqn.primitive.get_bind_params(eqn.params)
-    results = eqn.primitive.bind(*map(plain, operands), **params)
-    return results if eqn.primitive.multiple_results else [results]
+    return bind(eqn, list(map(plain, operands)))
 
 
 def is_read(x: Any) -> bool:

@@ -1,6 +1,7 @@
 """Recognises the equations that read whole rows of a table, and says which rows they read."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -41,23 +42,27 @@ def rows_read(eqn: Any, indices: list[Array]) -> Rows | None:
 
 def _gathered(shape: tuple[int, ...], indices: Array, eqn: Any) -> Rows | None:
     numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
-    if (
-        eqn.params["slice_sizes"] != (1, *shape[1:])
-        or numbers.operand_batching_dims
-        or 0 not in numbers.start_index_map
-        or mode == lax.GatherScatterMode.ONE_HOT
-    ):
+    if eqn.params["slice_sizes"] != (1, *shape[1:]) or numbers.operand_batching_dims:
         return None
-    starts = dict(zip(numbers.start_index_map, jnp.unstack(_signed(indices), axis=-1), strict=True))
+    ids, rank = (
+        window_rows(shape[0], indices, numbers.start_index_map, mode),
+        eqn.outvars[0].aval.ndim,
+    )
+    return None if ids is None else Rows(ids, tuple(axis - rank for axis in numbers.offset_dims))
+
+
+def window_rows(height: int, indices: Array, axes: Sequence[int], mode: Any) -> Array | None:
+    """The rows of a gather's or scatter's windows, which start at `indices` along `axes`."""
+    if 0 not in axes or mode == lax.GatherScatterMode.ONE_HOT:
+        return None
+    starts = dict(zip(axes, jnp.unstack(_signed(indices), axis=-1), strict=True))
     ids = starts.pop(0)
     if mode == lax.GatherScatterMode.CLIP:
-        ids = jnp.clip(ids, 0, shape[0] - 1)
-    else:
-        # Even where the read is clamped, JAX drops the gradient of a window that is out of range.
-        for start in starts.values():
-            ids = jnp.where(start == 0, ids, -1)
-    rank = len(eqn.outvars[0].aval.shape)
-    return Rows(ids, tuple(axis - rank for axis in numbers.offset_dims))
+        return jnp.clip(ids, 0, height - 1)
+    # Even where the read is clamped, JAX drops the gradient of a window that is out of range.
+    for start in starts.values():
+        ids = jnp.where(start == 0, ids, -1)
+    return ids
 
 
 def _signed(indices: Array) -> Array:

@@ -2,19 +2,19 @@
 
 import functools
 import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxnorms._common import floats, meshes
-from jaxnorms._common.checks import Checks, describe, is_array, is_inexact
-from jaxnorms._sparse.selected_rows import SelectedRows, sparse_leaf_name
+from jaxnorms._common.checks import Checks
+from jaxnorms._sparse.selected_rows import SelectedRows
+from jaxnorms._transforms.arguments import Positions, check_function, split_aux, table_names
 from jaxnorms._transforms.probes import Interpreter, Read, Table, is_read, plain, probes_for
+from jaxnorms._transforms.walker import trace
 
 
 def sparse_value_and_grad(
@@ -80,95 +80,31 @@ def sparse_grad(
 def _transform(
     check: Checks, fun: Callable[..., Any], sparse: Any, argnums: Any, has_aux: bool
 ) -> Callable[..., tuple[Any, Any]]:
-    if not callable(fun):
-        raise check.type_error(f"`fun` is {describe(fun)}. Pass the function to differentiate.")
-    several = isinstance(argnums, Sequence)
-    positions = [operator.index(i) for i in (argnums if several else [argnums])]
+    check_function(check, fun)
+    positions = Positions(check, "argnums", argnums)
 
     @functools.wraps(fun)
     def value_and_grad(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        places = [i % len(args) for i in positions if -len(args) <= i < len(args)]
-        if len(set(places)) < len(positions):
-            raise check.value_error(
-                f"`argnums` is {argnums}, but the call has {len(args)} positional arguments. "
-                "Name each one once, and pass them by position."
-            )
-
-        def of_chosen(chosen: Any) -> Any:
-            new = dict(zip(places, chosen if several else [chosen], strict=True))
-            return fun(*(new.get(i, arg) for i, arg in enumerate(args)), **kwargs)
-
-        argument = tuple(args[i] for i in places) if several else args[places[0]]
-        return _differentiate(check, of_chosen, argument, sparse, has_aux)
+        of_chosen = lambda chosen: fun(*positions.replace(args, chosen), **kwargs)
+        return _differentiate(check, of_chosen, positions.pick(args), sparse, has_aux)
 
     return value_and_grad
-
-
-def _table_names(check: Checks, argument: Any, sparse: Any) -> list[str | None]:
-    """For each leaf, its name if it is chosen, and else None."""
-    leaves = jax.tree.leaves_with_path(argument)
-    # A tree of booleans can be callable, if it is a copy of a model.
-    if callable(sparse) and not all(
-        isinstance(x, (bool, np.bool_)) for x in jax.tree.leaves(sparse)
-    ):
-        flags = [sparse(path) for path, _ in leaves]
-    else:
-        try:
-            flags = jax.tree.leaves(jax.tree.broadcast(sparse, argument))
-        except ValueError as error:
-            raise check.value_error(
-                "`sparse` is not a prefix of the argument. Give it the argument's structure down "
-                f"to each boolean, or pass a function of the key path. {error}"
-            ) from None
-    names: list[str | None] = []
-    for (path, leaf), flag in zip(leaves, flags, strict=True):
-        name = sparse_leaf_name(path)
-        if not isinstance(flag, (bool, np.bool_)):
-            raise check.type_error(f"`sparse` gives {describe(flag)} for {name}. Give a boolean.")
-        if flag and not (is_array(leaf) and is_inexact(leaf.dtype) and leaf.ndim):
-            raise check.type_error(
-                f"{name} is {describe(leaf)}, not a float table. Leave it out of `sparse`."
-            )
-        names.append(name if flag else None)
-    if not any(names):
-        raise check.value_error("`sparse` chooses no leaf. Choose a table, or use jax.grad.")
-    return names
-
-
-def _trace(
-    fun: Callable[[Any], Any], argument: Any
-) -> tuple[Any, Callable[[Iterator[Array]], Any]]:
-    """The jaxpr of the arrays that `fun` returns, and a function that rebuilds its result."""
-    leaves: list[Any] = []
-    treedef: Any = None
-
-    def arrays(argument: Any) -> list[Array]:
-        nonlocal leaves, treedef
-        leaves, treedef = jax.tree.flatten(fun(argument))
-        return [x for x in leaves if isinstance(x, Array)]
-
-    def rebuild(new: Iterator[Array]) -> Any:
-        return treedef.unflatten([next(new) if isinstance(x, Array) else x for x in leaves])
-
-    return jax.make_jaxpr(arrays)(argument), rebuild
 
 
 def _differentiate(
     check: Checks, fun: Callable[[Any], Any], argument: Any, sparse: Any, has_aux: bool
 ) -> tuple[Any, Any]:
-    names = _table_names(check, argument, sparse)
+    names = table_names(check, argument, sparse)
     leaves, treedef = jax.tree.flatten(argument)
     tables = {i: Table(jnp.asarray(leaves[i]), i, name) for i, name in enumerate(names) if name}
     dense = {i: leaf for i, leaf in enumerate(leaves) if i not in tables}
-    jaxpr, rebuild = _trace(fun, argument)
+    jaxpr, rebuild = trace(fun, argument)
 
     def run(dense: dict[int, Array], probes: Any) -> tuple[Any, Any]:
         args = [(tables if i in tables else dense)[i] for i in range(len(leaves))]
         results, reads = Interpreter(check).run(jaxpr, args, probes)
         result = rebuild(map(plain, results))
-        if has_aux and not (isinstance(result, (tuple, list)) and len(result) == 2):
-            raise check.type_error("with `has_aux`, `fun` must return a pair (loss, aux).")
-        return result[0] if has_aux else result, (result, reads)
+        return split_aux(check, result, has_aux)[0], (result, reads)
 
     probes = probes_for(jax.eval_shape(lambda: run(dense, None)[1][1]))
     (_, (result, reads)), (grads, read_grads) = jax.value_and_grad(run, (0, 1), has_aux=True)(

@@ -1,0 +1,368 @@
+"""Per-example clipping of a model's gradient, without a copy of the model for each example."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxnorms._common import floats, meshes
+from jaxnorms._common.checks import Checks, describe, is_array
+from jaxnorms._common.jaxprs import inner_jaxprs, name_of
+from jaxnorms._kernels.examples import clip_weights, clipped_examples
+from jaxnorms._kernels.merge import merge_rows
+from jaxnorms._ops._clipping import Scope, valid_bound
+from jaxnorms._ops._trees import Counted
+from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse
+from jaxnorms._transforms import ghost_norms
+from jaxnorms._transforms.arguments import Positions, check_function, split_aux, table_names
+from jaxnorms._transforms.factoring import factored
+from jaxnorms._transforms.factors import Rows, Sum, Term, pays
+from jaxnorms._transforms.microbatches import in_microbatches
+from jaxnorms._transforms.walker import trace
+
+_check = Checks("clipped_grad")
+
+# A leaf's gradient for one example: the array itself, or terms that share one layout.
+Held = Array | list[Term]
+
+
+class PerExample(NamedTuple):
+    """What `clipped_grad` gives for each example. None of it is private.
+
+    Attributes:
+        values: The losses.
+        norms: The gradients' norms before clipping, with the structure of `max_norm`.
+        aux: With `has_aux`, the second result of `fun`, and otherwise None.
+    """
+
+    values: Array
+    norms: Any
+    aux: Any
+
+
+def clipped_grad(
+    fun: Callable[..., Any],
+    max_norm: Any,
+    argnums: int | Sequence[int] = 0,
+    *,
+    batch_argnums: int | Sequence[int] = 1,
+    has_aux: bool = False,
+    sparse: Any = None,
+    microbatch_size: int | None = None,
+    axis_name: Hashable | None = None,
+) -> "ClippedGrad":
+    """Computes `clipped_sum(vmap(grad(fun))(...), max_norm)`, at about the cost of one gradient.
+
+    The model needs no change. Where a weight's gradient is a matrix product, a convolution or a
+    lookup of rows, each example's norm comes from the factors, and the example's own gradient is
+    never formed. Any other leaf is materialised. No example adds more than `1.002 * max_norm`, and
+    one that is masked or not finite adds nothing. The result cannot be differentiated again.
+
+    Args:
+        fun: The loss of one example: a scalar, or with `has_aux` a scalar and anything else.
+        max_norm: As for `clip_by_global_norm`: a scalar, or a prefix of the tree.
+        argnums: The position or positions of the arguments to differentiate.
+        batch_argnums: Those of the arguments whose arrays all have a leading example axis.
+        has_aux: Whether `fun` returns a pair.
+        sparse: As for `sparse_grad`. The sums of these tables are `SelectedRows`.
+        microbatch_size: The most examples to work on at once, which bounds the memory.
+        axis_name: As for `global_norm`: the mesh axes that the parameters are shards along. Inside
+            `jax.shard_map` the sums cover this device's examples, and the caller adds `psum`.
+
+    Returns:
+        A function that is called as `fun` is, and also takes `where`, one boolean an example. It
+        returns the sums, in float32 or wider and with None for leaves that are not floats, and a
+        `PerExample`. Its method `explain` takes the same arguments and says how each leaf is held.
+
+    Examples:
+        >>> private = jaxnorms.clipped_grad(lambda w, x: w @ x, 5.0)
+        >>> sums, examples = private(jnp.ones(2), jnp.array([[6.0, 8.0], [1.0, 0.0]]))
+        >>> sums, examples.norms
+        (Array([4., 4.], dtype=float32), Array([10.,  1.], dtype=float32))
+    """
+    check_function(_check, fun)
+    for bound in jax.tree.leaves(max_norm, lambda x: x is None):
+        _check.threshold("max_norm", bound, jnp.float32)
+    size = _check.static("microbatch_size", microbatch_size)
+    if size is not None and (isinstance(size, bool) or not hasattr(size, "__index__")):
+        raise _check.type_error(f"`microbatch_size` is {describe(size)}. Pass an int, or None.")
+    if size is not None and size < 1:
+        raise _check.value_error(f"`microbatch_size` is {size}. Pass 1 or more, or None.")
+    positions = (
+        Positions(_check, "argnums", argnums),
+        Positions(_check, "batch_argnums", batch_argnums),
+    )
+    return ClippedGrad(
+        fun, max_norm, *positions, has_aux, sparse, size and operator.index(size), axis_name
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ClippedGrad:
+    """The function that `clipped_grad` returns."""
+
+    fun: Callable[..., Any]
+    max_norm: Any
+    params: Positions
+    batch: Positions
+    has_aux: bool
+    sparse: Any
+    microbatch_size: int | None
+    axis_name: Hashable | None
+
+    def __call__(
+        self, *args: Any, where: ArrayLike | None = None, **kwargs: Any
+    ) -> tuple[Any, PerExample]:
+        call = _Call(self, args, kwargs, where)
+        sums, (values, norms, aux) = _final(
+            in_microbatches(call.sums, call.examples, call.mask, self.microbatch_size)
+        )
+        sums = [
+            x.merge() if is_sparse(x) else meshes.placed_like(x, leaf)
+            for x, leaf in zip(sums, call.counted.arrays, strict=True)
+        ]
+        norms = jax.tree.structure(self.max_norm).unflatten(norms)
+        return call.counted.with_leaves(sums, keep_others=False), PerExample(
+            values, norms, call.rebuild_aux(aux)
+        )
+
+    def explain(self, *args: Any, where: ArrayLike | None = None, **kwargs: Any) -> str:
+        """A table of each leaf's method and of the bytes that it holds for an example."""
+        call = _Call(self, args, kwargs, where)
+        lines = [("leaf", "method", "bytes an example")]
+        for i, held in enumerate(jax.eval_shape(jax.vmap(call.gradients), call.examples)[0]):
+            size = sum(
+                functools.reduce(operator.mul, x.shape[1:], x.dtype.itemsize)
+                for x in jax.tree.leaves(held)
+            )
+            lines.append((call.counted.path(i) or "(the argument)", _method(held), f"{size:,}"))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}" for a, b, c in lines)
+
+
+def _method(held: Held) -> str:
+    if not isinstance(held, list):
+        return "materialised"
+    return "rows" if held and isinstance(held[0], Rows) else "factored"
+
+
+class _Call:
+    """The checked arguments of one call."""
+
+    def __init__(self, owner: ClippedGrad, args: Any, kwargs: Any, where: Any) -> None:
+        if set(owner.params.places(args)) & set(owner.batch.places(args)):
+            raise _check.value_error(
+                "`argnums` and `batch_argnums` overlap. An argument holds either parameters or "
+                "examples."
+            )
+        self.owner, self.args, self.kwargs = owner, args, kwargs
+        tree = owner.params.pick(args)
+        self.counted = Counted(_check, tree, merge=False)
+        if not self.counted.arrays:
+            raise _check.value_error(
+                "the argument at `argnums` has no float array. Pass the parameters there."
+            )
+        self.scope = self.counted.scope(owner.axis_name)
+        self.groups = self.counted.groups(owner.max_norm)
+        names = None if owner.sparse is None else table_names(_check, tree, owner.sparse)
+        self.tables = [names and names[i] for i in self.counted.places]
+        self.examples, self.mask = _check_batch(owner.batch, args, where)
+
+        # JAX sums the gradient of a replicated parameter over the devices, unless it is cast first.
+        self.across = meshes.varying_axes_of((self.examples, self.mask))
+        split = jax.tree.leaves([meshes.spec_of(x)[0] for x in (*self.examples, self.mask)])
+        self.leaves = [
+            meshes.vary_along(meshes.unsplit(x, split), self.across) for x in self.counted.arrays
+        ]
+        self.rebuild_aux: Callable[[list[Array]], Any] = lambda _: None
+
+    def gradients(self, example: list[Array]) -> tuple[list[Held], Array, list[Array]]:
+        """For one example: each leaf's gradient, the loss, and the arrays of `aux`."""
+        owner = self.owner
+        args = owner.batch.replace(
+            self.args, jax.tree.structure(owner.batch.pick(self.args)).unflatten(example)
+        )
+
+        def loss(leaves: list[Array]) -> tuple[Array, Any]:
+            result = owner.fun(
+                *owner.params.replace(args, self.counted.with_arrays(leaves)), **self.kwargs
+            )
+            value, aux = split_aux(_check, result, owner.has_aux)
+            if (
+                not (is_array(value) or isinstance(value, float))
+                or jnp.shape(value)
+                or not jnp.issubdtype(jnp.result_type(value), jnp.floating)
+            ):
+                raise _check.type_error(
+                    f"`fun` returned {describe(value)}. It must give one example's loss, a real "
+                    "scalar, or with `has_aux` a pair of that and anything else."
+                )
+            return jnp.asarray(value), aux
+
+        def gradient(leaves: list[Array]) -> Any:
+            (value, aux), grads = jax.value_and_grad(loss, has_aux=True)(leaves)
+            return grads, value, aux
+
+        jaxpr, rebuild = trace(gradient, self.leaves)
+        _check_no_sum(jaxpr, self.across)
+        count = len(self.leaves)
+        results = factored(jaxpr, self.leaves, [i < count for i in range(len(jaxpr.outvars))])
+        self.rebuild_aux = lambda arrays: rebuild(iter([None] * (count + 1) + arrays))[2]
+        held = list(map(_held, results, jaxpr.out_avals, self.tables))
+        return held, results[count], results[count + 1 :]
+
+    def sums(self, examples: list[Array], mask: Array) -> tuple[list[Any], Any]:
+        held, values, aux = jax.vmap(self.gradients)(examples)
+        sums: dict[int, Any] = {}
+        norms = []
+        for bound, members in self.groups:
+            leaves = [(held[i], self.leaves[i], self.tables[i]) for i in members]
+            found, norm = _clip_and_sum(self.scope, leaves, bound, mask)
+            sums.update(zip(members, found, strict=True))
+            norms.append(norm)
+        return [sums[i] for i in sorted(sums)], (values, norms, aux)
+
+
+def _check_batch(positions: Positions, args: Any, where: Any) -> tuple[list[Array], Array]:
+    found = [
+        (f"`args[{i}]{jax.tree_util.keystr(path)}`", x)
+        for i in positions.places(args)
+        for path, x in jax.tree.leaves_with_path(args[i])
+    ]
+    if not found:
+        raise _check.value_error("`batch_argnums` chooses no array. Choose the examples.")
+    for name, x in found:
+        if not (is_array(x) and x.ndim):
+            raise _check.value_error(
+                f"{name} is {describe(x)}, with no example axis. Leave it out of `batch_argnums`."
+            )
+        if len(x) != len(found[0][1]):
+            raise _check.value_error(
+                f"{name} has {len(x)} examples, but {found[0][0]} has {len(found[0][1])}. Give "
+                "every argument at `batch_argnums` the same leading axis."
+            )
+    examples = [x if isinstance(x, Array) else _check.array(name, x) for name, x in found]
+    shape = examples[0].shape[:1]
+    mask = jnp.ones(shape, bool) if where is None else _check.mask("where", where)
+    if mask.shape != shape:
+        raise _check.value_error(
+            f"`where` has shape {mask.shape}. Pass one boolean an example, of shape {shape}."
+        )
+    # `vmap` needs all its arguments split alike.
+    lead = next((x for x in (*examples, mask) if meshes.spec_of(x)[0]), mask)
+    alike = lambda x: meshes.with_spec(x, meshes.spec_of(lead)[:1] + meshes.spec_of(x)[1:], lead)
+    return list(map(alike, examples)), alike(mask)
+
+
+def _check_no_sum(jaxpr: Any, axes: frozenset[Hashable]) -> None:
+    """Refuses a gradient that mixes the examples of different devices."""
+    for eqn in jaxpr.eqns if axes else ():
+        if name_of(eqn).startswith(("psum", "reduce_scatter", "all_to_all", "ppermute")):
+            named = jax.tree.leaves([eqn.params.get(key) for key in ("axes", "axis_name")])
+            for name in axes.intersection(named):
+                raise _check.value_error(
+                    f"`fun` or its gradient sums along the mesh axis {name!r}, along which the "
+                    "examples differ, so no example's gradient would be its own. Gather such "
+                    "parameters before the call, and apply psum to the sums after it."
+                )
+        for inner in inner_jaxprs(eqn):
+            _check_no_sum(inner, axes)
+
+
+def _held(gradient: Any, like: Any, table: str | None) -> Held:
+    """Keeps a gradient in factors if that is the cheaper way."""
+    terms = gradient.joined() if isinstance(gradient, Sum) and gradient.rest is None else None
+    if table and terms == []:
+        return [
+            Rows(
+                jnp.zeros(0, int),
+                jnp.zeros((0, like.size // like.shape[0]), like.dtype),
+                like.shape[0],
+            )
+        ]
+    only_rows = terms and len(terms) == 1 and isinstance(terms[0], Rows)
+    if table and not (only_rows and terms[0].height == like.shape[0]):
+        raise _check.value_error(
+            f"{table} is not only read by whole rows, so its sum cannot stay sparse. Leave this "
+            "leaf out of `sparse`."
+        )
+    if terms == [] or (only_rows and (table or len(terms[0].ids) < terms[0].height)):
+        return terms
+    if terms and not only_rows and len({term.pattern for term in terms}) == 1:
+        terms.sort(key=lambda term: isinstance(term, Rows))
+        first = terms[0]
+        positions = first.a.shape[1] + sum(len(term.ids) for term in terms[1:])
+        if pays(positions, first.a.shape[2], first.b.shape[2]):
+            return terms
+    return gradient.dense(like) if isinstance(gradient, Sum) else jnp.asarray(gradient)
+
+
+def _clip_and_sum(
+    scope: Scope, leaves: list[tuple[Held, Array, str | None]], max_norm: Any, mask: Array
+) -> tuple[list[Any], Array]:
+    """The sums of leaves that are clipped together, and the examples' norms."""
+    dense, others, finishes = [], [], []
+    for held, leaf, table in leaves:
+        like = floats.widen(leaf)
+        if not isinstance(held, list):
+            dense.append(held)
+            finishes.append(None)
+        elif not held:
+            finishes.append(lambda _, like=like: jnp.zeros_like(like))
+        elif isinstance(held[0], Rows):
+            ids, values = merge_rows(held[0].ids, held[0].values, held[0].height)
+            others.append(meshes.vary_along(values, meshes.varying_axes(leaf)))
+            finishes.append(functools.partial(_sum_rows, ids, values, held[0].height, like, table))
+        else:
+            units = [ghost_norms.Units.of(term) for term in held]
+            others.append(
+                meshes.vary_along(ghost_norms.example_norms(units), meshes.varying_axes(leaf))
+            )
+            finishes.append(functools.partial(ghost_norms.weighted_sum, units, like=like))
+
+    dtype = floats.wide_dtype(*(leaf.dtype for _, leaf, _ in leaves))
+    others = others or ([] if dense else [jnp.zeros_like(mask, dtype)])
+    bound = valid_bound(jnp.asarray(max_norm, dtype))
+    dense, others, bound, mask = meshes.vary_together(
+        (dense, others, bound, mask), except_along=scope.mesh_axes
+    )
+    totals, norm = scope.sum_clipped(dense, others, bound, mask)
+    weights, next_total = clip_weights(norm, bound, mask), iter(totals).__next__
+    sums = [finish(weights) if finish else next_total() for finish in finishes]
+    return [
+        x.astype(floats.widen(leaf).dtype) for x, (_, leaf, _) in zip(sums, leaves, strict=True)
+    ], norm.value()
+
+
+def _sum_rows(
+    ids: Array, values: Array, height: int, like: Array, table: str | None, weights: Any
+) -> Any:
+    values = clipped_examples(values, *weights)
+    if table:
+        ids, values = (lax.collapse(meshes.unshard(x, 0), 0, 2) for x in (ids, values))
+        return SelectedRows(ids, values.reshape(len(ids), *like.shape[1:]), height)
+
+    def add(ids: Array, values: Array) -> Array:
+        zeros = jnp.zeros((height, values.shape[-1]), values.dtype)
+        return zeros.at[ids].add(values, mode="drop").reshape(like.shape)
+
+    return jax.jit(meshes.auto_sharded(add, like))(ids, values)
+
+
+@jax.custom_jvp
+def _final(results: Any) -> Any:
+    return results
+
+
+@_final.defjvp
+def _refuse(*_: Any) -> Any:
+    raise _check.type_error(
+        "its results cannot be differentiated again. Use "
+        "clipped_sum(jax.vmap(jax.grad(fun))(...)), which can."
+    )

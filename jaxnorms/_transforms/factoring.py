@@ -1,0 +1,260 @@
+"""Evaluates the jaxpr of one example's gradient, leaving weights' gradients in factors.
+
+A value that leads to a gradient by linear steps alone is held as a `Sum`. Any other step needs the
+array itself, so what is not recognised is simply multiplied out.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxnorms._common import floats
+from jaxnorms._common.checks import is_inexact
+from jaxnorms._common.jaxprs import name_of, params_of, split_scan
+from jaxnorms._transforms import products
+from jaxnorms._transforms.factors import Outer, Sum, Term
+from jaxnorms._transforms.walker import MOVES, bind, walk
+
+# These keep the order of the elements, as long as they keep their number.
+_RESHAPES = MOVES | {"broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze"}
+_LINEAR = _RESHAPES | {
+    "add",
+    "add_any",
+    "div",
+    "dynamic_update_slice",
+    "mul",
+    "neg",
+    "scatter-add",
+    "transpose",
+}
+_CALLS = ("jit", "closed_call", "checkpoint")
+
+
+def factored(jaxpr: Any, args: Sequence[Any], gradients: Sequence[bool]) -> list[Any]:
+    """The jaxpr's results, with a `Sum` or an array for each one that is a gradient."""
+    return _Factoring().run(jaxpr, args, gradients)
+
+
+def _body(eqn: JaxprEqn) -> Any:
+    params = params_of(eqn)
+    return params.get("jaxpr") or params["call_jaxpr"]
+
+
+def _is_real(var: Any) -> bool:
+    dtype = getattr(var.aval, "dtype", None)
+    return (
+        dtype is not None
+        and is_inexact(dtype)
+        and not floats.is_complex(dtype)
+        and var.aval.size > 0
+    )
+
+
+def _leading_to(jaxpr: Any, outputs: Sequence[bool]) -> set[Var]:
+    """The variables from which linear steps lead to the flagged outputs."""
+    found: set[Var] = set()
+
+    def mark(atoms: Sequence[Any], flags: Sequence[bool]) -> None:
+        pairs = zip(atoms, flags, strict=False)
+        found.update(x for x, flag in pairs if flag and isinstance(x, Var) and _is_real(x))
+
+    mark(jaxpr.outvars, outputs)
+    for eqn in reversed(jaxpr.eqns):
+        name, flags = name_of(eqn), [var in found for var in eqn.outvars]
+        if not any(flags):
+            continue
+        if name in _CALLS or name == "scan":
+            inner = _leading_to(_body(eqn), flags)
+            mark(eqn.invars, [var in inner for var in _body(eqn).invars])
+        elif name in _LINEAR:
+            mark(eqn.invars, [x.aval.size == eqn.outvars[0].aval.size for x in eqn.invars])
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class _Factoring:
+    # The places of a scan's carry that its body does more with than add to.
+    read: set[int] = dataclasses.field(default_factory=set)
+
+    def run(self, jaxpr: Any, args: Sequence[Any], outputs: Sequence[bool]) -> list[Any]:
+        wanted = _leading_to(jaxpr, outputs)
+
+        def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+            flags = [var in wanted for var in eqn.outvars]
+            if any(flags):
+                if name_of(eqn) in _CALLS:
+                    return self._call(eqn, operands, flags)
+                if name_of(eqn) == "scan":
+                    return self._scan(eqn, operands, flags)
+                if len(flags) == 1 and (result := self._step(eqn, operands)) is not None:
+                    return [result]
+            return bind(eqn, list(map(self.dense, operands, eqn.invars)))
+
+        results = zip(walk(jaxpr, args, apply), jaxpr.outvars, outputs, strict=True)
+        return [x if flag else self.dense(x, var) for x, var, flag in results]
+
+    def dense(self, x: Any, var: Any) -> Any:
+        if not isinstance(x, Sum):
+            return x
+        self.read.update(x.carried)
+        return x.dense(var.aval)
+
+    def _call(self, eqn: JaxprEqn, operands: list[Any], flags: list[bool]) -> list[Any]:
+        if params_of(eqn).get("differentiated") and params_of(eqn)["prevent_cse"]:
+            # As `checkpoint` itself does, keep XLA from reusing the first pass's values.
+            arrays = iter(lax.optimization_barrier([x for x in operands if isinstance(x, Array)]))
+            operands = [next(arrays) if isinstance(x, Array) else x for x in operands]
+        return self.run(_body(eqn), operands, flags)
+
+    def _step(self, eqn: JaxprEqn, operands: list[Any]) -> Sum | None:
+        name, out = name_of(eqn), eqn.outvars[0].aval
+        first, arrays = (
+            operands[0] if operands else None,
+            lambda: map(self.dense, operands, eqn.invars),
+        )
+        if name in ("dot_general", "conv_general_dilated") and all(map(_is_real, eqn.invars)):
+            product = products.of_dot if name == "dot_general" else products.of_convolution
+            return _single(product(eqn, *map(jnp.asarray, arrays())))
+        if name == "broadcast_in_dim" and _is_zero(eqn.invars[0]):
+            return Sum()
+        if name == "pad" and _is_zero(eqn.invars[1]) and out.ndim > 1:
+            (low, high, between), *others = eqn.params["padding_config"]
+            if min(low, high) < 0 or any(map(any, others)):
+                return None
+            return _single(products.of_block(eqn, next(arrays()), [low], between + 1))
+        if name == "dynamic_update_slice" and _is_empty(first) and out.ndim > 1:
+            _, block, start, *_ = arrays()
+            return _single(
+                products.of_block(eqn, block, [jnp.clip(start, 0, out.shape[0] - len(block))])
+            )
+        if name == "scatter-add" and isinstance(first, Sum):
+            added = products.of_scatter(
+                eqn, *map(jnp.asarray, map(self.dense, operands[1:], eqn.invars[1:]))
+            )
+            return added and first + Sum((added,))
+        if not any(isinstance(x, Sum) for x in operands):
+            return None
+        if name in ("add_any", "add") and all(x.aval.shape == out.shape for x in eqn.invars):
+            left, right = (x if isinstance(x, Sum) else Sum(rest=jnp.asarray(x)) for x in operands)
+            return left + right
+        return self._linear(eqn, operands)
+
+    def _linear(self, eqn: JaxprEqn, operands: list[Any]) -> Sum | None:
+        """Applies a step to each term of the one operand that is a `Sum`."""
+        name, out = name_of(eqn), eqn.outvars[0].aval
+        at = next(i for i, x in enumerate(operands) if isinstance(x, Sum))
+        x, before = operands[at], eqn.invars[at].aval
+        if before.size != out.size or (x.carried and name not in MOVES):
+            return None
+        if name == "reshard":  # this may also change the types of the mesh's axes
+            everywhere = jax.NamedSharding(out.sharding.mesh, jax.P())
+            terms = jax.tree.map(lambda part: jax.reshard(part, everywhere), list(x.terms))
+        elif name in _RESHAPES and _keeps_order(eqn):
+            terms = list(x.terms)
+        elif name in ("transpose", "reshape"):
+            order = eqn.params["permutation" if name == "transpose" else "dimensions"]
+            terms = [term.transposed(before.shape, order) for term in x.terms]
+        elif name in ("neg", "mul") or (name == "div" and at == 0):
+            other = -1.0 if name == "neg" else self.dense(operands[1 - at], eqn.invars[1 - at])
+            factor = floats.widen(jnp.asarray(other))
+            terms = [
+                term.times(out.shape, 1 / factor if name == "div" else factor) for term in x.terms
+            ]
+        else:
+            return None
+        if any(term is None for term in terms):
+            return None
+        if x.rest is None:
+            return Sum(tuple(terms), None, x.carried)
+        rest = [Sum(rest=x.rest) if i == at else v for i, v in enumerate(operands)]
+        return Sum(tuple(terms), *bind(eqn, list(map(self.dense, rest, eqn.invars))), x.carried)
+
+    def _scan(self, eqn: JaxprEqn, operands: list[Any], flags: list[bool]) -> list[Any]:
+        """Returns each step's factors from the scan, in place of stacking or adding up products."""
+        body, places = _body(eqn), split_scan(eqn, operands)
+        count = len(places[1])
+        totals = {k for k in range(count) if flags[k]}  # the places that only ever get added to
+        consts, xs = ([self.dense(operands[i], eqn.invars[i]) for i in places[k]] for k in (0, 2))
+
+        def step(carry: list[Any], inputs: list[Array], inner: _Factoring) -> tuple[list[Any], Any]:
+            started = [Sum(carried=(k,)) if k in totals else x for k, x in enumerate(carry)]
+            args = dict(
+                zip([i for part in places for i in part], consts + started + inputs, strict=True)
+            )
+            wanted = [k in totals for k in range(count)] + flags[count:]
+            results = inner.run(body, [args[i] for i in sorted(args)], wanted)
+            for k, x in enumerate(results):
+                found = x.carried if isinstance(x, Sum) else ()
+                if found != ((k,) if k in totals else ()):
+                    inner.read.update([*found, k])
+            ys = [
+                x if _stacks(x) else inner.dense(x, var)
+                for x, var in zip(results[count:], body.outvars[count:], strict=True)
+            ]
+            added = {k: results[k] for k in totals - inner.read}
+            carry = [x if k in totals else results[k] for k, x in enumerate(carry)]
+            return carry, (added, ys)
+
+        def start() -> list[Any]:
+            return [
+                None if k in totals else self.dense(operands[i], eqn.invars[i])
+                for k, i in enumerate(places[1])
+            ]
+
+        # A first look finds the places that are not plain totals of factors.
+        while True:
+            inner = _Factoring()
+            init = start()
+            added = (
+                jax.eval_shape(
+                    lambda init=init, inner=inner: step(init, [x[0] for x in xs], inner)[1][0]
+                )
+                if totals and eqn.params["length"]
+                else {}
+            )
+            kept = {k for k in totals - inner.read if k in added and added[k].rest is None}
+            if kept == totals:
+                break
+            totals = kept
+
+        options = {key: params_of(eqn)[key] for key in ("length", "reverse", "unroll")}
+        carry, (added, ys) = lax.scan(lambda c, x: step(c, x, _Factoring()), init, xs, **options)
+        for k, total in added.items():
+            first = operands[places[1][k]]
+            carry[k] = (first if isinstance(first, Sum) else Sum(rest=first)) + Sum(
+                tuple(term.summed() for term in total.terms)
+            )
+        return carry + [
+            Sum(tuple(term.stacked() for term in y.terms)) if isinstance(y, Sum) else y for y in ys
+        ]
+
+
+def _single(term: Term | None) -> Sum | None:
+    return None if term is None else Sum((term,))
+
+
+def _is_zero(atom: Any) -> bool:
+    return isinstance(atom, Literal) and not atom.aval.shape and atom.val == 0
+
+
+def _is_empty(x: Any) -> bool:
+    return isinstance(x, Sum) and not x.terms and x.rest is None and not x.carried
+
+
+def _keeps_order(eqn: JaxprEqn) -> bool:
+    order = eqn.params.get("dimensions") if name_of(eqn) == "reshape" else None
+    return order is None or list(order) == sorted(order)
+
+
+def _stacks(x: Any) -> bool:
+    return (
+        isinstance(x, Sum)
+        and x.rest is None
+        and not x.carried
+        and all(isinstance(term, Outer) for term in x.terms)
+    )

@@ -1,0 +1,59 @@
+"""The one jaxpr evaluator, in which a transform takes over the equations that it cares about."""
+
+import os
+import pathlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+# Errors, and JAX's own, then point at the user's line rather than into this package.
+source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1]) + os.sep)
+
+# These give their operand back, perhaps in another place.
+MOVES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})
+
+
+def walk(
+    jaxpr: Any, args: Sequence[Any], apply: Callable[[int, JaxprEqn, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """Evaluates an open or closed jaxpr. `apply` maps an equation's position, the equation and its
+    operands to its results.
+    """
+    env = dict(zip(jaxpr.invars, args, strict=True))
+    env.update(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=True))
+
+    def value(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else env[atom]
+
+    for i, eqn in enumerate(jaxpr.eqns):
+        stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        source = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
+        with source, eqn.ctx.manager:
+            results = apply(i, eqn, [value(atom) for atom in eqn.invars])
+        env.update(zip(eqn.outvars, results, strict=True))
+    return [value(atom) for atom in jaxpr.outvars]
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Array]:
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def trace(fun: Callable[[Any], Any], argument: Any) -> tuple[Any, Callable[[Iterator[Any]], Any]]:
+    """The jaxpr of the arrays that `fun` returns, and a function that rebuilds its result."""
+    leaves: list[Any] = []
+    treedef: Any = None
+
+    def arrays(argument: Any) -> list[Array]:
+        nonlocal leaves, treedef
+        leaves, treedef = jax.tree.flatten(fun(argument))
+        return [x for x in leaves if isinstance(x, Array)]
+
+    def rebuild(new: Iterator[Any]) -> Any:
+        return treedef.unflatten([next(new) if isinstance(x, Array) else x for x in leaves])
+
+    return jax.make_jaxpr(arrays)(argument), rebuild
