@@ -17,7 +17,7 @@ N, M = 2048, 1024
 FORMS = {
     "exact": jaxnorms.pairwise_squared_l2_distance,
     "broadcast": lambda x, y: jnp.sum((x[:, None] - y) ** 2, -1),
-    "matmul": functools.partial(jaxnorms.pairwise_squared_l2_distance, method="matmul"),
+    "matmul": lambda x, y: jnp.sum(x * x, 1)[:, None] + jnp.sum(y * y, 1) - 2 * x @ y.T,
 }
 
 
@@ -47,12 +47,13 @@ def _other_libraries(x: Any, y: Any) -> dict[str, Callable[[], Any]]:
 
 
 def _row(depth: int, times: dict[str, float]) -> Row:
-    row = {"D": depth} | {f"{name} ms": seconds * 1e3 for name, seconds in times.items()}
-    return row | {"ratio": times["broadcast"] / times["exact"]}
+    peers = {f"over {name}": t / times["exact"] for name, t in times.items() if name != "exact"}
+    ratio = min(times["broadcast"], times["matmul"]) / times["exact"]
+    return {"D": depth, "ms": times["exact"] * 1e3} | peers | {"ratio": ratio}
 
 
 def pairwise() -> Iterator[Row]:
-    """2048 x 1024 distances. The ratio is to the jitted broadcast form."""
+    """2048 x 1024 distances. The ratio is to the faster of the two plain forms."""
     for depth in (3, 128, 768):
         x, y = normal((N, depth)), normal((M, depth), seed=1)
         contenders = {name: jitted(form, x, y) for name, form in FORMS.items()}

@@ -16,7 +16,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from formulas import OPS, Case, Shape, log_uniform, wide
-from timing import Row, check_relative, keep_freed_memory, native_scratch, progress, race, summary
+from timing import (
+    Row,
+    check_relative,
+    keep_freed_memory,
+    native_scratch,
+    race,
+    summary,
+    table,
+)
 
 PROGRAMS = 150
 SEEDS = (101, 102, 103)
@@ -123,7 +131,6 @@ def run(seed: int, numbers: list[int]) -> Iterator[Row]:
     rows = []
     for number in numbers:
         rows.append({"seed": seed, "number": number} | measure(draw(seed, number)))
-        progress(rows[-1])
         jax.clear_caches()
     for row in sorted(rows, key=lambda row: row["ratio"])[: len(rows) // 15]:
         row["timed again"] = measure(draw(seed, row["number"]), rounds=31)["ratio"]
@@ -140,4 +147,5 @@ if __name__ == "__main__":
     keep_freed_memory()
     seed, wanted = int(sys.argv[1]), set(sys.argv[2:])
     chosen = [n for n in range(PROGRAMS) if not wanted or wanted & {str(n), draw(seed, n).op}]
-    print(summary(list(run(seed, chosen))))
+    rows = list(run(seed, chosen))
+    print(table(rows), table([summary(rows)]), sep="\n\n")

@@ -1,4 +1,4 @@
-"""A whole training step on an embedding table: sparse, against `jax.grad` and optax."""
+"""A whole training step on an embedding table: sparse, against dense and against one by hand."""
 
 import functools
 from collections.abc import Iterator
@@ -25,6 +25,18 @@ def _step(grad: Any, optimizer: Any, state: Any, *batch: Any) -> Any:
     return optax.apply_updates(state[0], updates), inner
 
 
+def _by_hand(inner: Any, state: Any, ids: Any, targets: Any) -> Any:
+    """Gathers the rows, merges those that repeat, and scatters what the optimizer makes of them."""
+    table, slots = state
+    rows, places = jnp.unique(ids, return_inverse=True, size=len(ids), fill_value=len(table))
+    take = lambda x: x.at[rows].get(mode="clip") if x.ndim else x
+    put = lambda x, new: x.at[rows].set(new, mode="drop") if x.ndim else new
+    grads = jax.grad(_loss)(take(table), places, targets)
+    grads *= jnp.minimum(1, 1 / jnp.linalg.norm(grads))
+    updates, new = inner.update(grads, jax.tree.map(take, slots[1]))
+    return table.at[rows].add(updates, mode="drop"), (slots[0], jax.tree.map(put, slots[1], new))
+
+
 def sparse_step() -> Iterator[Row]:
     """Gradient, global clip and update for 4096 Zipf ids and 64 float32 features, with donation."""
     for name, inner in {"SGD": optax.sgd(0.1), "Adam": optax.adam(1e-2)}.items():
@@ -33,8 +45,9 @@ def sparse_step() -> Iterator[Row]:
         steps = {
             "sparse": functools.partial(_step, jaxnorms.sparse_grad(_loss, True), lazy),
             "dense": functools.partial(_step, jax.grad(_loss), dense),
+            "by hand": functools.partial(_by_hand, inner),
         }
-        for height in (1_000_000, 100_000, 10_000, 3000, 1000):
+        for height in (1_000_000, 10_000, 3000):
             rng = np.random.default_rng(0)
             ids = rng.permutation(height)[(rng.zipf(1.1, BATCH) - 1) % height]
             table, batch = (
@@ -44,14 +57,14 @@ def sparse_step() -> Iterator[Row]:
             state = table, dense.init(table)
             # On the first step, lazy and dense Adam agree too.
             moved = [jax.jit(step)(state, *batch)[0] - table for step in steps.values()]
-            check(*moved, np.float32)
+            check(moved[::2], [moved[1]] * 2, np.float32)
             times = race({key: stepping(step, state, *batch) for key, step in steps.items()})
             yield {
                 "optimizer": name,
                 "height": height,
                 "sparse ms": times["sparse"] * 1e3,
-                "dense ms": times["dense"] * 1e3,
-                "ratio": times["dense"] / times["sparse"],
+                "over dense": times["dense"] / times["sparse"],
+                "ratio": times["by hand"] / times["sparse"],
                 "temporaries MB": temporary_bytes(steps["sparse"], state, *batch, donate_argnums=0)
                 / 1e6,
             }

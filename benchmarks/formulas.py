@@ -68,6 +68,24 @@ def _along_axis(ours: Any, plain: Any, operands: int = 1) -> Callable[..., Case]
     return draw
 
 
+def plain_rms_norm(x: Any, scale: Any) -> Any:
+    v = wide(x)
+    return (v * jax.lax.rsqrt(jnp.mean(v * v, -1, keepdims=True) + 1e-6) * scale).astype(x.dtype)
+
+
+def plain_layer_norm(x: Any, scale: Any, bias: Any) -> Any:
+    return (plain_rms_norm(wide(x) - wide(x).mean(-1, keepdims=True), scale) + bias).astype(x.dtype)
+
+
+def _layer(ours: Any, plain: Any, weights: int) -> Callable[..., Case]:
+    def draw(rng: np.random.Generator, size: int) -> Case:
+        *rows, columns = draw_shape(rng, size)
+        columns = max(columns, 4)  # fewer have next to no gradient to check
+        return Case((*rows, columns), ours, [plain], ((columns,),) * weights)
+
+    return draw
+
+
 def _integer_mean(rng: np.random.Generator, size: int) -> Case:
     shape = draw_shape(rng, size)
     axis, whole = _axis(rng, shape), lambda x: (100 * wide(x) + 3000).astype(jnp.int32)
@@ -166,6 +184,8 @@ OPS: dict[str, Callable[[np.random.Generator, int], Case]] = {
     ),
     "l2_distance": _along_axis(jaxnorms.l2_distance, lambda x, y, a: _norm(x - y, a), operands=2),
     "l2_normalize": _along_axis(jaxnorms.l2_normalize, lambda x, a: x / _norm(x, a, True)),
+    "rms_norm": _layer(jaxnorms.rms_norm, plain_rms_norm, 1),
+    "layer_norm": _layer(jaxnorms.layer_norm, plain_layer_norm, 2),
     "clip_by_norm": _along_axis(lambda x, a: jaxnorms.clip_by_norm(x, 2.0, a), _clip),
     "clip_gradient": _along_axis(
         lambda x, _: jaxnorms.clip_gradient(x, 2.0), lambda x, _: _clip_gradient(x)
@@ -178,4 +198,38 @@ OPS: dict[str, Callable[[np.random.Generator, int], Case]] = {
     "pairwise": _of_points(jaxnorms.pairwise_squared_l2_distance, lambda d: d),
     "nearest": _of_points(lambda x, y: jaxnorms.nearest(x, y)[1], lambda d: d.min(1)),
     "embedding_lookup": _lookup,
+}
+
+
+def with_vjp(op: Callable[..., Any], dout: Any, *args: Any) -> Any:
+    out, pullback = jax.vjp(op, *args)
+    return out, pullback(dout)
+
+
+def _plain_clipped_sum(x: Any) -> Any:
+    return (x * jnp.minimum(1, 2 / _norm(x, 1, True))).sum(0)
+
+
+def _narrow(plain: Any) -> Any:
+    return lambda x, *others: plain(x, *others).astype(x.dtype)
+
+
+# For one large matrix on a GPU: our op, its plain formula, and the ranks of their other operands.
+ROW_OPS: dict[str, tuple[Any, Any, tuple[int, ...]]] = {
+    "l1_norm": (jaxnorms.l1_norm, lambda x: jnp.abs(x).sum(), ()),
+    "reduce_mean": (jaxnorms.reduce_mean, jnp.mean, ()),
+    "l2_norm": (jaxnorms.l2_norm, _narrow(_norm), ()),
+    "l2_norm of rows": (lambda x: jaxnorms.l2_norm(x, 1), _narrow(lambda x: _norm(x, 1)), ()),
+    "squared_l2_distance": (
+        jaxnorms.squared_l2_distance,
+        _narrow(lambda x, y: jnp.sum(wide(x - y) ** 2, 1)),
+        (2,),
+    ),
+    "l2_distance": (jaxnorms.l2_distance, _narrow(lambda x, y: _norm(x - y, 1)), (2,)),
+    "l2_normalize": (jaxnorms.l2_normalize, _narrow(lambda x: x / _norm(x, 1, True)), ()),
+    "clip": (lambda x: jaxnorms.clip_by_norm(x, 2.0), _clip, ()),
+    "clip of rows": (lambda x: jaxnorms.clip_by_norm(x, 2.0, 1), lambda x: _clip(x, 1), ()),
+    "clipped_sum": (lambda x: jaxnorms.clipped_sum(x, 2.0)[0], _plain_clipped_sum, ()),
+    "rms_norm": (jaxnorms.rms_norm, plain_rms_norm, (1,)),
+    "layer_norm": (jaxnorms.layer_norm, plain_layer_norm, (1, 1)),
 }

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import Row, check, jitted, normal, race, stepping, wide
+from timing import Row, check, check_relative, jitted, normal, race, stepping, wide
 
 import jaxnorms
 
@@ -79,8 +79,8 @@ def _mlp(params: list[Any], x: Any) -> Any:
     return x
 
 
-def _step(model: Callable[..., Any], ours: bool) -> Callable[..., Any]:
-    """Value, gradient, a clip of each leaf and SGD, for mean distance plus an L1 penalty."""
+def _clipped(model: Callable[..., Any], ours: bool) -> Callable[..., Any]:
+    """The value and each leaf's clipped gradient, for mean distance plus an L1 penalty."""
 
     def loss(params: list[Any], x: Any, y: Any) -> Any:
         if ours:
@@ -89,9 +89,16 @@ def _step(model: Callable[..., Any], ours: bool) -> Callable[..., Any]:
         error = jnp.mean(jnp.sum((model(params, x) - y) ** 2, 1))
         return error + 1e-4 * sum(jnp.sum(jnp.abs(p)) for p in params)
 
+    def clipped(params: list[Any], x: Any, y: Any) -> Any:
+        value, grads = jax.value_and_grad(loss)(params, x, y)
+        return value, [jaxnorms.clip_by_norm(g, 1.0) if ours else plain_clip(jnp, g) for g in grads]
+
+    return clipped
+
+
+def _step(model: Callable[..., Any], ours: bool) -> Callable[..., Any]:
     def step(state: Any, x: Any, y: Any) -> Any:
-        value, grads = jax.value_and_grad(loss)(state[1], x, y)
-        grads = [jaxnorms.clip_by_norm(g, 1.0) if ours else plain_clip(jnp, g) for g in grads]
+        value, grads = _clipped(model, ours)(state[1], x, y)
         return value, [p - 0.01 * g for p, g in zip(state[1], grads, strict=True)]
 
     return step
@@ -118,7 +125,12 @@ def steps() -> Iterator[Row]:
             )
             ours, plain = _step(model, ours=True), _step(model, ours=False)
             with jax.enable_x64(True):
-                right = wide(jax.jit(plain)(*wide(args)))
-            check(jax.jit(ours)(*args), right, dtype)
+                right = wide(jax.jit(_clipped(model, ours=False))(*wide((params, *args[1:]))))
+            value, moved = jax.jit(ours)(*args)
+            check(value, right[0], dtype)
+            # An update is lost in the rounding of the parameters, so it is checked on its own.
+            check_relative(jax.jit(_clipped(model, ours=True))(params, *args[1:]), right, dtype)
+            if all((new == old).all() for new, old in zip(moved, params, strict=True)):
+                raise AssertionError("the step changed nothing")
             times = race({"ours": stepping(ours, *args), "plain": stepping(plain, *args)})
             yield _row(name, size, dtype, times)

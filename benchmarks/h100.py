@@ -1,83 +1,123 @@
-"""Compiles the ops for an H100, with no GPU, and checks what their kernels read. Nothing is timed.
+"""Compiles the ops for an H100, with no GPU, and counts kernels and bytes. Nothing is timed.
 
-It needs `jax[cuda13]` and optax:  python benchmarks/h100.py
+It fails if an op moves more bytes than its plain formula. It needs `jax[cuda13]` and optax:
+
+    python benchmarks/h100.py [--out results.json]
 """
 
+import argparse
+import functools
+import math
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
+import private
 import shapes
+from formulas import ROW_OPS, with_vjp
 from jax.experimental import topologies
+from report import store
 from timing import Row, table
+from trees import clip_tree
 
 import jaxnorms
 
 SHAPE = (8192, 4096)
+SLACK = 1.01  # a safe norm keeps a few more numbers for each row
 _NOT_KERNELS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
 
 
-def inspect(fun: Callable[..., Any], leaves: list[shapes.Shape], device: Any) -> Row:
-    sharding = jax.NamedSharding(jax.sharding.Mesh([device], "gpu"), jax.P())
-    args = [jax.ShapeDtypeStruct(shape, jnp.float32, sharding=sharding) for shape in leaves]
-    compiled = jax.jit(fun).lower(*args).compile()
-    text = compiled.as_text()
+class Cost(NamedTuple):
+    kernels: int
+    megabytes: float
+    branches: int
+
+    def __str__(self) -> str:
+        return f"{self.kernels} / {self.megabytes:.0f}"
+
+
+@functools.cache
+def _sharding() -> Any:
+    config = Path(__file__).with_name("h100.txtpb").read_text()
+    topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=config)
+    return jax.NamedSharding(jax.sharding.Mesh(topology.devices, "gpu"), jax.P())
+
+
+def _bytes(types: str) -> int:
+    return sum(
+        math.prod(map(int, re.findall(r"\d+", shape))) * int(bits or 8) // 8
+        for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types)
+    )
+
+
+def cost(fun: Callable[..., Any], *args: Any) -> Cost:
+    """A kernel is taken to move all of its operands and results."""
+    abstract = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding()), args
+    )
+    text = jax.jit(fun).lower(*abstract).compile().as_text()
+    sizes, kernels, moved = {}, 0, 0
     entry = text[text.index("\nENTRY") :]
-    inputs, kernels, reads = set(), 0, 0
-    for name, kind, operands in re.findall(r"(%\S+) = .*? ([a-z-]+)\((.*?)\)", entry):
-        uses = len(inputs & set(re.findall(r"%[\w.-]+", operands)))
-        if kind == "parameter" or (kind == "bitcast" and uses):
-            inputs.add(name)
-        elif kind not in _NOT_KERNELS:
-            kernels, reads = kernels + 1, reads + uses
-    return {
-        "kernels": kernels,
-        "reads of each input": reads / len(leaves),
-        "branches": len(re.findall(r" (?:conditional|while)\(", text)),
-        "temporaries MB": compiled.memory_analysis().temp_size_in_bytes / 1e6,
-    }
+    for name, types, kind, operands in re.findall(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)", entry):
+        # A library call's last result is its workspace.
+        sizes[name] = _bytes(re.sub(r"s8\[\d+\]", "", types) if kind == "custom-call" else types)
+        if kind not in _NOT_KERNELS:
+            kernels += 1
+            moved += sizes[name] + sum(sizes[x] for x in set(re.findall(r"%[\w.-]+", operands)))
+    return Cost(kernels, moved / 1e6, len(re.findall(r" (?:conditional|while)\(", text)))
+
+
+def _programs() -> Iterator[tuple[str, Any, Any, list[Any]]]:
+    array = lambda shape, dtype=jnp.bfloat16: jax.ShapeDtypeStruct(shape, dtype)
+    for name, (ours, plain, others) in ROW_OPS.items():
+        args = [array(SHAPE), *(array(SHAPE[-rank:]) for rank in others)]
+        yield name, ours, plain, args
+        dout = jax.eval_shape(ours, *args)
+        yield (
+            f"{name} and VJP",
+            *(functools.partial(with_vjp, f) for f in (ours, plain)),
+            [dout, *args],
+        )
+    distances = lambda x, y: jnp.sum(jnp.square(x[:, None] - y), -1)
+    points = [array((2048, 128), jnp.float32), array((1024, 128), jnp.float32)]
+    yield "pairwise", jaxnorms.pairwise_squared_l2_distance, distances, points
+    forms = (
+        functools.partial(with_vjp, f) for f in (jaxnorms.pairwise_squared_l2_distance, distances)
+    )
+    yield "pairwise and VJP", *forms, [array((2048, 1024), jnp.float32), *points]
+    tree = [array(shape, jnp.float32) for shape in shapes.gpt2()]
+    yield (
+        "global clip of GPT-2",
+        *(functools.partial(clip_tree, name) for name in ("ours", "optax")),
+        [tree],
+    )
+    for name in ("MLP", "transformer"):
+        params, batch, loss = private.MODELS[name]()
+        forms = (functools.partial(f, loss) for f in (private.ours, private.all_at_once))
+        yield f"clipped_grad of the {name}", *forms, [params, *batch]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, help="a JSON file to add the results to")
+    out = parser.parse_args().out
     jax.config.update("jax_platforms", "cpu")
-    config = Path(__file__).with_name("h100.txtpb").read_text()
-    topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=config)
-    pairwise = lambda x, y: jnp.sum(jaxnorms.pairwise_squared_l2_distance(x, y) ** 2)
-    theirs = lambda *xs: optax.clip_by_global_norm(1.0).update(xs, ())[0]
-    once, twice = {"reads of each input": 1}, {"reads of each input": 2}
-    programs = {
-        "l1_norm": (jaxnorms.l1_norm, [SHAPE], once),
-        "reduce_mean": (jaxnorms.reduce_mean, [SHAPE], once),
-        "l2_norm": (jaxnorms.l2_norm, [SHAPE], once),
-        "l2_norm of each row": (lambda x: jaxnorms.l2_norm(x, 1), [SHAPE], once),
-        "squared_l2_distance": (jaxnorms.squared_l2_distance, [SHAPE] * 2, once),
-        "clip_by_norm": (lambda x: jaxnorms.clip_by_norm(x, 1.0), [SHAPE], twice),
-        "clip of each row": (lambda x: jaxnorms.clip_by_norm(x, 1.0, 1), [SHAPE], twice),
-        "clipped_sum": (lambda x: jaxnorms.clipped_sum(x, 1.0), [SHAPE], twice),
-        "pairwise with gradients": (
-            jax.value_and_grad(pairwise, (0, 1)),
-            [(2048, 128), (1024, 128)],
-            {},
-        ),
-        "global clip of GPT-2": (
-            lambda *xs: jaxnorms.clip_by_global_norm(xs, 1.0),
-            shapes.gpt2(),
-            {"kernels": 220},
-        ),
-        "the same in optax": (theirs, shapes.gpt2(), {}),
-    }
-    rows, missed = [], []
-    for name, (fun, leaves, limits) in programs.items():
-        row = inspect(fun, leaves, topology.devices[0])
-        limits = limits | {"branches": 0, "temporaries MB": 16 * 2048 * 1024 / 1e6}
-        missed += [f"{name}: {key} above {most}" for key, most in limits.items() if row[key] > most]
-        rows.append({"program": name} | row)
+    rows: list[Row] = []
+    missed = []
+    for name, ours, plain, args in _programs():
+        found, limit = cost(ours, *args), cost(plain, *args)
+        rows.append({"program": name, "ours": str(found), "plain": str(limit)})
+        if found.megabytes > SLACK * limit.megabytes or found.branches:
+            missed.append(f"{name}: {found!r}, against {limit!r}")
+        if name in ("rms_norm", "layer_norm", "l2_normalize", "clip of rows") and found.kernels > 1:
+            missed.append(f"{name} is not one kernel")
     print(table(rows))
+    if out:
+        store(out, "h100", rows)
     sys.exit("\n".join(missed) or None)
 
 

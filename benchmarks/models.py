@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from formulas import plain_layer_norm
 from jax import lax
 from timing import normal
 
@@ -53,11 +54,6 @@ def cnn() -> Model:
 
     params = {"layers": layers, "head": _weights(256, 10, seed=9)}
     return params, (normal((64, 32, 32, 3)), _labels(10, 64)), loss
-
-
-def plain_layer_norm(x: Any, scale: Any, bias: Any) -> Any:
-    x = x - x.mean(-1, keepdims=True)
-    return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-6) * scale + bias
 
 
 def transformer(

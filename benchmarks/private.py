@@ -36,10 +36,14 @@ def ours(loss: Any, params: Any, *batch: Any) -> Any:
     return jaxnorms.clipped_grad(loss, 1.0, batch_argnums=places)(params, *batch)[0]
 
 
+def all_at_once(loss: Any, params: Any, *batch: Any) -> Any:
+    grads = jax.tree.leaves(_mapped(jax.grad(loss), batch)(params, *batch))
+    return optax.per_example_global_norm_clip(grads, 1.0)[0]
+
+
 def with_optax(size: int, loss: Any, params: Any, *batch: Any) -> Any:
     def add(total: Any, some: Any) -> Any:
-        grads = jax.tree.leaves(_mapped(jax.grad(loss), batch)(params, *some))
-        return list(map(jnp.add, total, optax.per_example_global_norm_clip(grads, 1.0)[0])), None
+        return list(map(jnp.add, total, all_at_once(loss, params, *some))), None
 
     pieces = [x.reshape(-1, size, *x.shape[1:]) for x in batch]
     return jax.lax.scan(add, [jnp.zeros_like(x) for x in jax.tree.leaves(params)], pieces)[0]

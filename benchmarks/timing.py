@@ -44,7 +44,7 @@ def race(contenders: Mapping[Any, Callable[[], Any]], rounds: int = ROUNDS) -> d
 
     first = {name: min(seconds(fun), seconds(fun)) for name, fun in contenders.items()}
     # Beside a slow contender there are few turns, so the bursts are longer.
-    rounds, burst = (3, 0.1) if max(first.values()) > 0.1 else (rounds, BURST_SECONDS)
+    rounds, burst = (min(rounds, 5), 0.05) if max(first.values()) > 0.1 else (rounds, BURST_SECONDS)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
         for name, fun in list(contenders.items())[:: 1 if turn % 2 else -1]:

@@ -23,7 +23,7 @@ def _tree(leaves: list[shapes.Shape], dtype: Any, seed: int = 0) -> list[jax.Arr
     return [normal(shape, dtype, seed + i) for i, shape in enumerate(leaves)]
 
 
-def _clip(name: str, tree: Any) -> Any:
+def clip_tree(name: str, tree: Any) -> Any:
     return CLIPS[name](1.0).update(tree, optax.EmptyState())[0]
 
 
@@ -46,7 +46,7 @@ def _row(times: dict[str, float], **labels: Any) -> Row:
 def _updates(leaves: list[shapes.Shape]) -> Iterator[Row]:
     for dtype in (jnp.float32, jnp.bfloat16):
         grads, params = _tree(leaves, dtype), _tree(leaves, dtype, seed=500)
-        _check_clip(jax.jit(functools.partial(_clip, "ours"))(grads), grads, dtype)
+        _check_clip(jax.jit(functools.partial(clip_tree, "ours"))(grads), grads, dtype)
         for work, inner in OPTIMIZERS.items():
             contenders = {}
             for name, clip in CLIPS.items():
@@ -77,7 +77,7 @@ def gpt2() -> Iterator[Row]:
 def _compile(name: str, tree: Any) -> tuple[float, Any]:
     jax.clear_caches()
     start = time.perf_counter()
-    compiled = jax.jit(functools.partial(_clip, name)).lower(tree).compile()
+    compiled = jax.jit(functools.partial(clip_tree, name)).lower(tree).compile()
     return time.perf_counter() - start, compiled
 
 
@@ -86,6 +86,20 @@ def compile_tree() -> Iterator[Row]:
     tree = _tree(shapes.mixed(1000), jnp.float32)
     turns = [{name: _compile(name, tree)[0] for name in CLIPS} for _ in range(3)]
     yield _row({name: float(np.median([t[name] for t in turns])) for name in CLIPS}, leaves=1000)
+
+
+def compile_examples() -> Iterator[Row]:
+    """Tracing and compiling `clipped_sum` of 8 examples and 400 leaves."""
+    tree = _tree([(8, *shape) for shape in shapes.mixed(400, near=32)], jnp.float32)
+    times = {}
+    for name, clip in {
+        "ours": jaxnorms.clipped_sum,
+        "optax": optax.per_example_global_norm_clip,
+    }.items():
+        start = time.perf_counter()
+        jax.jit(lambda tree, clip=clip: clip(tree, 1.0)[0]).lower(tree).compile()
+        times[name] = time.perf_counter() - start
+    yield _row(times, leaves=400)
 
 
 def leaf_scaling() -> Iterator[Row]:

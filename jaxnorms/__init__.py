@@ -13,9 +13,11 @@ from jaxnorms._ops.l1_norm import l1_norm
 from jaxnorms._ops.l2_distance import l2_distance
 from jaxnorms._ops.l2_norm import l2_norm
 from jaxnorms._ops.l2_normalize import l2_normalize
+from jaxnorms._ops.layer_norm import layer_norm
 from jaxnorms._ops.nearest import nearest
 from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_distance
 from jaxnorms._ops.reduce_mean import reduce_mean
+from jaxnorms._ops.rms_norm import rms_norm
 from jaxnorms._ops.squared_l2_distance import squared_l2_distance
 from jaxnorms._ops.squared_l2_norm import squared_l2_norm
 from jaxnorms._sparse.lookup import embedding_lookup
@@ -40,10 +42,12 @@ __all__ = [
     "l2_distance",
     "l2_norm",
     "l2_normalize",
+    "layer_norm",
     "nearest",
     "paddle",
     "pairwise_squared_l2_distance",
     "reduce_mean",
+    "rms_norm",
     "sparse_grad",
     "sparse_value_and_grad",
     "squared_l2_distance",

@@ -18,9 +18,11 @@ from jaxnorms._ops.l1_norm import l1_norm
 from jaxnorms._ops.l2_distance import l2_distance
 from jaxnorms._ops.l2_norm import l2_norm
 from jaxnorms._ops.l2_normalize import l2_normalize
+from jaxnorms._ops.layer_norm import layer_norm
 from jaxnorms._ops.nearest import nearest
 from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_distance
 from jaxnorms._ops.reduce_mean import reduce_mean
+from jaxnorms._ops.rms_norm import rms_norm
 from jaxnorms._ops.squared_l2_distance import squared_l2_distance
 from jaxnorms._ops.squared_l2_norm import squared_l2_norm
 
@@ -34,9 +36,11 @@ __all__ = [
     "l2_distance",
     "l2_norm",
     "l2_normalize",
+    "layer_norm",
     "nearest",
     "pairwise_squared_l2_distance",
     "reduce_mean",
+    "rms_norm",
     "squared_l2_distance",
     "squared_l2_norm",
 ]
@@ -50,8 +54,10 @@ l1_norm = with_forward_mode(l1_norm)
 l2_distance = with_forward_mode(l2_distance)
 l2_norm = with_forward_mode(l2_norm)
 l2_normalize = with_forward_mode(l2_normalize)
+layer_norm = with_forward_mode(layer_norm)
 nearest = with_forward_mode(nearest)
 pairwise_squared_l2_distance = with_forward_mode(pairwise_squared_l2_distance)
 reduce_mean = with_forward_mode(reduce_mean)
+rms_norm = with_forward_mode(rms_norm)
 squared_l2_distance = with_forward_mode(squared_l2_distance)
 squared_l2_norm = with_forward_mode(squared_l2_norm)

@@ -77,6 +77,10 @@ def _plain_clip_gradient(x):
 _plain_clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (_clip(g, 0.1),))
 
 
+def _rms_norm(x, scale, eps):
+    return x / jnp.sqrt(jnp.mean(x * x, 1, keepdims=True) + eps) * scale
+
+
 X, ROW, CODES = (N, 3), (1, 3), (5, 3)
 
 OPS = [
@@ -109,6 +113,13 @@ OPS = [
         lambda m, x, eps: m.l2_normalize(x, eps=eps),
         lambda x, eps: x / jnp.maximum(_norm(x, 1, keepdims=True), eps),
         (X, ()),
+    ),
+    Op("rms_norm", lambda m, x, s: m.rms_norm(x, s), lambda x, s: _rms_norm(x, s, 1e-6), (X, ROW)),
+    Op(
+        "layer_norm",
+        lambda m, x, s: m.layer_norm(x, s, 2 * s, eps=0.1),
+        lambda x, s: _rms_norm(x - x.mean(1, keepdims=True), s, 0.1) + 2 * s,
+        (X, ROW),
     ),
     Op("l2_distance", lambda m, x, y: m.l2_distance(x, y), lambda x, y: _norm(x - y, 1), (X, X)),
     Op("pairwise", lambda m, x, y: m.pairwise_squared_l2_distance(x, y), _pairwise, (X, CODES)),

@@ -70,6 +70,23 @@ def _clipping(name, call, axis):
     )
 
 
+def _layer(name, centred, with_eps):
+    def parts(x, eps):
+        x = x - x[:, :1] * centred
+        x = x - x.mean(1, keepdims=True) * centred
+        size = np.sqrt(np.mean(x * x, 1, keepdims=True) + eps * with_eps)
+        return _over(x, size), size
+
+    def pullback(x, eps, g):
+        out, size = parts(x, eps)
+        along = np.mean(out * g, 1, keepdims=True)
+        dx = _over(g - out * along - g.mean(1, keepdims=True) * centred, size)
+        return dx, np.sum(_over(along, size**2)) * -x.shape[1] / 2 * with_eps
+
+    call = lambda m, x, eps: getattr(m, name)(x, eps=eps if with_eps else 0)
+    return Reference(name + "_eps" * with_eps, call, lambda x, eps: parts(x, eps)[0], pullback)
+
+
 PICKED = np.array([True, False, True])
 
 REFERENCES = [
@@ -125,6 +142,11 @@ REFERENCES = [
         lambda m, x, eps: m.l2_normalize(x, eps=eps),
         lambda x, eps: x / np.maximum(_norm(x), eps),
         _normalize_pullback,
+    ),
+    *(
+        _layer(name, name == "layer_norm", eps)
+        for name in ("rms_norm", "layer_norm")
+        for eps in (0, 1)
     ),
     _clipping("clip_rows", lambda m, x, c: m.clip_by_norm(x, c, 1), 1),
     _clipping("clip_by_norm", lambda m, x, c: m.clip_by_norm(x, c), None),

@@ -18,6 +18,8 @@ WITH_AXIS = {
     "squared_l2_norm": jn.squared_l2_norm,
     "l2_normalize": jn.l2_normalize,
     "reduce_mean": jn.reduce_mean,
+    "rms_norm": lambda x, axis: jn.rms_norm(x, axis=axis),
+    "layer_norm": lambda x, axis: jn.layer_norm(x, axis=axis),
     "squared_l2_distance": lambda x, axis: jn.squared_l2_distance(x, X, axis),
     "l2_distance": lambda x, axis: jn.l2_distance(x, X, axis),
     "clip_by_norm": lambda x, axis: jn.clip_by_norm(x, 1.0, axis),
@@ -70,7 +72,8 @@ def test_bad_axes(op):
 def test_bad_thresholds(op):
     for bound in (0, -1.0, np.nan, np.float32(-1), np.array(0.0), -np.inf):
         assert_raises(ValueError, f"^{op}: `max_norm` is .*above 0", lambda b=bound: CLIPS[op](b))
-    for bound in (None, "1", True, 1j, [1.0]):
+    takes_prefix = op in ("clip_by_global_norm", "clipped_sum")
+    for bound in (None, "1", True, 1j, ["1"] if takes_prefix else [1.0]):
         assert_raises(
             TypeError, f"^{op}: `max_norm` is .*real number", lambda b=bound: CLIPS[op](b)
         )
@@ -101,6 +104,14 @@ def first_row(table):
             lambda: jn.l1_norm(X, keepdims=jnp.ones((), bool)),
         ),
         (ValueError, "l2_normalize: `eps` is -1", lambda: jn.l2_normalize(X, eps=-1)),
+        (ValueError, "rms_norm: `eps` is -1", lambda: jn.rms_norm(X, eps=-1)),
+        (
+            ValueError,
+            r"rms_norm: `scale` of shape \(3,\).*shape \(2,\)",
+            lambda: jn.rms_norm(X, X[:, 0]),
+        ),
+        (ValueError, "layer_norm: `bias` of shape", lambda: jn.layer_norm(X, None, X.T)),
+        (TypeError, "layer_norm: `x` is complex", lambda: jn.layer_norm(X * 1j)),
         (TypeError, "reduce_mean: `dtype`", lambda: jn.reduce_mean(X, dtype=int)),
         (TypeError, "reduce_mean: `dtype`", lambda: jn.reduce_mean(X * 1j, dtype=float)),
         (ValueError, "reduce_mean: .*no elements", lambda: jn.reduce_mean(IDS[:0])),

@@ -30,6 +30,7 @@ def view(**changes):
 
 
 ONE, X, ROWS = array(), array(4, 3), array(4)
+COLUMNS = {"columns": np.int64(3)}
 MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
 
 
@@ -63,6 +64,17 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
         ("clipped_sum", [ONE, MASK, array(5, 3)], [ROWS, ROWS, X], {}, "example axes differ"),
         ("clipped_sum", [ONE, MASK, X], [ROWS, ROWS, X, array(2)], {}, "wrong size"),
         ("clipped_sum", [ONE, MASK, X], [ROWS, ROWS, array(4, 2), array(3)], {}, "wrong size"),
+        ("layer", [ONE, X, array(3)], [X], {"columns": np.int64(0)}, "no rows"),
+        ("layer", [ONE, X, array(3, 3)], [X], COLUMNS, "do not fit"),
+        ("layer", [ONE, X, array(3), array(2, 3)], [X], COLUMNS, "shapes differ"),
+        (
+            "layer_backward",
+            [X, X, array(3), ROWS, ROWS],
+            [X, ROWS, array(3, 1, 3)],
+            COLUMNS,
+            "do not fit",
+        ),
+        ("across", [X, X, ROWS, ROWS], [X, ROWS], COLUMNS, "operand is missing"),
         ("merge", [IDS, array(5, 3)], [IDS, X], {"height": np.int64(9)}, "wrong size"),
         ("merge", [ROWS, X], [ROWS, X], {"height": np.int64(9)}, "int32 or int64"),
         ("merge", [IDS, X], [IDS, X], {"height": np.int64(2**40)}, "height does not fit"),
@@ -94,6 +106,7 @@ def _every_kernel(x, ids):
         jaxnorms.clipped_sum(x, 1.0),
         jaxnorms.clipped_sum(x.reshape(6, -1), 1.0),
         jax.vjp(jaxnorms.l2_normalize, x)[1](x),
+        jax.vjp(jaxnorms.layer_norm, x, x[0], x[1])[1](x),
         jaxnorms.SelectedRows(ids, x, 500).merge(),
         jax.vjp(jaxnorms.pairwise_squared_l2_distance, points)[1](x[:300, :300]),
         jaxnorms.nearest(points, points + 1),

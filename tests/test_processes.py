@@ -101,7 +101,7 @@ jax.distributed.initialize(
 sys.path.insert(0, tests)
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from ops_table import N, OPS, scalar
-import numpy as np
+import jaxnorms, numpy as np
 
 mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
 def shard(x):
@@ -109,7 +109,9 @@ def shard(x):
     return jax.make_array_from_callback(x.shape, NamedSharding(mesh, spec), x.__getitem__)
 
 def step(all_args):
-    return [args[0] - jax.grad(scalar(op))(*args) for op, args in zip(OPS, all_args)]
+    moved = [args[0] - jax.grad(scalar(op))(*args) for op, args in zip(OPS, all_args)]
+    private = jaxnorms.clipped_grad(lambda w, x: jax.numpy.sin(x @ w).sum(), 1.0)
+    return [*moved, private(np.ones((3, 4), "f"), all_args[0][0])[0]]
 
 args = [tuple(map(shard, op.args())) for op in OPS]
 results = jax.jit(step, out_shardings=NamedSharding(mesh, P()))(args)
@@ -127,6 +129,9 @@ print(json.dumps([np.asarray(x).tolist() for x in results]))
         for process in processes:
             process.kill()
     right = [op.args()[0] - jax.jit(jax.grad(scalar(op.plain)))(*op.args()) for op in OPS]
+    x = np.asarray(OPS[0].args()[0])
+    grads = (x * np.cos(x.sum(1, keepdims=True)))[..., None] * np.ones(4)
+    right.append(np.tensordot(np.minimum(1, 1 / np.linalg.norm(grads, axis=(1, 2))), grads, 1))
     for output in outputs:
         assert_close([np.float32(x) for x in json.loads(output.splitlines()[-1])], right, 2e-5)
 

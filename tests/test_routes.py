@@ -27,6 +27,7 @@ MORE = [
 ]
 BY_NAME = {op.name: op for op in OPS + MORE}
 NORMS = ["l2_norm", "l2_distance", "global_norm"]
+LAYERS = ["rms_norm", "layer_norm"]
 MEANS = ["reduce_mean", "reduce_mean_where"]
 
 # For each kernel and route, the ops that can take it.
@@ -44,6 +45,11 @@ ROUTES = {
         ["reference", "float64", "stored", "native_rows"], ("l2_normalize",)
     ),
     "scaled_only": dict.fromkeys(["reference", "one_kernel"], ("clip_rows", "l2_normalize")),
+    "across": dict.fromkeys(["reference", "native"], ("clip_rows", "l2_normalize")),
+    "layer": dict.fromkeys(
+        ["reference", "float64", "three_scales", "one_kernel", "native"], LAYERS
+    ),
+    "layer_backward": dict.fromkeys(["reference", "native"], LAYERS) | {"three_scales": LAYERS[:1]},
     "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
     "pairwise": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise",)),
     "pull": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise",)),
@@ -55,6 +61,7 @@ ROUTES = {
 
 
 CAN_TAKE = {
+    ("layer", "one_kernel"): lambda call: not call.params["saved"],
     ("scatter", "native"): lambda call: call.operands[1].ndim == 1,
     ("norm", "few_kernels"): lambda call: len(call.params["axes"][0]) == call.operands[0].ndim,
 }

@@ -92,6 +92,12 @@ def placed_like(x: Array, like: Array) -> Array:
     return with_spec(x, spec_of(like), like)
 
 
+def spread_like(x: Array, lead: Array) -> Array:
+    """Broadcasts the first axis of `x` to that of `lead`, and splits it as that is."""
+    x = jnp.broadcast_to(x, lead.shape[:1] + x.shape[1:])
+    return with_spec(x, spec_of(lead)[:1] + spec_of(x)[1:], lead)
+
+
 def typed_like(x: Array, like: Any) -> Array:
     """Places `x` on the mesh as the abstract array `like` is, and has it vary as that does."""
     spec = like.sharding.spec if like.sharding else PartitionSpec()

@@ -99,11 +99,11 @@ class Norm(NamedTuple):
         shift = jnp.minimum(scale_to_the(self.scale, 0.5), 1)
         return jnp.maximum(self.scale, shift), floats.inverse_or_zero(self.root) * shift
 
-    def over(self, x: Array) -> Array:
-        """`x / norm` for an `x` of any size, unlike `direction`. It is zero where the norm is."""
-        # With half of the scale in each, both factors move `x` the same way, so neither overshoots.
+    def reciprocal(self) -> tuple[Array, Array]:
+        """As `inverse`, for multiplying what may be of any size."""
+        # With half of the scale in each, both factors move it the same way, so neither overshoots.
         half = scale_to_the(self.scale, 0.5)
-        return floats.times(x, floats.inverse_or_zero(self.root) * half, half)
+        return floats.inverse_or_zero(self.root) * half, half
 
     @inline_jit
     def clip_factors(self, bound: Array, unless: Array | bool = False) -> tuple[Array, Array]:

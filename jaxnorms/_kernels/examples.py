@@ -38,11 +38,11 @@ def clip_weights(norm: Norm, max_norm: Array, where: Array) -> tuple[Array, Arra
     return counts, a, b
 
 
-def as_stored(xs: Sequence[Array]) -> tuple[Array, ...]:
+def as_stored(xs: Sequence[Array]) -> list[Array]:
     """XLA may skip the rounding of a 16-bit array that the program computes, for the norm but not
     for the sum or the other way round. The bound needs both to see the same numbers.
     """
-    return tuple(lax.optimization_barrier(x) if x.dtype.itemsize == 2 else x for x in xs)
+    return [lax.optimization_barrier(x) if x.dtype.itemsize == 2 else x for x in xs]
 
 
 def sum_weighted(x: Array, *weights: Array) -> Array:
@@ -52,7 +52,6 @@ def sum_weighted(x: Array, *weights: Array) -> Array:
 def reference(
     max_norm: Array, where: Array, *xs: Array, summed: int, add: Callable[..., Array] = sum_weighted
 ) -> list[Array]:
-    xs = as_stored(xs)
     norm = joint_norm(xs, leading=1)
     weights = clip_weights(norm, max_norm, where)
     return [*norm, *(add(x, *weights) for x in xs[:summed])]

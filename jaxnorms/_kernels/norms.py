@@ -70,7 +70,11 @@ def scales(x: Array) -> list[Array]:
 def pick(large: Array, middle: Array, small: Array) -> list[Array]:
     """The norm, from its sum of squares at each of the `scales`."""
     scale = choose_scale(middle)
-    return [jnp.sqrt(jnp.where(scale < 1, large, jnp.where(scale > 1, small, middle))), scale]
+    return [jnp.sqrt(at_scale(scale, large, middle, small)), scale]
+
+
+def at_scale(scale: Array, large: Array, middle: Array, small: Array) -> Array:
+    return jnp.where(scale < 1, large, jnp.where(scale > 1, small, middle))
 
 
 def squares(xs: Sequence[Array], scale: Array | None = None) -> Array:

@@ -24,7 +24,7 @@ def exact_distances(x: Array, y: Array) -> Array:
 
 
 def exact_pulls(weights: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    """The sums of `weights[i, j] * (x[i] - y[j])` over `j`, and of their negatives over `i`."""
+    """The sums of `2 * weights[i, j] * (x[i] - y[j])` over `j`, and of their negatives over `i`."""
     (on_x,) = pull_kernel.bind(weights, x, y, transposed=False)
     (on_y,) = pull_kernel.bind(weights, y, x, transposed=True)
     return on_x, on_y
@@ -57,8 +57,9 @@ def _distances(x: Array, y: Array) -> list[Array]:
 
 
 def _pull(weights: Array, x: Array, y: Array, *, transposed: bool) -> list[Array]:
-    weights = weights.mT if transposed else weights
-    return [(weights[..., None] * _differences(x, y)).sum(-2)]
+    if transposed:
+        return [(weights[..., None] * (-2 * _differences(y, x))).sum(-3)]
+    return [(weights[..., None] * (2 * _differences(x, y))).sum(-2)]
 
 
 # A GPU or TPU fuses the forms above into one loop. The CPU would write out all (n, m, d)
@@ -85,7 +86,7 @@ def pull_by_feature(weights: Array, x: Array, y: Array, *, transposed: bool) -> 
             return (weights * (feature[0].mT - feature[1])).sum(-2)
         return (weights * (feature[0] - feature[1].mT)).sum(-1)
 
-    return [jnp.moveaxis(lax.map(pull, _features(x, y)), 0, -1)]
+    return [2 * jnp.moveaxis(lax.map(pull, _features(x, y)), 0, -1)]
 
 
 def join_batch(x: Array, dim: int, axis: int) -> Array:

@@ -39,7 +39,7 @@ class Scope(NamedTuple):
         groups: dict[object, list[Array]] = {}
         for x in xs:
             groups.setdefault(meshes.varying_axes(x), []).append(x)
-        return join([joint_norm(group, leading) for group in groups.values()], self._add)
+        return join([joint_norm(group, leading) for group in groups.values()], self.add)
 
     def sum_clipped(
         self, xs: Sequence[Array], others: Sequence[Array], bound: Array, mask: Array
@@ -47,22 +47,11 @@ class Scope(NamedTuple):
         """The wide sums of the clipped examples of `xs`, and their norms, with `others` in them."""
         if not self.mesh_axes:
             return examples.sum_clipped(xs, others, bound, mask)
-        xs = examples.as_stored(xs)
         size = self.joint_norm([*xs, *others], leading=1)
         weights = examples.clip_weights(size, bound, mask)
         return [examples.sum_weighted(x, *weights) for x in xs], size
 
-    def along(self, xs: Sequence[Array], douts: Sequence[Array], size: Norm) -> Array:
-        """The part of `douts` along `xs`, in a shape that broadcasts against them."""
-        if self.axes is not None:
-            return projection.along(xs[0], douts[0], size, self.axes)
-        parts = [
-            projection.along(*meshes.vary_together((x, dout, size)), tuple(range(x.ndim)))
-            for x, dout in zip(xs, douts, strict=True)
-        ]
-        return self._add([part.reshape(()) for part in parts])
-
-    def _add(self, parts: list[Array]) -> Array:
+    def add(self, parts: list[Array]) -> Array:
         """Adds up across devices in one collective. Of a replicated part, one copy counts."""
 
         def once(part: Array) -> Array:
@@ -98,25 +87,34 @@ def _forward(scope: Scope, xs: list[Array], max_norm: Array) -> tuple[Results, S
     return (clipped, size.value() if scope.axes is None else None), (xs, bound, size)
 
 
-def clip_backward(scope: Scope, saved: Saved, cotangents: Results) -> tuple[list[Array], Array]:
+def clip_backward(
+    scope: Scope, saved: Saved, cotangents: Results, counts: Array | None = None
+) -> tuple[list[Array], Array]:
+    """Unless `counts`, the clipped arrays were not used."""
+    used = lambda v: v if counts is None else jnp.where(counts, v, 0)
     (xs, bound, size), (douts, dnorm) = saved, cotangents
-    # XLA would work these out again for each element.
-    keep, factors, inverse = lax.optimization_barrier(
-        (size.at_most(bound), size.clip_factors(bound), size.inverse())
-    )
+    keep, factors = size.at_most(bound), size.clip_factors(bound)
     # A clipped array is `max_norm * direction`. So the part of `dout` along the direction goes to
     # `max_norm`, and the rest goes to `x`, scaled as `x` was.
-    along = scope.along(xs, douts, size)
-    dxs = []
-    for x, dout in zip(xs, douts, strict=True):
-        direction = floats.times(x, *inverse)
-        dout = floats.widen(dout, bound.dtype)
-        across = dout - floats.times(direction.conj(), along)
-        dx = jnp.where(keep, dout, floats.times(across, *factors))
-        if dnorm is not None:
-            dx += floats.times(direction.conj(), dnorm)
-        dxs.append(cotangent(dx, x))
-    return dxs, total(jnp.where(keep, 0, along), tuple(range(along.ndim)))
+    if scope.axes is not None:
+        dx, along = projection.across(xs[0], douts[0], size, keep, factors, scope.axes)
+        dxs = [dx]
+    else:
+        parts = [
+            projection.along(*meshes.vary_together((x, dout, size)), tuple(range(x.ndim))).reshape(
+                ()
+            )
+            for x, dout in zip(xs, douts, strict=True)
+        ]
+        along = used(scope.add(parts))
+        # XLA would work these out again for each element.
+        keep, factors, inverse = lax.optimization_barrier((keep, factors, size.inverse()))
+        dxs = [
+            floats.times(projection.remainder(x, used(dout), inverse, along, keep), *factors)
+            + floats.times(x.conj(), *inverse, dnorm)
+            for x, dout in zip(xs, douts, strict=True)
+        ]
+    return list(map(cotangent, dxs, xs)), total(jnp.where(keep, 0, along), tuple(range(along.ndim)))
 
 
 defvjp(clip, _forward, clip_backward)

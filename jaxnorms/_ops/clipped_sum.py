@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks, is_inexact, is_numeric_array
 from jaxnorms._common.norm import Norm
-from jaxnorms._kernels.examples import clip_weights, clipped_examples
+from jaxnorms._kernels.examples import as_stored, clip_weights, clipped_examples
 from jaxnorms._ops._clipping import Scope, clip_backward, valid_bound
 from jaxnorms._ops._rules import call, cotangent, defvjp
 from jaxnorms._ops._trees import Counted, for_each_part, is_prefix, is_whole
@@ -159,7 +159,7 @@ def _clipped_sum(
 def _forward(
     scope: Scope, dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
 ) -> tuple[Results, Any]:
-    bound = valid_bound(max_norm)
+    bound, dense = valid_bound(max_norm), as_stored(dense)
     sums, size = scope.sum_clipped(dense, sparse, bound, mask)
     weights = clip_weights(size, bound, mask)
     clipped = [clipped_examples(x, *weights) for x in sparse]
@@ -189,10 +189,10 @@ def _example_backward(
 ) -> tuple[list[Array], Array]:
     """The backward rule of a clip. An example that is not finite is taken to be zero."""
     finite = jnp.isfinite(size.root)
-    xs = [jnp.where(finite, floats.widen(x), 0) for x in xs]
+    # This does not wait for the norm, so a GPU can read `x` once for that and for `along`.
+    xs = [jnp.where(jnp.isfinite(x), x, 0) for x in map(floats.widen, xs)]
     size = Norm(jnp.where(finite, size.root, 0), size.scale)
-    douts = [jnp.where(counts, dout, 0) for dout in douts]
-    return clip_backward(scope, (xs, bound, size), (douts, dnorm))
+    return clip_backward(scope, (xs, bound, size), (douts, dnorm), counts)
 
 
 defvjp(_clipped_sum, _forward, _backward)

@@ -55,12 +55,10 @@ def _forward(axes: Axes, x: Array, eps: Array) -> tuple[Array, tuple[Array, Arra
 def _backward(axes: Axes, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
     x, eps, size = saved
     divisor, floored = size.at_least(eps), size.at_most(eps)
-    out = divisor.direction(x)
     # The part of `dout` along the result goes to the divisor: to the norm, or else to `eps`.
-    along = projection.along(x, dout, divisor, axes)
-    across = floats.widen(dout) - floats.times(out.conj(), jnp.where(floored, 0, along))
-    deps = jnp.where(floored, -divisor.over(along), 0)
-    return cotangent(divisor.over(across), x), total(deps, tuple(range(x.ndim)))
+    dx, along = projection.across(x, dout, divisor, floored, divisor.reciprocal(), axes)
+    deps = jnp.where(floored, -floats.times(along, *divisor.reciprocal()), 0)
+    return cotangent(dx, x), total(deps, tuple(range(x.ndim)))
 
 
 defvjp(_l2_normalize, _forward, _backward)

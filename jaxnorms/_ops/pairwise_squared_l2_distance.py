@@ -63,9 +63,9 @@ def _backward(exact: bool, saved: tuple[Array, Array], dout: Array) -> tuple[Arr
     if exact:
         dx, dy = pairs.exact_pulls(dout, x, y)
     else:
-        dx = x * jnp.sum(dout, 1)[:, None] - meshes.auto_sharded(pairs.matmul, x)(dout, y)
-        dy = y * jnp.sum(dout, 0)[:, None] - meshes.auto_sharded(pairs.matmul, y)(dout.T, x)
-    return cotangent(2 * dx, x), cotangent(2 * dy, y)
+        dx = 2 * (x * jnp.sum(dout, 1)[:, None] - meshes.auto_sharded(pairs.matmul, x)(dout, y))
+        dy = 2 * (y * jnp.sum(dout, 0)[:, None] - meshes.auto_sharded(pairs.matmul, y)(dout.T, x))
+    return cotangent(dx, x), cotangent(dy, y)
 
 
 defvjp(_pairwise, _forward, _backward)

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks, describe, is_array
 from jaxnorms._common.jaxprs import inner_jaxprs, name_of
-from jaxnorms._kernels.examples import clip_weights, clipped_examples
+from jaxnorms._kernels.examples import as_stored, clip_weights, clipped_examples
 from jaxnorms._kernels.merge import merge_rows
 from jaxnorms._ops._clipping import Scope, valid_bound
 from jaxnorms._ops._trees import Counted
@@ -332,7 +332,7 @@ def _clip_and_sum(
     dense, others, bound, mask = meshes.vary_together(
         (dense, others, bound, mask), except_along=scope.mesh_axes
     )
-    totals, norm = scope.sum_clipped(dense, others, bound, mask)
+    totals, norm = scope.sum_clipped(as_stored(dense), others, bound, mask)
     weights, next_total = clip_weights(norm, bound, mask), iter(totals).__next__
     sums = [finish(weights) if finish else next_total() for finish in finishes]
     return [

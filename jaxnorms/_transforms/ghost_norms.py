@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._common import floats, meshes
-from jaxnorms._kernels.norms import norm
 from jaxnorms._kernels.examples import clipped_examples
+from jaxnorms._kernels.norms import norm
 from jaxnorms._kernels.scatter import sum_by_id
 from jaxnorms._transforms.factors import Outer, Rows, Term, einsum, lay_out
 

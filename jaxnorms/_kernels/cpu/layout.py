@@ -44,3 +44,11 @@ def native_view(
 
 def _span(axes: Sequence[int], default: int) -> tuple[int, int]:
     return (axes[0], axes[-1] + 1) if axes else (default, default)
+
+
+def weight_groups(x: Any, shape: Sequence[int], axes: Axes) -> int:
+    """How many runs of the rows of `x` have a row each in weights of `shape`, or 0 if not so."""
+    leading = x.ndim - len(axes)
+    own = max((i + 1 for i in range(leading) if shape[i] != 1), default=0)
+    fits = tuple(shape[:own]) == x.shape[:own] and tuple(shape[leading:]) == x.shape[leading:]
+    return math.prod(shape[:own]) if fits else 0

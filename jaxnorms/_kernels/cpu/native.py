@@ -11,10 +11,12 @@ from jax import Array, lax
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes, kept_shape
+from jaxnorms._common.norm import Norm
 from jaxnorms._kernels import (
     clips,
     examples,
     integers,
+    layers,
     means,
     merge,
     norms,
@@ -25,7 +27,7 @@ from jaxnorms._kernels import (
     sums,
 )
 from jaxnorms._kernels.cpu import plan
-from jaxnorms._kernels.cpu.layout import native_view
+from jaxnorms._kernels.cpu.layout import native_view, weight_groups
 from jaxnorms._kernels.cpu.xla import exact_sums
 from jaxnorms._kernels.sums import Term
 
@@ -121,6 +123,49 @@ def _clip(bound: Array, *xs: Array, axes: Axes | None) -> list[Array]:
         done[i] if i in done else clips.apply_factors(x, axes, a, b) for i, x in enumerate(stored)
     ]
     return [root, scale, *clipped]
+
+
+def _per_row(x: Array, axes: Axes) -> jax.ShapeDtypeStruct:
+    shape = [1 if i in axes else size for i, size in enumerate(x.shape)]
+    return jax.ShapeDtypeStruct(shape, floats.wide_dtype(x.dtype))
+
+
+def _columns(x: Array, axes: Axes) -> np.int64:
+    return np.int64(math.prod(x.shape[axis] for axis in axes))
+
+
+@projection.across_kernel.route("native")
+def _across(
+    x: Array, dout: Array, root: Array, scale: Array, whole: Array, *factors: Array, axes: Axes
+) -> list[Array]:
+    row = _per_row(x, axes)
+    parts = *Norm(root, scale).inverse(), (~whole).astype(row.dtype), *factors
+    parts = tuple(jnp.broadcast_to(part, row.shape) for part in parts)
+    return _call("across", [x, row], x, dout, *parts, columns=_columns(x, axes))
+
+
+@layers.forward_kernel.route("native")
+def _layer(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
+    moments = [_per_row(x, axes)] * (2 * len(weights) * saved)
+    return _call("layer", [x, *moments], eps, x, *weights, columns=_columns(x, axes))
+
+
+@layers.backward_kernel.route("native")
+def _layer_backward(
+    x: Array, dout: Array, scale: Array, *moments: Array, axes: Axes, shared: Axes
+) -> list[Array]:
+    """Each task sums the weights' gradients over its own rows, and those sums are added here."""
+    columns, summed = _columns(x, axes), _per_row(x, shared)
+    groups, rows = (
+        weight_groups(x, summed.shape, axes),
+        plan.rows_per_task(columns * x.dtype.itemsize),
+    )
+    partial = jax.ShapeDtypeStruct(
+        (groups, int(-(-x.size // (groups * columns * rows))), int(columns)), scale.dtype
+    )
+    results = [x, _per_row(x, axes), *[partial] * (len(moments) // 2)]
+    dx, along, *parts = _call("layer_backward", results, x, dout, scale, *moments, columns=columns)
+    return [dx, along, *(sums.total(part, (1,)).reshape(summed.shape) for part in parts)]
 
 
 @examples.kernel.route("native")

@@ -12,7 +12,7 @@ import numpy as np
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
 from jaxnorms._kernels.call import Call, Origin
-from jaxnorms._kernels.cpu.layout import NATIVE_DTYPES, native_view
+from jaxnorms._kernels.cpu.layout import NATIVE_DTYPES, native_view, weight_groups
 
 # A native call costs about as much as this many operations, and keeps XLA from compiling a small
 # loop as one kernel.
@@ -64,6 +64,28 @@ def route(call: Call) -> str:
             if is_tiny([x]):
                 return "reference"
             return "native" if fits and spans else "checked"
+        case "across":
+            x, dout, *parts = operands
+            alike = (x.shape, x.dtype) == (dout.shape, dout.dtype) and _share_precision(
+                parts[0], [x]
+            )
+            return "native" if alike and _has_rows(call, x) and not is_tiny([x]) else "reference"
+        case "layer":
+            x = operands[1]
+            if (
+                _has_rows(call, x)
+                and weight_groups(x, operands[2].shape, params["axes"])
+                and not is_tiny([x])
+            ):
+                return "native"
+            return "float64" if _below_float64([x]) else "reference"
+        case "layer_backward":
+            x, _, scale, *_ = operands
+            summed = [1 if i in params["shared"] else size for i, size in enumerate(x.shape)]
+            fits = _has_rows(call, x) and all(
+                weight_groups(x, shape, params["axes"]) for shape in (scale.shape, summed)
+            )
+            return "native" if fits and not is_tiny([x]) else "reference"
         case "count":
             fits = call.native and native_view(operands, params["axes"]) is not None
             return "native" if fits and not is_tiny(operands) else "reference"
@@ -106,6 +128,19 @@ def route(call: Call) -> str:
         case "sum_by_id":
             return "reference" if is_serial(operands[1].size) else "float64"
     return "reference"
+
+
+def _has_rows(call: Call, x: Any) -> bool:
+    """Whether the native loops can finish each slice of `x` while it is in cache."""
+    axes = call.params["axes"]
+    if not (
+        call.native
+        and _is_native(x.dtype)
+        and x.size
+        and axes == tuple(range(x.ndim))[x.ndim - len(axes) :]
+    ):
+        return False
+    return math.prod(x.shape[axis] for axis in axes) * x.dtype.itemsize <= SCALED_BYTES
 
 
 def _scaling(call: Call) -> str:
@@ -213,3 +248,8 @@ def example_groups(examples: int, values: int) -> int:
     """
     groups = min(examples // 16, examples * values * 4 // SCALED_BYTES)
     return max(1, -(-examples // 1024), min(groups, 256)) if groups >= values // 4096 else 1
+
+
+def rows_per_task(row_bytes: int) -> int:
+    """A task's sums for the weights are then small beside its rows, and keep their digits."""
+    return min(max(32, SCALED_BYTES // row_bytes), 2 * SERIAL_ADDITIONS)

@@ -14,7 +14,17 @@ from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
 from jaxnorms._common.jaxprs import inline_jit
 from jaxnorms._common.norm import all_in_range, choose_scale, step
-from jaxnorms._kernels import clips, examples, integers, means, norms, pairs, projection, sums
+from jaxnorms._kernels import (
+    clips,
+    examples,
+    integers,
+    layers,
+    means,
+    norms,
+    pairs,
+    projection,
+    sums,
+)
 from jaxnorms._kernels.cpu import plan
 from jaxnorms._kernels.origins import retry_unless
 from jaxnorms._kernels.primitive import Form
@@ -180,3 +190,23 @@ def _along(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> l
 
     result = floats.times(plain, floats.inverse_or_zero(root))
     return retry_unless(ok, [result], safe, x, dout, root, scale)
+
+
+@layers.forward_kernel.route("float64")
+@layers.forward_from
+def _moments_in_float64(x: Array, eps: Array, axes: Axes, centred: bool) -> layers.Moments:
+    wide, pivot, mean = x.astype(np.float64), None, None
+    if centred:
+        pivot = layers.first_element(x, axes)
+        mean = layers.average(wide - pivot.astype(np.float64), axes)
+        wide = wide - pivot.astype(np.float64) - mean
+    variance, eps = layers.average(jnp.square(wide), axes), eps.astype(np.float64)
+    squares, scale = variance + eps, layers.scale_for(variance, eps, np.float32)
+    narrow = lambda v: v.astype(np.float32)
+    moments = (
+        narrow(scale),
+        narrow(layers.inverse_root(squares * scale * scale)),
+        pivot,
+        mean if mean is None else narrow(mean * scale),
+    )
+    return lax.optimization_barrier(layers.Moments(*moments))

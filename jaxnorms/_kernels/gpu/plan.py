@@ -1,8 +1,9 @@
 """Which route a kernel's call takes on a GPU or TPU. None of the common ones has a branch."""
 
-import math
+from typing import Any
 
 from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes
 from jaxnorms._kernels.call import Call
 from jaxnorms._kernels.cpu.plan import is_serial, sums_fit_int64
 
@@ -25,11 +26,12 @@ def route(call: Call) -> str:
             whole_tree = len(axes) > 1 and len(axes[0]) == operands[0].ndim
             return "few_kernels" if call.local and whole_tree else "reference"
         case "scaled_only":
-            x, axes = operands[1], params["axes"]
-            row = math.prod(x.shape[axis] for axis in axes)
-            held = isinstance(row, int) and 0 < row <= LONGEST_HELD_ROW
-            rows = axes == (x.ndim - 1,) and not floats.is_complex(x.dtype)
-            return "one_kernel" if rows and held else "reference"
+            return "one_kernel" if _holds_rows(operands[1], params["axes"]) else "reference"
+        case "layer":
+            alone = not params["saved"] and _holds_rows(operands[1], params["axes"])
+            return "one_kernel" if alone else "three_scales"
+        case "layer_backward":
+            return "three_scales" if len(operands) == 5 else "reference"
         case "along":
             return "three_scales"
         case "integer_mean":
@@ -37,3 +39,9 @@ def route(call: Call) -> str:
         case "sum_by_id":
             return "float64" if has_64_bits and not is_serial(operands[1].size) else "reference"
     return "reference"
+
+
+def _holds_rows(x: Any, axes: Axes) -> bool:
+    if axes != (x.ndim - 1,) or floats.is_complex(x.dtype):
+        return False
+    return isinstance(x.shape[-1], int) and 0 < x.shape[-1] <= LONGEST_HELD_ROW

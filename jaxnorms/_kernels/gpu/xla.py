@@ -1,13 +1,15 @@
 """The routes that suit XLA's GPU backend, which is slowed by each kernel and each byte moved."""
 
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
-from jaxnorms._kernels import clips, norms, projection
+from jaxnorms._common.norm import scaled_difference
+from jaxnorms._kernels import clips, layers, norms, projection
 from jaxnorms._kernels.gpu import plan
 from jaxnorms._kernels.sums import sum_together
 
@@ -66,5 +68,62 @@ def _along(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> l
     """These sums do not wait for the norm, so XLA can take them in the norm's own read."""
     terms = [floats.real_product(floats.pin(floats.times(x, s)), dout) for s in norms.scales(root)]
     large, middle, small = (lax.expand_dims(part, axes) for part in sum_together(terms, axes))
-    chosen = jnp.where(scale < 1, large, jnp.where(scale > 1, small, middle))
-    return [chosen * floats.inverse_or_zero(root)]
+    return [norms.at_scale(scale, large, middle, small) * floats.inverse_or_zero(root)]
+
+
+@layers.forward_kernel.route("one_kernel")
+def _layer(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
+    """As `_scale_rows`. `eps` is scaled with the row, and added to each of its squares."""
+    v, info, root = floats.pin(floats.widen(x)), jnp.finfo(eps.dtype), jnp.sqrt(eps)
+    average = lambda terms: terms.sum(axes, keepdims=True) * layers.share(x, axes)
+    if len(weights) == 2:
+        v, root = v / 2, root / 2  # a difference then fits
+        v -= v.max(axes, keepdims=True)
+    half = lax.rsqrt(jnp.maximum(abs(v).max(axes, keepdims=True), jnp.maximum(root, info.tiny)))
+    half = floats.pin(jnp.broadcast_to(half, x.shape))
+    v, root = floats.times(v, half, half), floats.times(half, root, half)
+    if len(weights) == 2:
+        v -= average(v)
+        v -= average(v)  # the first mean's error, which matters where the maximum is far out
+    before = jnp.maximum(jnp.sqrt(v * v + root * root), 2.0**-40)
+    after = before * lax.rsqrt(average(before * before))
+    return [layers.affine(v * (after / before), x, *weights)]
+
+
+@layers.forward_kernel.route("three_scales")
+@layers.forward_from
+def _moments(x: Array, eps: Array, axes: Axes, centred: bool) -> layers.Moments:
+    """Takes each sum at all three scales in one read, as a norm does."""
+    scales, pivot = norms.scales(x), layers.first_element(x, axes) if centred else None
+
+    def averages(terms: list[Array]) -> list[Array]:
+        return [
+            lax.expand_dims(part, axes) * layers.share(x, axes)
+            for part in sum_together(terms, axes)
+        ]
+
+    if pivot is None:
+        variances = averages([norms.squares([x], scale) for scale in scales])
+    else:
+        deviations = [floats.pin(scaled_difference(x, pivot, scale)) for scale in scales]
+        means = averages(deviations)
+        # The second read also finds the error of the first one's mean.
+        deviations = list(map(jnp.subtract, deviations, means))
+        found = averages(deviations + [d * d for d in deviations])
+        means, variances = list(map(jnp.add, means, found)), found[3:]
+    scale = layers.scale_for(variances[1], eps)
+    squares = norms.at_scale(scale, *variances) + floats.times(eps, scale, scale)
+    mean = None if pivot is None else norms.at_scale(scale, *means)
+    return layers.Moments(scale, layers.inverse_root(squares), pivot, mean)
+
+
+@layers.backward_kernel.route("three_scales")
+def _rms_backward(
+    x: Array, dout: Array, weights: Array, scale: Array, inverse: Array, *, axes: Axes, shared: Axes
+) -> Sequence[Array]:
+    """For a layer that is not centred, the row's sum need not wait for its moments."""
+    (along,) = _along(x, floats.widen(dout) * weights, jnp.ones_like(scale), scale, axes=axes)
+    along *= inverse * layers.share(x, axes)
+    return layers.backward_kernel.reference(
+        x, dout, weights, scale, inverse, axes=axes, shared=shared, along=along
+    )

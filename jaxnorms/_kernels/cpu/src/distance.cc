@@ -87,7 +87,7 @@ void Pairwise(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer y, ffi::Result<ffi::An
   });
 }
 
-// out[j] = sum over i of weights[j][i] * (x[j] - y[i]). With `transposed`, weights[i][j].
+// out[j] = 2 * sum over i of weights[j][i] * (x[j] - y[i]). With `transposed`, weights[i][j].
 void Pull(Pool pool, ffi::AnyBuffer weights, ffi::AnyBuffer x, ffi::AnyBuffer y,
           ffi::Result<ffi::AnyBuffer> out, bool transposed) {
   const Shapes s(x, y);
@@ -117,7 +117,7 @@ void Pull(Pool pool, ffi::AnyBuffer weights, ffi::AnyBuffer x, ffi::AnyBuffer y,
       }
       for (int64_t j = 0; j < count; ++j) {
         for (int64_t d = 0; d < depth; ++d)
-          Data<T>(*out)[at + j * s.depth + d] = sums[d * width + j];
+          Data<T>(*out)[at + j * s.depth + d] = 2 * sums[d * width + j];
       }
     });
   });

@@ -2,6 +2,7 @@
 #include "loops.h"
 
 #include "distance_loops.h"
+#include "layer_loops.h"
 #include "sum_loops.h"
 
 namespace jaxnorms {
@@ -107,13 +108,29 @@ void AnyStore(Type type, const double* values, const double* scales, int64_t siz
   });
 }
 
+void AnyForward(Type type, const Forward& rows) {
+  WithType(type, [&](auto element) {
+    using T = decltype(element);
+    rows.bias ? ForwardRows<T, true>(rows) : ForwardRows<T, false>(rows);
+  });
+}
+
+void AnyBackward(Type type, const Backward& rows) {
+  WithType(type, [&](auto element) {
+    using T = decltype(element);
+    if (rows.dbias) BackwardRows<T, true, true>(rows);
+    else if (rows.weights) BackwardRows<T, false, true>(rows);
+    else BackwardRows<T, false, false>(rows);
+  });
+}
+
 template <class T>
 constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Nearest<T>, Pull<T>};
 
 }  // namespace
 
 const Loops JAXNORMS_LOOPS = {
-    AnySumRows, AnySumColumns, AnyAddExamples,        AnySumPicked,
-    AnyScale,   AnyStore,      kDistanceLoops<float>, kDistanceLoops<double>};
+    AnySumRows, AnySumColumns, AnyAddExamples, AnySumPicked,          AnyScale,
+    AnyStore,   AnyForward,    AnyBackward,    kDistanceLoops<float>, kDistanceLoops<double>};
 
 }  // namespace jaxnorms

@@ -50,6 +50,33 @@ struct DistanceLoops {
                int64_t depth, T* out);
 };
 
+// What `Moments` in layers.py holds, for each row. Only a centred layer has the last two.
+struct Moments {
+  void *scale, *inverse, *pivot, *mean;
+};
+
+// Rows to normalise. All but x and out have the type that is computed in.
+struct Forward {
+  const void* x;
+  int64_t rows, columns;
+  double eps;
+  const void *weights, *bias;  // a layer with no bias is not centred
+  void* out;
+  Moments moments;  // may be null
+};
+
+// Rows whose gradient is wanted. A layer has weights. A clip or a unit vector has none, but for
+// each row two factors, and whether to `project` out its part along x.
+struct Backward {
+  const void *x, *dout;
+  int64_t rows, columns;
+  Moments moments;
+  void *dx, *along;
+  const void* weights;
+  void *dweights, *dbias;  // added to
+  const void *project, *a, *b;
+};
+
 struct Loops {
   // Both add to `sums`: one sum for each row of the block, or one for each column.
   void (*sum_rows)(const Block& block, double* sums);
@@ -65,6 +92,8 @@ struct Loops {
   // out = values / (divisor * scales), or with no scales just the values, rounded to `type`.
   void (*store)(Type type, const double* values, const double* scales, int64_t size, double divisor,
                 void* out);
+  void (*forward)(Type type, const Forward& rows);
+  void (*backward)(Type type, const Backward& rows);
   DistanceLoops<float> f32;
   DistanceLoops<double> f64;
 };

@@ -171,6 +171,16 @@ JAXNORMS_INLINE void Store(Wide<T> x, T* p) {
 
 template <class T>
 JAXNORMS_INLINE void Store(Vector<Wide<T>> x, T* p) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, F16>) return Write(p, _mm512_maskz_cvtps_ph(0xffff, x, 0));
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<T, F16>) return Write(p, _mm256_cvtps_ph(x, 0));
+  if constexpr (std::is_same_v<T, BF16>) {
+    const auto bits = BitCast<__m256i>(Narrow<Vector<uint32_t>>(x, T{}));
+    return Write(p,
+                 _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
+  }
+#endif
   if constexpr (sizeof(T) == 2) {
     using Shorts = Vector<uint16_t, kVectorBytes / 2>;
     Write(p, __builtin_convertvector(Narrow<Vector<uint32_t>>(x, T{}), Shorts));

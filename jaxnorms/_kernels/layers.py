@@ -1,0 +1,191 @@
+"""The forward and backward rules of RMS and layer normalisation, at any magnitude.
+
+`weights` is a scale, or for a centred layer a scale and a bias. They are wide, have one shape, and
+broadcast against `x`, whose rank they have.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnorms._common import floats, meshes
+from jaxnorms._common.axes import Axes, BatchAxes, batch_in_place
+from jaxnorms._common.norm import choose_scale, scale_to_the, scaled_difference
+from jaxnorms._kernels.primitive import Kernel
+from jaxnorms._kernels.sums import sum_axis_by_axis
+
+
+class Moments(NamedTuple):
+    """What normalises each slice, with the rank of `x`: `((x - pivot) * scale - mean) * inverse`.
+
+    The pivot is one of the slice's elements, so a large mean costs no digits and a constant slice
+    gives exact zeros. The scale is a value of `choose_scale`. A layer that is not centred has no
+    pivot and no mean.
+    """
+
+    scale: Array
+    inverse: Array
+    pivot: Array | None = None
+    mean: Array | None = None
+
+    def parts(self) -> list[Array]:
+        return [part for part in self if part is not None]
+
+    def deviations(self, x: Array) -> Array:
+        if self.pivot is None or self.mean is None:
+            return floats.times(x, self.scale)
+        return floats.pin(scaled_difference(x, self.pivot, self.scale)) - self.mean
+
+    def reciprocal(self) -> tuple[Array, Array]:
+        """Two factors of one over the deviation, which move what they multiply the same way."""
+        half = scale_to_the(self.scale, 0.5)
+        return self.inverse * half, half
+
+    def normalised(self, x: Array) -> Array:
+        return floats.times(self.deviations(x), self.inverse)
+
+
+def forward(x: Array, eps: Array, weights: Sequence[Array], axes: Axes) -> tuple[Array, Moments]:
+    out, *moments = forward_kernel.bind(eps, x, *weights, axes=axes, saved=True)
+    return out, Moments(*moments)
+
+
+def forward_only(x: Array, eps: Array, weights: Sequence[Array], axes: Axes) -> Array:
+    """Without the moments, a GPU reads `x` once."""
+    return forward_kernel.bind(eps, x, *weights, axes=axes, saved=False)[0]
+
+
+def backward(
+    x: Array, dout: Array, scale: Array, moments: Moments, axes: Axes
+) -> tuple[Array, Array, list[Array]]:
+    """The gradient of `x`, each slice's mean of `normalised * dout * scale`, and the weights'."""
+    shared = tuple(i for i in range(x.ndim) if scale.shape[i] != x.shape[i])
+    dx, along, *dweights = backward_kernel.bind(
+        x, dout, scale, *moments.parts(), axes=axes, shared=shared
+    )
+    return dx, along, dweights
+
+
+def average(x: Array, axes: Axes) -> Array:
+    return lax.expand_dims(sum_axis_by_axis(x, axes), axes) * share(x, axes)
+
+
+def share(x: Array, axes: Axes) -> Array:
+    """One over the length of a slice."""
+    count = math.prod(x.shape[axis] for axis in axes)
+    return floats.inverse_or_zero(
+        jnp.asarray(float(count) if type(count) is int else count, floats.wide_dtype(x.dtype))
+    )
+
+
+def scale_for(variance: Array, eps: Array, dtype: Any = None) -> Array:
+    """A large `eps` alone needs no scale, which would flush small elements."""
+    down = choose_scale(jnp.where(jnp.isnan(variance), jnp.inf, variance), dtype)
+    return jnp.where(down < 1, down, jnp.maximum(choose_scale(variance + eps, dtype), 1))
+
+
+def first_element(x: Array, axes: Axes) -> Array:
+    """A pivot that takes no pass over `x`."""
+    first = x[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
+    return floats.widen(first).sum(axes, keepdims=True)  # zero for an empty slice
+
+
+def inverse_root(squares: Array) -> Array:
+    return jnp.where(squares == 0, 0, lax.rsqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def _moments(x: Array, eps: Array, axes: Axes, centred: bool) -> Moments:
+    x = floats.widen(x)
+    largest = lambda v: lax.stop_gradient(v).max(axes, keepdims=True, initial=-jnp.inf)
+    pivot = largest(x) if centred else None
+    # An estimate of the variance will do. It may be too large by the length of a slice.
+    scale = scale_for(largest(jnp.square(x if pivot is None else x - pivot)), eps)
+    mean = None if pivot is None else average(scaled_difference(x, pivot, scale), axes)
+    moments = Moments(scale, scale, pivot, mean)
+    variance = average(jnp.square(floats.pin(moments.deviations(x))), axes)
+    return moments._replace(inverse=inverse_root(variance + floats.times(eps, scale, scale)))
+
+
+def affine(normalised: Array, x: Array, scale: Array, bias: Array | None = None) -> Array:
+    out = floats.times(normalised, scale)
+    return (out if bias is None else out + bias).astype(x.dtype)
+
+
+def forward_from(find: Callable[[Array, Array, Axes, bool], Moments]) -> Callable[..., list[Array]]:
+    """Makes a route of a way to find the moments."""
+
+    def route(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
+        moments = find(x, eps, axes, len(weights) == 2)
+        return [affine(moments.normalised(x), x, *weights), *moments.parts() * saved]
+
+    return route
+
+
+def _backward(
+    x: Array,
+    dout: Array,
+    scale: Array,
+    *parts: Array,
+    axes: Axes,
+    shared: Axes,
+    along: Array | None = None,
+) -> list[Array]:
+    moments, dout = Moments(*parts), floats.widen(dout)
+    out, g = moments.normalised(x), dout * scale
+    along = average(out * g, axes) if along is None else along
+    across = g - out * along - (0 if moments.mean is None else average(g, axes))
+    terms = [dout * out] if moments.mean is None else [dout * out, dout]
+    dweights = [lax.expand_dims(sum_axis_by_axis(term, shared), shared) for term in terms]
+    return [floats.times(across, *moments.reciprocal()).astype(x.dtype), along, *dweights]
+
+
+def batch_slices(
+    args: Sequence[Array], dims: BatchAxes, axes: Axes, full: int
+) -> tuple[list[Array], Axes]:
+    """Gives every argument a leading axis. Only the first `full` are broadcast along it."""
+    front = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)]
+    args, axes, _ = batch_in_place(front, [None if d is None else 0 for d in dims], axes)
+    lead = next(x for x, d in zip(args, dims, strict=True) if d is not None)
+    return [meshes.spread_like(x, lead) if i < full else x for i, x in enumerate(args)], axes
+
+
+def batch_forward(
+    bind: Callable[..., list[Array]],
+    reference: Callable[..., Any],
+    args: Sequence[Array],
+    dims: BatchAxes,
+    *,
+    axes: Axes,
+    **params: Any,
+) -> tuple[list[Array], list[int]]:
+    """Takes the batch for more slices, unless each member has its own `eps`."""
+    if dims[0] is None:
+        full = 1 if all(d is None for d in dims[2:]) else len(args)
+        arrays, axes = batch_slices(args[1:], dims[1:], axes, full)
+        results = bind(args[0], *arrays, axes=axes, **params)
+    else:
+        results = jax.vmap(lambda *xs: reference(*xs, axes=axes, **params), tuple(dims))(*args)
+    return results, [0] * len(results)
+
+
+def _batch_forward(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
+    return batch_forward(forward_kernel.bind, forward_kernel.reference, args, dims, **params)
+
+
+def _batch_backward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, shared: Axes) -> Any:
+    """Each member of the batch gets its own gradients for the weights, even for shared ones."""
+    order = [0, 1, *range(3, len(args)), 2]
+    moved, axes = batch_slices(
+        [args[i] for i in order], [dims[i] for i in order], axes, len(args) - 1
+    )
+    operands = [moved[order.index(i)] for i in range(len(args))]
+    results = backward_kernel.bind(*operands, axes=axes, shared=tuple(axis + 1 for axis in shared))
+    return results, [0] * len(results)
+
+
+forward_kernel = Kernel("layer", forward_from(_moments), batch=_batch_forward)
+backward_kernel = Kernel("layer_backward", _backward, batch=_batch_backward, linear=True)

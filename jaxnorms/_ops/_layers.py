@@ -1,0 +1,107 @@
+"""The rule that RMS and layer normalisation share."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnorms._common import floats
+from jaxnorms._common.axes import Axes, BatchAxes
+from jaxnorms._common.checks import Checks
+from jaxnorms._kernels import layers
+from jaxnorms._kernels.primitive import Kernel
+from jaxnorms._kernels.sums import total
+from jaxnorms._ops._rules import compiled, cotangent, defvjp, in_forward_mode
+
+
+def normalise(
+    check: Checks, x: Any, weights: dict[str, Any], axis: Any, eps: Any, dtype: Any
+) -> Array:
+    """`weights` has a scale, and for a centred layer a bias too. Either may be None."""
+    x = _real(check, "x", x)
+    axes, dtype = check.axes(axis, x.shape), check.dtype(dtype, x.dtype)
+    given = {
+        name: _weight(check, name, w, x.shape, axes) for name, w in weights.items() if w is not None
+    }
+    wide = floats.wide_dtype(x.dtype, dtype, *(w.dtype for w in given.values() if not w.weak_type))
+    eps = check.threshold("eps", eps, wide, zero_ok=True)
+    if dtype != x.dtype or wide != floats.wide_dtype(x.dtype):
+        x = x.astype(wide)  # so that the result is rounded once
+    ones = jnp.ones([size if i in axes else 1 for i, size in enumerate(x.shape)], wide)
+    shape = jnp.broadcast_shapes(ones.shape, *(w.shape for w in given.values()))
+    filled = [given.get(name, ones * float(name == "scale")).astype(wide) for name in weights]
+    filled = [w if w.shape == shape else w + jnp.zeros(shape, wide) for w in filled]
+    return _kernel.bind(
+        jnp.asarray(eps), x, *filled, axes=axes, rule=_layer, twin=in_forward_mode()
+    )[0].astype(dtype)
+
+
+def _real(check: Checks, name: str, value: Any) -> Array:
+    value = check.floats(name, value)
+    if floats.is_complex(value.dtype):
+        raise check.type_error(f"`{name}` is complex. Pass its real and imaginary parts, stacked.")
+    return value
+
+
+def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: Axes) -> Array:
+    value, own = _real(check, name, value), tuple(shape[axis] for axis in axes)
+    if value.shape == own or not value.ndim:
+        return lax.expand_dims(
+            value, [i for i in range(len(shape)) if i not in axes or not value.ndim]
+        )
+    if value.ndim != len(shape) or any(
+        n not in (1, full) for n, full in zip(value.shape, shape, strict=True)
+    ):
+        raise check.value_error(
+            f"`{name}` of shape {value.shape} does not fit `x` of shape {shape}. Give it the shape "
+            f"{own} of the normalised axes, or the rank of `x` and a shape that broadcasts to it."
+        )
+    return value
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _layer(axes: Axes, eps: Array, x: Array, weights: list[Array]) -> Array:
+    return layers.forward_only(x, _valid(eps), weights, axes)
+
+
+def _valid(eps: Array) -> Array:
+    return floats.nan_unless(eps >= 0, eps)
+
+
+def _forward(axes: Axes, eps: Array, x: Array, weights: list[Array]) -> tuple[Array, Any]:
+    out, moments = layers.forward(x, _valid(eps), weights, axes)
+    return out, (x, weights, moments)
+
+
+def _backward(axes: Axes, saved: Any, dout: Array) -> tuple[Array, Array, list[Array]]:
+    x, weights, moments = saved
+    dx, along, dweights = layers.backward(x, dout, weights[0], moments, axes)
+    deps = floats.times(along, *moments.reciprocal() * 2) * floats.inverse_or_zero(
+        -2 * layers.share(x, axes)
+    )
+    return (
+        total(deps, tuple(range(x.ndim))),
+        cotangent(dx, x),
+        list(map(cotangent, dweights, weights)),
+    )
+
+
+defvjp(_layer, _forward, _backward)
+
+
+# `vmap` of a `custom_vjp` gives each member of the batch its own gradient for shared weights, and
+# then adds them up. This kernel takes the batch for more slices before the rule is differentiated.
+
+
+def _run(eps: Array, x: Array, *weights: Array, axes: Axes, rule: Any, twin: bool) -> list[Array]:
+    return [compiled(rule, twin)(axes, eps, x, list(weights))]
+
+
+def _batch(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
+    return layers.batch_forward(_kernel.bind, _run, args, dims, **params)
+
+
+_kernel = Kernel("normalise", _run, batch=_batch)
