@@ -7,6 +7,7 @@ nav:
   - migrating.md
   - numerics.md
   - sparse.md
+  - private.md
   - transforms.md
   - performance.md
   - architecture.md

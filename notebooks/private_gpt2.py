@@ -88,7 +88,7 @@ def add_ordinary(total, params, batch, _):
 
 
 def epsilon(rate, steps):
-    step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(NOISE))
+    step = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(NOISE / 1.002))
     return dp_accounting.pld.PLDAccountant().compose(step, steps).get_epsilon(DELTA)
 
 

@@ -78,6 +78,7 @@ USES = {
     "heads": ((D, 2, 8), lambda w, x, i: jnp.einsum("td,dhk->htk", x, w), F),
     "experts": ((D, 3, D), lambda w, x, i: jnp.einsum("ed,def->ef", x, w), F),
     "twice": (W, lambda w, x, i: jnp.tanh(x @ w) @ w.T, F),
+    "joined": (W, lambda w, x, i: x @ jnp.concatenate([BASE, w, w.T], 1), F),
     "jit": (W, lambda w, x, i: jax.jit(jnp.dot)(x, jax.jit(jnp.transpose)(w)), F),
     "checkpoint": (W, lambda w, x, i: jax.checkpoint(lambda w: jnp.tanh(x @ w) @ w)(w), F),
     "lora": ((D, 4), lambda w, x, i: x @ BASE + (x @ w) @ BASE[:4], F),
@@ -172,6 +173,12 @@ def test_flax_linen(rng):
     # The keys' bias has a gradient of zero, with no digits to compare.
     params["params"]["MultiHeadDotProductAttention_0"]["key"]["bias"] = np.zeros((2, 8), int)
     assert check(loss, params, ids, keys).count(F) == 6
+
+
+def test_a_flax_lstm(rng):
+    model, x = nn.RNN(nn.OptimizedLSTMCell(D)), batch_of(rng)[0]
+    params = jax.jit(model.init)(jax.random.key(0), x[0])
+    assert check(lambda p, x: jnp.sin(model.apply(p, x)).sum(), params, x).count(F) == 8
 
 
 def test_flax_nnx(rng):

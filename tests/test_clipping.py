@@ -186,6 +186,14 @@ def test_empty_trees_and_leaves():
     assert_close(jaxnorms.clipped_sum(jnp.zeros((40, 0)), 1.0), (np.zeros(0), np.zeros(40)))
 
 
+def test_one_cotangent_for_many_bounds(rng):
+    x, dout = normal(rng, (2, 5, 40))
+    gradient = lambda bound: jax.vjp(lambda x: jaxnorms.clip_by_norm(x, bound, 1), x)[1](dout)[0]
+    norm = np.linalg.norm(wide(x), axis=1, keepdims=True)
+    across = dout - x * np.sum(x * dout, 1, keepdims=True) / norm**2
+    assert_close(jax.vmap(gradient)(jnp.array([1.0, 99.0])), np.stack([across / norm, dout]))
+
+
 def test_clip_gradient(rng):
     tree = {"a": normal(rng, 3), "b": normal(rng, (2, 2), jnp.bfloat16)}
     out, pullback = jax.vjp(lambda t: jaxnorms.clip_gradient(t, 0.5), tree)

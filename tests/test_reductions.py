@@ -242,6 +242,7 @@ def test_integer_mean_cases():
     assert jaxnorms.reduce_mean(np.int32([2**31 - 1] * 2)) == 2**31 - 1
     assert jaxnorms.reduce_mean(jnp.full(20_000_001, -(2**31) + 1)) == -(2**31) + 1
     assert jaxnorms.reduce_mean(np.int32([-7, 0])) == -3
+    assert jaxnorms.reduce_mean(jnp.full(9000, -3, jnp.int4)).astype(int) == -3
     assert jaxnorms.reduce_mean(np.int32([-7, 0]), dtype=np.float32) == -3.5
     assert jaxnorms.reduce_mean(np.array([True, False])) == 0.5
     shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.int32)

@@ -82,7 +82,7 @@ class Counted:
     def groups(self, max_norm: Any) -> list[tuple[Any, list[int]]]:
         """For each bound in `max_norm`, a prefix of the tree, the counted leaves under it."""
         bounds, prefix = jax.tree.flatten(max_norm)
-        numbered = self._treedef.unflatten(range(len(self._all)))
+        numbered = jax.tree.unflatten(self._treedef, range(len(self._all)))
         counted = {place: i for i, place in enumerate(self.places)}
         return [
             (bound, [counted[place] for place in jax.tree.leaves(part) if place in counted])
@@ -136,7 +136,7 @@ def for_each_part(check: Checks, clip: Callable[..., Any], tree: Any, max_norm: 
     """Calls `clip` on each part of `tree` with its own bound, and joins the pairs of results."""
     bounds, prefix = jax.tree.flatten(max_norm)
     results = list(map(clip, _split(check, prefix, tree), bounds))
-    return tuple(prefix.unflatten([result[k] for result in results]) for k in (0, 1))
+    return tuple(jax.tree.unflatten(prefix, [result[k] for result in results]) for k in (0, 1))
 
 
 def _split(check: Checks, prefix: Any, tree: Any) -> list[Any]:

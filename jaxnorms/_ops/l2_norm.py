@@ -19,7 +19,8 @@ def l2_norm(
 ) -> Array:
     """Computes `sqrt(sum(abs(x)**2))`, even where the squares overflow or underflow.
 
-    The gradient is `dout * x / norm`, and 0 where the norm is 0.
+    The gradient is `dout * x / norm`, and 0 where the norm is 0. So `l2_norm(x)**2` has a Hessian
+    of 0 at zero: use `squared_l2_norm` for that.
     `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.l2_norm`.
 
     Args:

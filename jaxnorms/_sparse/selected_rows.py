@@ -229,7 +229,7 @@ def with_values(a: SelectedRows, values: Array) -> SelectedRows:
     rows = a.rows
     if a._merged:
         real = lax.expand_dims(rows < a.height, range(rows.ndim, values.ndim))
-        values = meshes.around_reduced(lambda *xs: jnp.where(*xs, 0), real, values)
+        values = meshes.around_reduced(lambda real, x: jnp.where(real, x, 0), real, values)
     return _assemble(rows, values, a.height, merged=a._merged)
 
 

@@ -8,28 +8,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._common import floats, meshes
+from jaxnorms._common import meshes
 from jaxnorms._common.checks import Checks, describe, is_array
 from jaxnorms._common.jaxprs import inner_jaxprs, name_of
-from jaxnorms._kernels.examples import as_stored, clip_weights, clipped_examples
-from jaxnorms._kernels.merge import merge_rows
-from jaxnorms._ops._clipping import Scope, valid_bound
 from jaxnorms._ops._trees import Counted
-from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse
-from jaxnorms._transforms import ghost_norms
+from jaxnorms._sparse.selected_rows import is_sparse
 from jaxnorms._transforms.arguments import Positions, check_function, split_aux, table_names
 from jaxnorms._transforms.factoring import factored
-from jaxnorms._transforms.factors import Rows, Sum, Term, pays
+from jaxnorms._transforms.held import Held, clip_and_sum, hold, method_of
 from jaxnorms._transforms.microbatches import in_microbatches
 from jaxnorms._transforms.walker import trace
 
 _check = Checks("clipped_grad")
-
-# A leaf's gradient for one example: the array itself, or terms that share one layout.
-Held = Array | list[Term]
 
 
 class PerExample(NamedTuple):
@@ -127,7 +120,7 @@ class ClippedGrad:
             x.merge() if is_sparse(x) else meshes.placed_like(x, leaf)
             for x, leaf in zip(sums, call.counted.arrays, strict=True)
         ]
-        norms = jax.tree.structure(self.max_norm).unflatten(norms)
+        norms = jax.tree.unflatten(jax.tree.structure(self.max_norm), norms)
         return call.counted.with_leaves(sums, keep_others=False), PerExample(
             values, norms, call.rebuild_aux(aux)
         )
@@ -141,15 +134,9 @@ class ClippedGrad:
                 functools.reduce(operator.mul, x.shape[1:], x.dtype.itemsize)
                 for x in jax.tree.leaves(held)
             )
-            lines.append((call.counted.path(i) or "(the argument)", _method(held), f"{size:,}"))
+            lines.append((call.counted.path(i) or "(the argument)", method_of(held), f"{size:,}"))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join(f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}" for a, b, c in lines)
-
-
-def _method(held: Held) -> str:
-    if not isinstance(held, list):
-        return "materialised"
-    return "rows" if held and isinstance(held[0], Rows) else "factored"
 
 
 class _Call:
@@ -171,7 +158,7 @@ class _Call:
         self.scope = self.counted.scope(owner.axis_name)
         self.groups = self.counted.groups(owner.max_norm)
         names = None if owner.sparse is None else table_names(_check, tree, owner.sparse)
-        self.tables = [names and names[i] for i in self.counted.places]
+        self.tables = [names[i] if names else None for i in self.counted.places]
         self.examples, self.mask = _check_batch(owner.batch, args, where)
 
         # JAX sums the gradient of a replicated parameter over the devices, unless it is cast first.
@@ -186,7 +173,7 @@ class _Call:
         """For one example: each leaf's gradient, the loss, and the arrays of `aux`."""
         owner = self.owner
         args = owner.batch.replace(
-            self.args, jax.tree.structure(owner.batch.pick(self.args)).unflatten(example)
+            self.args, jax.tree.unflatten(jax.tree.structure(owner.batch.pick(self.args)), example)
         )
 
         def loss(leaves: list[Array]) -> tuple[Array, Any]:
@@ -214,7 +201,7 @@ class _Call:
         count = len(self.leaves)
         results = factored(jaxpr, self.leaves, [i < count for i in range(len(jaxpr.outvars))])
         self.rebuild_aux = lambda arrays: rebuild(iter([None] * (count + 1) + arrays))[2]
-        held = list(map(_held, results, jaxpr.out_avals, self.tables))
+        held = list(map(functools.partial(hold, _check), results, jaxpr.out_avals, self.tables))
         return held, results[count], results[count + 1 :]
 
     def sums(self, examples: list[Array], mask: Array) -> tuple[list[Any], Any]:
@@ -223,7 +210,7 @@ class _Call:
         norms = []
         for bound, members in self.groups:
             leaves = [(held[i], self.leaves[i], self.tables[i]) for i in members]
-            found, norm = _clip_and_sum(self.scope, leaves, bound, mask)
+            found, norm = clip_and_sum(self.scope, leaves, bound, mask)
             sums.update(zip(members, found, strict=True))
             norms.append(norm)
         return [sums[i] for i in sorted(sums)], (values, norms, aux)
@@ -242,9 +229,9 @@ def _check_batch(positions: Positions, args: Any, where: Any) -> tuple[list[Arra
             raise _check.value_error(
                 f"{name} is {describe(x)}, with no example axis. Leave it out of `batch_argnums`."
             )
-        if len(x) != len(found[0][1]):
+        if x.shape[0] != found[0][1].shape[0]:
             raise _check.value_error(
-                f"{name} has {len(x)} examples, but {found[0][0]} has {len(found[0][1])}. Give "
+                f"{name} has {x.shape[0]} examples, but {found[0][0]} has {found[0][1].shape[0]}. Give "
                 "every argument at `batch_argnums` the same leading axis."
             )
     examples = [x if isinstance(x, Array) else _check.array(name, x) for name, x in found]
@@ -273,86 +260,6 @@ def _check_no_sum(jaxpr: Any, axes: frozenset[Hashable]) -> None:
                 )
         for inner in inner_jaxprs(eqn):
             _check_no_sum(inner, axes)
-
-
-def _held(gradient: Any, like: Any, table: str | None) -> Held:
-    """Keeps a gradient in factors if that is the cheaper way."""
-    terms = gradient.joined() if isinstance(gradient, Sum) and gradient.rest is None else None
-    if table and terms == []:
-        return [
-            Rows(
-                jnp.zeros(0, int),
-                jnp.zeros((0, like.size // like.shape[0]), like.dtype),
-                like.shape[0],
-            )
-        ]
-    only_rows = terms and len(terms) == 1 and isinstance(terms[0], Rows)
-    if table and not (only_rows and terms[0].height == like.shape[0]):
-        raise _check.value_error(
-            f"{table} is not only read by whole rows, so its sum cannot stay sparse. Leave this "
-            "leaf out of `sparse`."
-        )
-    if terms == [] or (only_rows and (table or len(terms[0].ids) < terms[0].height)):
-        return terms
-    if terms and not only_rows and len({term.pattern for term in terms}) == 1:
-        terms.sort(key=lambda term: isinstance(term, Rows))
-        first = terms[0]
-        positions = first.a.shape[1] + sum(len(term.ids) for term in terms[1:])
-        if pays(positions, first.a.shape[2], first.b.shape[2]):
-            return terms
-    return gradient.dense(like) if isinstance(gradient, Sum) else jnp.asarray(gradient)
-
-
-def _clip_and_sum(
-    scope: Scope, leaves: list[tuple[Held, Array, str | None]], max_norm: Any, mask: Array
-) -> tuple[list[Any], Array]:
-    """The sums of leaves that are clipped together, and the examples' norms."""
-    dense, others, finishes = [], [], []
-    for held, leaf, table in leaves:
-        like = floats.widen(leaf)
-        if not isinstance(held, list):
-            dense.append(held)
-            finishes.append(None)
-        elif not held:
-            finishes.append(lambda _, like=like: jnp.zeros_like(like))
-        elif isinstance(held[0], Rows):
-            ids, values = merge_rows(held[0].ids, held[0].values, held[0].height)
-            others.append(meshes.vary_along(values, meshes.varying_axes(leaf)))
-            finishes.append(functools.partial(_sum_rows, ids, values, held[0].height, like, table))
-        else:
-            units = [ghost_norms.Units.of(term) for term in held]
-            others.append(
-                meshes.vary_along(ghost_norms.example_norms(units), meshes.varying_axes(leaf))
-            )
-            finishes.append(functools.partial(ghost_norms.weighted_sum, units, like=like))
-
-    dtype = floats.wide_dtype(*(leaf.dtype for _, leaf, _ in leaves))
-    others = others or ([] if dense else [jnp.zeros_like(mask, dtype)])
-    bound = valid_bound(jnp.asarray(max_norm, dtype))
-    dense, others, bound, mask = meshes.vary_together(
-        (dense, others, bound, mask), except_along=scope.mesh_axes
-    )
-    totals, norm = scope.sum_clipped(as_stored(dense), others, bound, mask)
-    weights, next_total = clip_weights(norm, bound, mask), iter(totals).__next__
-    sums = [finish(weights) if finish else next_total() for finish in finishes]
-    return [
-        x.astype(floats.widen(leaf).dtype) for x, (_, leaf, _) in zip(sums, leaves, strict=True)
-    ], norm.value()
-
-
-def _sum_rows(
-    ids: Array, values: Array, height: int, like: Array, table: str | None, weights: Any
-) -> Any:
-    values = clipped_examples(values, *weights)
-    if table:
-        ids, values = (lax.collapse(meshes.unshard(x, 0), 0, 2) for x in (ids, values))
-        return SelectedRows(ids, values.reshape(len(ids), *like.shape[1:]), height)
-
-    def add(ids: Array, values: Array) -> Array:
-        zeros = jnp.zeros((height, values.shape[-1]), values.dtype)
-        return zeros.at[ids].add(values, mode="drop").reshape(like.shape)
-
-    return jax.jit(meshes.auto_sharded(add, like))(ids, values)
 
 
 @jax.custom_jvp

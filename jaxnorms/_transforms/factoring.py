@@ -5,6 +5,8 @@ array itself, so what is not recognised is simply multiplied out.
 """
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -71,6 +73,8 @@ def _leading_to(jaxpr: Any, outputs: Sequence[bool]) -> set[Var]:
         if name in _CALLS or name == "scan":
             inner = _leading_to(_body(eqn), flags)
             mark(eqn.invars, [var in inner for var in _body(eqn).invars])
+        elif name == "split":
+            mark(eqn.invars, [True])
         elif name in _LINEAR:
             mark(eqn.invars, [x.aval.size == eqn.outvars[0].aval.size for x in eqn.invars])
     return found
@@ -91,6 +95,8 @@ class _Factoring:
                     return self._call(eqn, operands, flags)
                 if name_of(eqn) == "scan":
                     return self._scan(eqn, operands, flags)
+                if name_of(eqn) == "split" and (parts := _split(eqn, operands[0])):
+                    return [x if flag else self.dense(x, var) for x, var, flag in zip(parts, eqn.outvars, flags, strict=True)]
                 if len(flags) == 1 and (result := self._step(eqn, operands)) is not None:
                     return [result]
             return bind(eqn, list(map(self.dense, operands, eqn.invars)))
@@ -111,40 +117,32 @@ class _Factoring:
             operands = [next(arrays) if isinstance(x, Array) else x for x in operands]
         return self.run(_body(eqn), operands, flags)
 
-    def _step(self, eqn: JaxprEqn, operands: list[Any]) -> Sum | None:
-        name, out = name_of(eqn), eqn.outvars[0].aval
-        first, arrays = (
-            operands[0] if operands else None,
-            lambda: map(self.dense, operands, eqn.invars),
-        )
-        if name in ("dot_general", "conv_general_dilated") and all(map(_is_real, eqn.invars)):
-            product = products.of_dot if name == "dot_general" else products.of_convolution
-            return _single(product(eqn, *map(jnp.asarray, arrays())))
+    def _step(self, eqn: Any, operands: list[Any]) -> Sum | None:
+        """The result as a `Sum`, if this step makes one or can be applied to one."""
+        name, shape = name_of(eqn), eqn.outvars[0].aval.shape
+
+        def arrays(first: int = 0) -> list[Array]:
+            return [jnp.asarray(x) for x in map(self.dense, operands[first:], eqn.invars[first:])]
+
         if name == "broadcast_in_dim" and _is_zero(eqn.invars[0]):
             return Sum()
-        if name == "pad" and _is_zero(eqn.invars[1]) and out.ndim > 1:
-            (low, high, between), *others = eqn.params["padding_config"]
-            if min(low, high) < 0 or any(map(any, others)):
-                return None
-            return _single(products.of_block(eqn, next(arrays()), [low], between + 1))
-        if name == "dynamic_update_slice" and _is_empty(first) and out.ndim > 1:
-            _, block, start, *_ = arrays()
-            return _single(
-                products.of_block(eqn, block, [jnp.clip(start, 0, out.shape[0] - len(block))])
-            )
-        if name == "scatter-add" and isinstance(first, Sum):
-            added = products.of_scatter(
-                eqn, *map(jnp.asarray, map(self.dense, operands[1:], eqn.invars[1:]))
-            )
-            return added and first + Sum((added,))
+        if name == "dot_general" and all(map(_is_real, eqn.invars)):
+            return _plus(products.of_dot(eqn, *arrays()))
+        if name == "conv_general_dilated" and all(map(_is_real, eqn.invars)):
+            return _plus(products.of_convolution(eqn, *arrays()))
+        if name == "pad" and _is_zero(eqn.invars[1]) and shape:
+            return _plus(products.of_pad(eqn, arrays()[0]))
+        if name == "dynamic_update_slice" and _is_empty(operands[0]) and shape:
+            return _plus(products.of_update(eqn, *arrays(1)[:2]))
+        if name == "scatter-add" and isinstance(operands[0], Sum):
+            return _plus(products.of_scatter(eqn, *arrays(1)), operands[0])
         if not any(isinstance(x, Sum) for x in operands):
             return None
-        if name in ("add_any", "add") and all(x.aval.shape == out.shape for x in eqn.invars):
-            left, right = (x if isinstance(x, Sum) else Sum(rest=jnp.asarray(x)) for x in operands)
-            return left + right
+        if name in ("add_any", "add") and all(x.aval.shape == shape for x in eqn.invars):
+            return _as_sum(operands[0]) + _as_sum(operands[1])
         return self._linear(eqn, operands)
 
-    def _linear(self, eqn: JaxprEqn, operands: list[Any]) -> Sum | None:
+    def _linear(self, eqn: Any, operands: list[Any]) -> Sum | None:
         """Applies a step to each term of the one operand that is a `Sum`."""
         name, out = name_of(eqn), eqn.outvars[0].aval
         at = next(i for i, x in enumerate(operands) if isinstance(x, Sum))
@@ -172,74 +170,78 @@ class _Factoring:
         if x.rest is None:
             return Sum(tuple(terms), None, x.carried)
         rest = [Sum(rest=x.rest) if i == at else v for i, v in enumerate(operands)]
-        return Sum(tuple(terms), *bind(eqn, list(map(self.dense, rest, eqn.invars))), x.carried)
+        (moved,) = bind(eqn, list(map(self.dense, rest, eqn.invars)))
+        return Sum(tuple(terms), moved, x.carried)
 
     def _scan(self, eqn: JaxprEqn, operands: list[Any], flags: list[bool]) -> list[Any]:
         """Returns each step's factors from the scan, in place of stacking or adding up products."""
-        body, places = _body(eqn), split_scan(eqn, operands)
-        count = len(places[1])
-        totals = {k for k in range(count) if flags[k]}  # the places that only ever get added to
-        consts, xs = ([self.dense(operands[i], eqn.invars[i]) for i in places[k]] for k in (0, 2))
+        body, params, places = _body(eqn), params_of(eqn), split_scan(eqn, operands)
+        count, dense = len(places[1]), lambda i: self.dense(operands[i], eqn.invars[i])
+        consts, xs = list(map(dense, places[0])), list(map(dense, places[2]))
 
-        def step(carry: list[Any], inputs: list[Array], inner: _Factoring) -> tuple[list[Any], Any]:
+        def step(totals: set[int], carry: list[Any], inputs: list[Array]) -> tuple[list[Any], Any]:
+            """Leaves the places `totals` out of the carry, and gives the terms added to them."""
+            inner = _Factoring()
             started = [Sum(carried=(k,)) if k in totals else x for k, x in enumerate(carry)]
-            args = dict(
-                zip([i for part in places for i in part], consts + started + inputs, strict=True)
-            )
+            args = dict(zip(itertools.chain(*places), consts + started + inputs, strict=True))
             wanted = [k in totals for k in range(count)] + flags[count:]
             results = inner.run(body, [args[i] for i in sorted(args)], wanted)
-            for k, x in enumerate(results):
-                found = x.carried if isinstance(x, Sum) else ()
-                if found != ((k,) if k in totals else ()):
-                    inner.read.update([*found, k])
             ys = [
-                x if _stacks(x) else inner.dense(x, var)
+                x if _only_products(x) else inner.dense(x, var)
                 for x, var in zip(results[count:], body.outvars[count:], strict=True)
             ]
-            added = {k: results[k] for k in totals - inner.read}
-            carry = [x if k in totals else results[k] for k, x in enumerate(carry)]
-            return carry, (added, ys)
+            for k in totals:
+                total = _as_sum(results[k])
+                if total.carried != (k,) or total.rest is not None:
+                    inner.read.update([k, *total.carried])
+            added = {k: results[k].terms for k in totals - inner.read}
+            return [None if k in totals else results[k] for k in range(count)], (added, ys)
 
-        def start() -> list[Any]:
-            return [
-                None if k in totals else self.dense(operands[i], eqn.invars[i])
-                for k, i in enumerate(places[1])
-            ]
-
-        # A first look finds the places that are not plain totals of factors.
+        # Trace the body until all the places left in `totals` only ever get factors added to them.
+        totals = {k for k in range(count) if flags[k] and params["length"]}
         while True:
-            inner = _Factoring()
-            init = start()
-            added = (
-                jax.eval_shape(
-                    lambda init=init, inner=inner: step(init, [x[0] for x in xs], inner)[1][0]
-                )
-                if totals and eqn.params["length"]
-                else {}
+            init = [None if k in totals else dense(i) for k, i in enumerate(places[1])]
+            run = functools.partial(step, totals)
+            look = functools.partial(
+                lambda run, init: run(init, [x[0] for x in xs])[1][0], run, init
             )
-            kept = {k for k in totals - inner.read if k in added and added[k].rest is None}
-            if kept == totals:
+            if not totals or totals == (kept := set(jax.eval_shape(look))):
                 break
             totals = kept
 
-        options = {key: params_of(eqn)[key] for key in ("length", "reverse", "unroll")}
-        carry, (added, ys) = lax.scan(lambda c, x: step(c, x, _Factoring()), init, xs, **options)
-        for k, total in added.items():
-            first = operands[places[1][k]]
-            carry[k] = (first if isinstance(first, Sum) else Sum(rest=first)) + Sum(
-                tuple(term.summed() for term in total.terms)
-            )
-        return carry + [
-            Sum(tuple(term.stacked() for term in y.terms)) if isinstance(y, Sum) else y for y in ys
-        ]
+        options = {key: params[key] for key in ("length", "reverse", "unroll")}
+        carry, (added, ys) = lax.scan(run, init, xs, **options)
+        for k, terms in added.items():
+            carry[k] = _as_sum(operands[places[1][k]]) + Sum(tuple(t.summed() for t in terms))
+        return carry + [_stacked(y) if isinstance(y, Sum) else y for y in ys]
 
 
-def _single(term: Term | None) -> Sum | None:
-    return None if term is None else Sum((term,))
+def _as_sum(x: Any) -> Sum:
+    return x if isinstance(x, Sum) else Sum(rest=jnp.asarray(x))
+
+
+def _plus(term: Term | None, start: Sum | None = None) -> Sum | None:
+    return None if term is None else (start or Sum()) + Sum((term,))
+
+
+def _split(eqn: Any, x: Any) -> list[Sum] | None:
+    """The gradients of weights that the model joins before it uses them."""
+    if not (_only_products(x) and all(eqn.params["sizes"])):
+        return None
+    shape, edges = eqn.invars[0].aval.shape, itertools.accumulate(map(int, eqn.params["sizes"]), initial=0)
+    parts = [
+        tuple(term.sliced(shape, eqn.params["axis"], *stretch) for term in x.terms)
+        for stretch in itertools.pairwise(edges)
+    ]
+    return None if any(term is None for terms in parts for term in terms) else list(map(Sum, parts))
+
+
+def _stacked(y: Any) -> Sum:
+    return Sum(tuple(term.stacked() for term in y.terms))
 
 
 def _is_zero(atom: Any) -> bool:
-    return isinstance(atom, Literal) and not atom.aval.shape and atom.val == 0
+    return isinstance(atom, Literal) and not jnp.shape(atom.val) and atom.val == 0
 
 
 def _is_empty(x: Any) -> bool:
@@ -251,7 +253,7 @@ def _keeps_order(eqn: JaxprEqn) -> bool:
     return order is None or list(order) == sorted(order)
 
 
-def _stacks(x: Any) -> bool:
+def _only_products(x: Any) -> bool:
     return (
         isinstance(x, Sum)
         and x.rest is None

@@ -30,7 +30,8 @@ def tidy(pattern: Sequence[tuple[str, int]]) -> Pattern:
 
 def by_axis(pattern: Pattern, shape: Shape) -> list[list[tuple[str, int]]] | None:
     """The digits of each axis of `shape`, or None if one would have to be cut unevenly."""
-    axes, rest = [], list(pattern)
+    axes: list[list[tuple[str, int]]] = []
+    rest = list(pattern)
     for left in shape:
         axes.append([])
         while left > 1:
@@ -112,7 +113,19 @@ class Outer:
         order = sorted(range(len(digits)), key=lambda k: digits[k][0])
         spread = jnp.broadcast_to(whole(factor).reshape(sizes), full).transpose(order)
         scaled = floats.times(self.a if own == "i" else self.b, spread.reshape(len(self.a), 1, -1))
-        return dataclasses.replace(self, **{"a" if own == "i" else "b": scaled})
+        return Outer(*((scaled, self.b) if own == "i" else (self.a, scaled)), self.pattern)
+
+    def sliced(self, shape: Shape, axis: int, start: int, stop: int) -> "Outer | None":
+        """A stretch of an axis that lies within one factor, as one gate of joined weights does."""
+        axes = by_axis(self.pattern, shape)
+        if axes is None or len(axes[axis]) != 1 or (own := axes[axis][0][0]) == "g":
+            return None
+        slower = math.prod(size for digits in axes[:axis] for kind, size in digits if kind == own)
+        factor = self.a if own == "i" else self.b
+        part = factor.reshape(*factor.shape[:2], slower, shape[axis], -1)[:, :, :, start:stop]
+        part, axes[axis] = lax.collapse(part, 2), [(own, stop - start)]
+        pattern = tidy([digit for digits in axes for digit in digits])
+        return Outer(*((part, self.b) if own == "i" else (self.a, part)), pattern)
 
     def stacked(self) -> "Outer":
         """For factors that `scan` has stacked: the array of the steps' products."""
@@ -121,9 +134,8 @@ class Outer:
 
     def summed(self) -> "Outer":
         """For factors that `scan` has stacked: the sum of the steps' products."""
-        return Outer(
-            *(lax.collapse(x.swapaxes(0, 1), 1, 3) for x in (self.a, self.b)), self.pattern
-        )
+        a, b = (lax.collapse(x.swapaxes(0, 1), 1, 3) for x in (self.a, self.b))
+        return Outer(a, b, self.pattern)
 
 
 @jax.tree_util.register_dataclass

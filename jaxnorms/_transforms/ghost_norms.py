@@ -14,7 +14,6 @@ from jax import Array, lax
 from jaxnorms._common import floats, meshes
 from jaxnorms._kernels.examples import clipped_examples
 from jaxnorms._kernels.norms import norm
-from jaxnorms._kernels.scatter import sum_by_id
 from jaxnorms._transforms.factors import Outer, Rows, Term, einsum, lay_out
 
 # Dot products are summed in runs of at most this many terms, which bounds their error.
@@ -107,9 +106,8 @@ def weighted_sum(parts: Sequence[Units], weights: Sequence[Array], like: Array) 
         for term, size in parts:
             size = clipped_examples(size, *weights)[..., None]
             if isinstance(term, Rows):
-                zeros = jnp.zeros((term.height, term.values.shape[-1]), size.dtype)
                 totals.append(
-                    sum_by_id(zeros, term.ids, term.values * size[:, 0]).reshape(like.shape)
+                    Rows(term.ids, term.values * size[:, 0], term.height).dense(like.shape)
                 )
                 continue
             a, b = (

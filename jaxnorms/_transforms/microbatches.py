@@ -52,9 +52,11 @@ def in_microbatches(
     ]
     totals, (rows, each_example) = lax.scan(step, zeros, inputs)
     sums = [
-        SelectedRows(*(lax.collapse(part, 0, 2) for part in parts), x.height)
-        if is_sparse(x)
-        else total
+        _joined(parts[0], parts[1], x.height) if is_sparse(x) else total
         for x, total, parts in zip(types, totals, rows, strict=True)
     ]
     return sums, jax.tree.map(join, each_example)
+
+
+def _joined(rows: Array, values: Array, height: int) -> SelectedRows:
+    return SelectedRows(lax.collapse(rows, 0, 2), lax.collapse(values, 0, 2), height)

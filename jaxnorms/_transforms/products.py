@@ -1,7 +1,6 @@
 """Recognises the equations that make a weight's gradient, and gives their results as factors."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -76,10 +75,21 @@ def of_scatter(eqn: Any, indices: Array, updates: Array) -> Rows | None:
     return rows(ids.ravel(), values.reshape(ids.size, math.prod(row)), height)
 
 
-def of_block(eqn: Any, block: Array, starts: Sequence[Any], apart: int = 1) -> Rows | None:
-    """A block of whole rows that is written into zeros."""
+def of_pad(eqn: Any, block: Array) -> Rows | None:
+    """A block that is padded with rows of zeros."""
+    (low, high, between), *others = eqn.params["padding_config"]
+    fits = min(low, high) >= 0 and not any(map(any, others))
+    return _block(eqn, block, low, between + 1) if fits else None
+
+
+def of_update(eqn: Any, block: Array, start: Array) -> Rows | None:
+    """A block that is written into zeros."""
+    return _block(eqn, block, jnp.clip(start, 0, eqn.outvars[0].aval.shape[0] - len(block)), 1)
+
+
+def _block(eqn: Any, block: Array, start: Any, apart: int) -> Rows | None:
     height, *row = eqn.outvars[0].aval.shape
     if list(block.shape[1:]) != row:
         return None
-    ids = jnp.asarray(starts[0], int) + apart * jnp.arange(len(block))
+    ids = jnp.asarray(start, int) + apart * jnp.arange(len(block))
     return rows(ids, whole(block).reshape(len(block), math.prod(row)), height)

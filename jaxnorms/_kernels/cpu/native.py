@@ -158,7 +158,7 @@ def _layer_backward(
     columns, summed = _columns(x, axes), _per_row(x, shared)
     groups, rows = (
         weight_groups(x, summed.shape, axes),
-        plan.rows_per_task(columns * x.dtype.itemsize),
+        plan.rows_per_task(int(columns) * x.dtype.itemsize),
     )
     partial = jax.ShapeDtypeStruct(
         (groups, int(-(-x.size // (groups * columns * rows))), int(columns)), scale.dtype

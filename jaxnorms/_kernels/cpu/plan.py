@@ -4,7 +4,7 @@ A native call is a wall that XLA cannot fuse through, so it must earn its place.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,8 @@ CALL_OPERATIONS = 1 << 12
 # An operand of up to this many bytes costs little to write out, since it stays in cache.
 CACHED_BYTES = 1 << 19
 
-# A native clip scales up to this many bytes itself, and so any leaf of up to `LEAF_BYTES`. A kernel
-# of XLA's for each would cost more to compile and to start than fusing with the next step saves.
+# A native call finishes a row, or a whole tree, of up to this many bytes while it is in cache. So
+# it does a leaf of up to `LEAF_BYTES`, for which XLA's kernel would cost more than fusion saves.
 SCALED_BYTES = 1 << 17
 LEAF_BYTES = 1 << 12
 
@@ -37,124 +37,149 @@ SERIAL_ADDITIONS = 256
 
 
 def route(call: Call) -> str:
-    operands, params = call.operands, call.params
-    match call.kernel:
-        case "sum":
-            how = params["how"]
-            fits = _fits(call, operands, how.axes, len(operands) == 2) and _is_native(how.dtype)
-            return "native" if fits and _pays(call) else "by_axis"
-        case "mean":
-            if (
-                _fits(call, operands[:1], params["axes"])
-                and _is_native(params["dtype"])
-                and _pays(call)
-            ):
-                return "native"
-            # Unlike a norm's squares, a sum is too seldom out of range to pay twice the time for.
-            unseen = _known(operands) and _origin(call) == Origin.UNKNOWN
-            return "by_axis" if unseen else _in_range(call)
-        case "norm":
-            fits = _fits(call, operands, params["axes"][0], params["subtract"])
-            return "native" if fits and _pays(call) else _in_range(call)
-        case "along":
-            x, dout, *parts = operands
-            spans = all(a in (1, b) for a, b in zip(parts[0].shape, x.shape, strict=True))
-            fits = x.dtype == dout.dtype and _fits(call, [x, dout], params["axes"], subtract=True)
-            # The backward rule reads both again, so they are written out in any case.
-            if is_tiny([x]):
-                return "reference"
-            return "native" if fits and spans else "checked"
-        case "across":
-            x, dout, *parts = operands
-            alike = (x.shape, x.dtype) == (dout.shape, dout.dtype) and _share_precision(
-                parts[0], [x]
-            )
-            return "native" if alike and _has_rows(call, x) and not is_tiny([x]) else "reference"
-        case "layer":
-            x = operands[1]
-            if (
-                _has_rows(call, x)
-                and weight_groups(x, operands[2].shape, params["axes"])
-                and not is_tiny([x])
-            ):
-                return "native"
-            return "float64" if _below_float64([x]) else "reference"
-        case "layer_backward":
-            x, _, scale, *_ = operands
-            summed = [1 if i in params["shared"] else size for i, size in enumerate(x.shape)]
-            fits = _has_rows(call, x) and all(
-                weight_groups(x, shape, params["axes"]) for shape in (scale.shape, summed)
-            )
-            return "native" if fits and not is_tiny([x]) else "reference"
-        case "count":
-            fits = call.native and native_view(operands, params["axes"]) is not None
-            return "native" if fits and not is_tiny(operands) else "reference"
-        case "integer_mean":
-            if not sums_fit_int64(operands[0]):
-                return "reference"
-            if is_tiny(operands):
-                return "int64"
-            return "native" if call.native and native_view(operands, params["axes"]) else "float64"
-        case "clip" | "normalize":
-            return _scaling(call)
-        case "clipped_sum":
-            xs = operands[2:]
-            if call.native and _share_precision(operands[0], xs) and not is_tiny(xs):
-                return "native"
-            return "in_pieces" if call.local else "reference"
-        case "pairwise" | "pull":
-            x, y = operands[-2:]
-            if _known(operands) and min(x.shape[-2], y.shape[-2]) < PANEL_POINTS:
-                # Short rows of features do not fill a vector either.
-                panels = (y if call.kernel == "pairwise" else x).shape[-2] >= PANEL_POINTS
-                if not (call.native and panels and x.shape[-1] < 4 * PANEL_POINTS):
-                    return "reference"
-            if _known(operands) and x.size * y.shape[-2] < CALL_OPERATIONS:
-                return "reference"
-            return "native" if call.native else "by_feature"
-        case "nearest":
-            return "native" if call.native and params["exact"] else "reference"
-        case "merge":
-            return "native" if call.native and _is_native(operands[1].dtype) else "reference"
-        case "scatter":
-            # To scatter 16-bit floats, jaxlib 0.10 converts the whole table to float32 and back.
-            table, rows, _ = operands
-            narrow = _is_native(table.dtype) and table.dtype.itemsize == 2
-            return (
-                "native"
-                if call.native and narrow and rows.ndim == 1 and table.size
-                else "reference"
-            )
-        case "sum_by_id":
-            return "reference" if is_serial(operands[1].size) else "float64"
-    return "reference"
+    decide = _DECIDERS.get(call.kernel)
+    return decide(call, *call.operands, **call.params) if decide else "reference"
 
 
-def _has_rows(call: Call, x: Any) -> bool:
-    """Whether the native loops can finish each slice of `x` while it is in cache."""
-    axes = call.params["axes"]
-    if not (
-        call.native
-        and _is_native(x.dtype)
-        and x.size
-        and axes == tuple(range(x.ndim))[x.ndim - len(axes) :]
-    ):
+def _sum(call: Call, *xs: Any, how: Any) -> str:
+    fits = _fits(call, xs, how.axes, subtract=len(xs) == 2) and _is_native(how.dtype)
+    return "native" if fits and _pays(call) else "by_axis"
+
+
+def _mean(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
+    if _fits(call, [x], axes) and _is_native(dtype) and _pays(call):
+        return "native"
+    # Unlike a norm's squares, a sum is too seldom out of range to pay twice the time for.
+    return "by_axis" if _known([x]) and _origin(call) == Origin.UNKNOWN else _in_range(call)
+
+
+def _norm(call: Call, *xs: Any, axes: Sequence[Axes], subtract: bool) -> str:
+    return "native" if _fits(call, xs, axes[0], subtract) and _pays(call) else _in_range(call)
+
+
+def _count(call: Call, mask: Any, *, axes: Axes, **_: Any) -> str:
+    fits = call.native and native_view([mask], axes)
+    return "native" if fits and not is_tiny([mask]) else "reference"
+
+
+def _integer_mean(call: Call, x: Any, *_: Any, axes: Axes, word: np.dtype) -> str:
+    if not sums_fit_int64(x):
+        return "reference"
+    if is_tiny([x]):
+        return "int64"
+    return "native" if call.native and native_view([x], axes) else "float64"
+
+
+# From here on an operand is read twice, so it is written out whatever the route.
+
+
+def _scaling(call: Call, threshold: Any, *xs: Any, axes: Axes | None) -> str:
+    axes = tuple(range(xs[0].ndim)) if axes is None else axes
+    if is_tiny(xs):
+        return "float64" if _below_float64(xs) and len(xs) == 1 else "reference"
+    if not (_fits(call, xs, axes) and _share_precision(threshold, xs)):
+        return "stored" if _origin(call) == Origin.UNKNOWN else "reference"
+    if len(xs) == 1 and _has_rows(call, xs[0], axes):
+        return "native_rows"
+    return "native_factors" if call.kernel == "clip" else "stored"
+
+
+def _along(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) -> str:
+    if is_tiny([x]):
+        return "reference"
+    fits = x.dtype == dout.dtype and _fits(call, [x, dout], axes, subtract=True)
+    return "native" if fits and _spans(x, parts) else "checked"
+
+
+def _across(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) -> str:
+    alike = (x.shape, x.dtype) == (dout.shape, dout.dtype) and _share_precision(parts[0], [x])
+    return "native" if alike and _spans(x, parts) and _has_rows(call, x, axes) else "reference"
+
+
+def _layer(call: Call, eps: Any, x: Any, scale: Any, *_: Any, axes: Axes, saved: bool) -> str:
+    if _has_rows(call, x, axes) and weight_groups(x, scale.shape, axes):
+        return "native"
+    return "float64" if _below_float64([x]) else "reference"
+
+
+def _layer_backward(
+    call: Call, x: Any, dout: Any, scale: Any, *_: Any, axes: Axes, shared: Axes
+) -> str:
+    shapes = scale.shape, [1 if i in shared else size for i, size in enumerate(x.shape)]
+    fits = _has_rows(call, x, axes) and all(weight_groups(x, shape, axes) for shape in shapes)
+    return "native" if fits else "reference"
+
+
+def _clipped_sum(call: Call, max_norm: Any, where: Any, *xs: Any, summed: int) -> str:
+    if call.native and _share_precision(max_norm, xs) and not is_tiny(xs):
+        return "native"
+    return "in_pieces" if call.local else "reference"
+
+
+def _pairs(call: Call, *operands: Any, **_: Any) -> str:
+    x, y = operands[-2:]
+    if not _known(operands):
+        return "by_feature"
+    if x.size * y.shape[-2] < CALL_OPERATIONS:
+        return "reference"
+    if min(x.shape[-2], y.shape[-2]) >= PANEL_POINTS:
+        return "native" if call.native else "by_feature"
+    # With few points XLA's vectors run along the features, unless those are few too.
+    panels = (y if call.kernel == "pairwise" else x).shape[-2] >= PANEL_POINTS
+    return "native" if call.native and panels and x.shape[-1] < 4 * PANEL_POINTS else "reference"
+
+
+def _nearest(call: Call, *_: Any, exact: bool) -> str:
+    return "native" if call.native and exact else "reference"
+
+
+def _merge(call: Call, rows: Any, values: Any, *, height: int) -> str:
+    return "native" if call.native and _is_native(values.dtype) else "reference"
+
+
+def _scatter(call: Call, table: Any, rows: Any, values: Any, *, add: bool) -> str:
+    """To scatter 16-bit floats, jaxlib 0.10 converts the whole table to float32 and back."""
+    narrow = _is_native(table.dtype) and table.dtype.itemsize == 2
+    return "native" if call.native and narrow and rows.ndim == 1 and table.size else "reference"
+
+
+def _sum_by_id(call: Call, table: Any, ids: Any, values: Any) -> str:
+    return "reference" if is_serial(ids.size) else "float64"
+
+
+_DECIDERS: dict[str, Callable[..., str]] = {
+    "sum": _sum,
+    "mean": _mean,
+    "norm": _norm,
+    "count": _count,
+    "integer_mean": _integer_mean,
+    "clip": _scaling,
+    "normalize": _scaling,
+    "along": _along,
+    "across": _across,
+    "layer": _layer,
+    "layer_backward": _layer_backward,
+    "clipped_sum": _clipped_sum,
+    "pairwise": _pairs,
+    "pull": _pairs,
+    "nearest": _nearest,
+    "merge": _merge,
+    "scatter": _scatter,
+    "sum_by_id": _sum_by_id,
+}
+
+
+def _has_rows(call: Call, x: Any, axes: Axes) -> bool:
+    """Whether it pays to finish each slice of `x` natively, while it is in cache."""
+    last = axes == tuple(range(x.ndim - len(axes), x.ndim))
+    if not (call.native and _is_native(x.dtype) and last and x.size) or is_tiny([x]):
         return False
     return math.prod(x.shape[axis] for axis in axes) * x.dtype.itemsize <= SCALED_BYTES
 
 
-def _scaling(call: Call) -> str:
-    bound, *xs = call.operands
-    axes = tuple(range(xs[0].ndim)) if call.params["axes"] is None else call.params["axes"]
-    if is_tiny(xs):
-        return "float64" if _below_float64(xs) and len(xs) == 1 else "reference"
-    if not (_fits(call, xs, axes) and _share_precision(bound, xs)):
-        return "stored" if _origin(call) == Origin.UNKNOWN else "reference"
-    # Rows are scaled while they are in cache. XLA scales the rest, fused with what follows.
-    row = math.prod(xs[0].shape[axis] for axis in axes) * xs[0].dtype.itemsize
-    if len(xs) == 1 and (not axes or axes[-1] == xs[0].ndim - 1) and row <= SCALED_BYTES:
-        return "native_rows"
-    return "native_factors" if call.kernel == "clip" else "stored"
+def _spans(x: Any, parts: Sequence[Any]) -> bool:
+    """Whether `parts` broadcast to `x`. Under `vmap` it may be the other way round."""
+    return all(a in (1, b) for part in parts for a, b in zip(part.shape, x.shape, strict=True))
 
 
 def _in_range(call: Call) -> str:
@@ -219,7 +244,7 @@ def is_tiny(xs: Sequence[Any]) -> bool:
 
 
 def sums_fit_int64(x: Any) -> bool:
-    return _known([x]) and x.size << (8 * x.dtype.itemsize) <= 2**63
+    return x.dtype.kind in "iu" and _known([x]) and x.size << (8 * x.dtype.itemsize) <= 2**63
 
 
 def is_serial(additions: Any) -> bool:
