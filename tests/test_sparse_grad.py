@@ -79,7 +79,7 @@ def test_random_models(seed):
         h = jnp.ones(4)
         for k, (read, table) in enumerate(layers):
             rows = READS[read](params["tables"][table], ids + k).astype(np.float32)
-            h = jnp.tanh(h @ params["w"] + rows.reshape(-1, 4).mean(0))
+            h = jnp.sin(h @ params["w"] + rows.reshape(-1, 4).mean(0))
         return h.sum()
 
     # JAX rounds each bfloat16 addition, where merging rounds once.

@@ -231,8 +231,8 @@ def _check_batch(positions: Positions, args: Any, where: Any) -> tuple[list[Arra
             )
         if x.shape[0] != found[0][1].shape[0]:
             raise _check.value_error(
-                f"{name} has {x.shape[0]} examples, but {found[0][0]} has {found[0][1].shape[0]}. Give "
-                "every argument at `batch_argnums` the same leading axis."
+                f"{name} has {x.shape[0]} examples, but {found[0][0]} has {found[0][1].shape[0]}. "
+                "Give every argument at `batch_argnums` the same leading axis."
             )
     examples = [x if isinstance(x, Array) else _check.array(name, x) for name, x in found]
     shape = examples[0].shape[:1]

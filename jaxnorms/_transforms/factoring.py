@@ -96,7 +96,10 @@ class _Factoring:
                 if name_of(eqn) == "scan":
                     return self._scan(eqn, operands, flags)
                 if name_of(eqn) == "split" and (parts := _split(eqn, operands[0])):
-                    return [x if flag else self.dense(x, var) for x, var, flag in zip(parts, eqn.outvars, flags, strict=True)]
+                    return [
+                        x if flag else self.dense(x, var)
+                        for x, var, flag in zip(parts, eqn.outvars, flags, strict=True)
+                    ]
                 if len(flags) == 1 and (result := self._step(eqn, operands)) is not None:
                     return [result]
             return bind(eqn, list(map(self.dense, operands, eqn.invars)))
@@ -228,7 +231,10 @@ def _split(eqn: Any, x: Any) -> list[Sum] | None:
     """The gradients of weights that the model joins before it uses them."""
     if not (_only_products(x) and all(eqn.params["sizes"])):
         return None
-    shape, edges = eqn.invars[0].aval.shape, itertools.accumulate(map(int, eqn.params["sizes"]), initial=0)
+    shape, edges = (
+        eqn.invars[0].aval.shape,
+        itertools.accumulate(map(int, eqn.params["sizes"]), initial=0),
+    )
     parts = [
         tuple(term.sliced(shape, eqn.params["axis"], *stretch) for term in x.terms)
         for stretch in itertools.pairwise(edges)
