@@ -39,7 +39,7 @@ PRODUCERS: dict[str, Callable[[Shape], tuple[list[Shape], Callable[..., Any]]]] 
     "slice": lambda s: ([(*s[:-1], s[-1] + 3)], lambda a: a[..., 1:-2]),
     "transpose": lambda s: ([s[::-1]], lambda a: a.T),
     "reshape": lambda s: ([(math.prod(s),)], lambda a: a.reshape(s)),
-    "broadcast": lambda s: ([(*s[:-1], 1), s[-1:]], lambda a, b: a + b),
+    "broadcast": lambda s: ([(*s[:-1], 1), s[-1:]], lambda a, b: abs(a - b)),
     "product": lambda s: ([(*s[:-1], DEPTH), (DEPTH, s[-1])], lambda a, b: a @ b),
 }
 

@@ -57,6 +57,8 @@ def sum_axis_by_axis(x: Array, axes: Axes) -> Array:
 
     Before jaxlib 0.12, a reduction over several axes of a broadcast gives wrong, varying sums.
     """
+    if len(axes) == 1:
+        return x.sum(axes, x.dtype)
     # The longest axis goes first, so that what is left is small.
     known = all(isinstance(size, int) for size in x.shape)
     for axis in sorted(axes, key=lambda axis: (x.shape[axis] if known else 0, axis), reverse=True):

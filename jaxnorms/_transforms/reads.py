@@ -21,7 +21,7 @@ class Rows:
 def rows_read(eqn: Any, indices: list[Array]) -> Rows | None:
     """The rows that `eqn` reads of its first operand, or None if it is no read of whole rows."""
     name, params = eqn.primitive.name, eqn.params
-    if name == "jaxnorms_lookup":
+    if name == "jaxnorms_lookup" and not params["batched"]:
         return Rows(_signed(indices[0]), tuple(range(1 - eqn.invars[0].aval.ndim, 0)))
     if name not in ("gather", "dynamic_slice", "slice"):
         return None
