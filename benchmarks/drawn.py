@@ -85,7 +85,10 @@ def draw(seed: int, number: int) -> Program:
     producer = str(rng.choice(list(PRODUCERS)))
     if producer == "product" and min(math.prod(case.shape[:-1]), case.shape[-1]) < DEPTH // 4:
         producer = "nothing"  # the factors would be many times the size of their product
-    return Program(op, case, DTYPES[rng.integers(len(DTYPES))], producer, setting, batch)
+    dtype = DTYPES[rng.integers(len(DTYPES))]
+    if dtype == jnp.float16 and setting == "grad" and size > 2000:
+        dtype = jnp.bfloat16  # the loss or its gradient would overflow
+    return Program(op, case, dtype, producer, setting, batch)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is a key o
 
 import json
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,7 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
                     r for r in results["normalisation"] if (r["op"], r["dtype"]) == (op, dtype)
                 ]
             )
-            | {"share of floor %": geometric_mean(r["share of floor %"] for r in rows)}
+            | {"share of floor %": statistics.median(r["share of floor %"] for r in rows)}
             | {
                 "least over PyTorch": min(
                     r["PyTorch"]
@@ -98,6 +99,7 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
             for dtype in ("float32", "bfloat16")
         ],
         "private_gradient": results["private_gradient"]
+        + results["microbatched"]
         + [
             {"model": f"transformer, length {row['length']}"}
             | {k: v for k, v in row.items() if k != "length"}

@@ -24,7 +24,7 @@ SUITES = {
     "drawn": ["drawn"],
     "corners": ["corners"],
     "layers": ["normalisation", "transformer_step"],
-    "private": ["private_gradient", "sequence_length", "opacus"],
+    "private": ["private_gradient", "microbatched", "sequence_length", "opacus"],
     "accelerator": ["copy_share"],
     "grid": ["ops", "after_a_producer", "steps"],
     "trees": [

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import chex
 import jax
@@ -68,7 +69,7 @@ def test_eager(op):
 
 @every_op
 def test_is_a_custom_vjp(op):
-    assert "custom_vjp" in str(jax.make_jaxpr(op)(*op.args()))
+    assert re.search("custom_vjp|CustomVJP", str(jax.make_jaxpr(op)(*op.args())))
 
 
 @every_op

@@ -137,7 +137,9 @@ def _clip_in_float64(bound: Array, x: Array, *, axes: Axes | None) -> list[Array
 @clips.normalize_kernel.route("float64")
 def _normalize_in_float64(eps: Array, x: Array, *, axes: Axes) -> list[Array]:
     squares = _sum_of_squares([x], axes, np.float64)
-    inverse = floats.inverse_or_zero(jnp.maximum(jnp.sqrt(squares), eps.astype(np.float64)))
+    # The floor is below any square but zero's, and keeps a slice of zeros at zero.
+    floor = jnp.maximum(jnp.square(jnp.maximum(eps.astype(np.float64), 0)), 1e-200)
+    inverse = lax.rsqrt(jnp.maximum(squares, floor))
     return [*_narrowed(squares), floats.times(x, lax.expand_dims(inverse, axes)).astype(x.dtype)]
 
 
