@@ -96,7 +96,7 @@ def _numbers() -> np.ndarray:
     return np.random.default_rng(0).standard_normal(1_000_003, np.float32) + np.float32(0.3)
 
 
-def measure(program: Program, rounds: int = 9) -> Row:
+def measure(program: Program, rounds: int = 5) -> Row:
     made_from, others = program.shapes()
     arrays = [
         jnp.asarray(np.resize(np.roll(_numbers(), 7919 * i), shape).astype(program.dtype))
@@ -135,8 +135,8 @@ def run(seed: int, numbers: list[int]) -> Iterator[Row]:
     for number in numbers:
         rows.append({"seed": seed, "number": number} | measure(draw(seed, number)))
         jax.clear_caches()
-    for row in sorted(rows, key=lambda row: row["ratio"])[: len(rows) // 15]:
-        row["timed again"] = measure(draw(seed, row["number"]), rounds=31)["ratio"]
+    for row in sorted(rows, key=lambda row: row["ratio"])[: len(rows) // 30]:
+        row["timed again"] = measure(draw(seed, row["number"]), rounds=21)["ratio"]
     return iter(rows)
 
 

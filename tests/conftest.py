@@ -69,6 +69,12 @@ def native_only(backend):
 
 
 @pytest.fixture
+def fused():
+    if jax.config.values.get("jax_custom_vjp3"):
+        pytest.skip("with the upgrade flags, JAX writes out what would otherwise be fused")
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)
 

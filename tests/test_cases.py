@@ -23,12 +23,13 @@ sizes = pytest.mark.parametrize("planned_as", ["tiny", "large"], indirect=True)
 f32 = np.float32
 
 
-def everywhere(fun, *args):
+def everywhere(fun, *args, accelerator=True):
     """The results of a jitted, an exported, an accelerator's and a partitioned program."""
     replicated = NamedSharding(make_mesh((2,)), P())
     yield jax.jit(lambda *xs: fun(*xs))(*args)
     yield jax.export.export(jax.jit(fun))(*args).call(*args)
-    yield accelerator_form(fun)(*args)
+    if accelerator:
+        yield accelerator_form(fun)(*args)
     yield jax.jit(fun)(*jax.device_put(args, replicated))
 
 
@@ -162,7 +163,8 @@ def test_a_million_equal_rows():
         pull = jax.grad(lambda codes: jn.nearest(values, codes)[1].sum())(jnp.zeros((1, 1)))
         return merged, pull[0]
 
-    for found in everywhere(run, np.full((1_000_000, 1), 0.1, f32)):
+    # JAX's GPU form of a long `cumsum` does not compile for the CPU.
+    for found in everywhere(run, np.full((1_000_000, 1), 0.1, f32), accelerator=False):
         assert_close(found, (f32([1e5]), f32([-2e5])), 2e-5)
 
 

@@ -134,7 +134,7 @@ def temporaries(fun, *shapes):
 
 
 @methods
-def test_no_array_of_all_differences(method):
+def test_no_array_of_all_differences(method, fused):
     def loss(x, y):
         return jnp.sum(jnp.exp(-pairwise(x, y, method=method)))
 

@@ -272,7 +272,7 @@ def test_masked_mean():
     ],
     ids=["l1", "l1_of_difference", "mean", "mean_of_product", "distance", "l2_distance", "clip"],
 )
-def test_no_temporary_that_jax_numpy_would_not_hold(ours, plain, dtype):
+def test_no_temporary_that_jax_numpy_would_not_hold(ours, plain, dtype, fused):
     x = jax.ShapeDtypeStruct((3000, 2100), dtype)
     ours, plain = (
         jax.jit(f).lower(x, x).compile().memory_analysis().temp_size_in_bytes for f in (ours, plain)
