@@ -140,7 +140,12 @@ def run(seed: int, numbers: list[int]) -> Iterator[Row]:
     return iter(rows)
 
 
-def drawn() -> Iterator[Row]:
+def one_seed() -> Iterator[Row]:
+    """The first seed of `three_seeds`."""
+    return run(SEEDS[0], list(range(PROGRAMS)))
+
+
+def three_seeds() -> Iterator[Row]:
     """Programs drawn from seeds that nothing was tuned on, against the best plain formula."""
     for seed in SEEDS:
         yield from run(seed, list(range(PROGRAMS)))

@@ -31,11 +31,9 @@ def ordinary(loss: Any, params: Any, *batch: Any) -> Any:
     return jax.grad(lambda p: _mapped(loss, batch)(p, *batch).sum())(params)
 
 
-def ours(loss: Any, params: Any, *batch: Any, size: int | None = None) -> Any:
+def ours(loss: Any, params: Any, *batch: Any) -> Any:
     places = tuple(range(1, len(batch) + 1))
-    return jaxnorms.clipped_grad(loss, 1.0, batch_argnums=places, microbatch_size=size)(
-        params, *batch
-    )[0]
+    return jaxnorms.clipped_grad(loss, 1.0, batch_argnums=places)(params, *batch)[0]
 
 
 def all_at_once(loss: Any, params: Any, *batch: Any) -> Any:
@@ -59,7 +57,7 @@ def _with_jax_privacy(size: int, loss: Any, params: Any, *batch: Any) -> Any:
     return jax_privacy.clipped_grad(loss, l2_clip_norm=1.0, **options)(params, *batch)
 
 
-def _measure(model: models.Model, peers: dict[str, list[Any]], form: Any = ours) -> Row:
+def _measure(model: models.Model, peers: dict[str, list[Any]]) -> Row:
     """Of each peer's microbatch sizes, the best counts."""
     params, batch, loss = model
     compile_seconds, held = {}, {}
@@ -78,7 +76,7 @@ def _measure(model: models.Model, peers: dict[str, list[Any]], form: Any = ours)
         check_relative(found, result, np.float32)
         return seconds
 
-    contenders = {"ours": compiled("ours", form), "ordinary": compiled("ordinary", ordinary)}
+    contenders = {"ours": compiled("ours", ours), "ordinary": compiled("ordinary", ordinary)}
     found = contenders["ours"]()
     contenders |= {
         name: min((compiled(name, f) for f in forms), key=once) for name, forms in peers.items()
@@ -103,13 +101,6 @@ def private_gradient() -> Iterator[Row]:
             key: [functools.partial(f, size) for size in (1, 4, 16)] for key, f in peers.items()
         }
         yield {"model": name} | _measure(model(), forms)
-
-
-def microbatched() -> Iterator[Row]:
-    """The transformer with `microbatch_size=4`, beside optax's best."""
-    peers = {"optax": [functools.partial(with_optax, size) for size in (1, 4)]}
-    model, form = models.transformer(), functools.partial(ours, size=4)
-    yield {"model": "transformer, in microbatches of 4"} | _measure(model, peers, form)
 
 
 def sequence_length() -> Iterator[Row]:

@@ -21,10 +21,10 @@ from timing import keep_freed_memory, progress, summary, table
 from jaxnorms._kernels.cpu import library
 
 SUITES = {
-    "drawn": ["drawn"],
+    "drawn": ["three_seeds", "one_seed"],
     "corners": ["corners"],
     "layers": ["normalisation", "transformer_step"],
-    "private": ["private_gradient", "microbatched", "sequence_length", "opacus"],
+    "private": ["private_gradient", "sequence_length", "opacus"],
     "accelerator": ["copy_share"],
     "grid": ["ops", "after_a_producer", "steps"],
     "trees": [
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="a JSON file to add the results to")
     parser.add_argument("--label", default="", help="what to add to their names there")
     args = parser.parse_args()
-    chosen = set(args.what or ["drawn"])
+    chosen = set(args.what or ["three_seeds"])
     if unknown := chosen - {"all", *SUITES, *names}:
         parser.error(f"there is no benchmark called {', '.join(unknown)}")
 
