@@ -140,12 +140,7 @@ def run(seed: int, numbers: list[int]) -> Iterator[Row]:
     return iter(rows)
 
 
-def one_seed() -> Iterator[Row]:
-    """The first seed of `three_seeds`."""
-    return run(SEEDS[0], list(range(PROGRAMS)))
-
-
-def three_seeds() -> Iterator[Row]:
+def drawn() -> Iterator[Row]:
     """Programs drawn from seeds that nothing was tuned on, against the best plain formula."""
     for seed in SEEDS:
         yield from run(seed, list(range(PROGRAMS)))

@@ -33,7 +33,7 @@ def _groups(results: dict[str, list[Row]], names: dict[str, str]) -> list[Row]:
 
 
 HEADLINES = {
-    "three_seeds": "programs drawn at random, against `jax.numpy`",
+    "drawn": "programs drawn at random, against `jax.numpy`",
     "normalisation": "`rms_norm` and `layer_norm` with their VJPs, against `jax.numpy`",
     "private_gradient": "`clipped_grad`, against optax at its best microbatch size",
     "global_clip": "the global clip of 148 leaves, alone and in an update, against optax",
@@ -43,7 +43,7 @@ HEADLINES = {
 
 
 def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
-    drawn, steps = results["three_seeds"], results["steps"]
+    drawn, steps = results["drawn"], results["steps"]
     results = results | {
         kind: [row for row in steps if row["work"] == kind] for kind in ("MLP", "points")
     }
@@ -62,7 +62,6 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
                 "those of them on a stored operand": [
                     row for row in large if row["operand"] in ("nothing", "reshape")
                 ],
-                "all, with `JAXNORMS_BACKEND=xla`": results["one_seed on xla"],
             }.items()
         ],
         "grid": _groups(

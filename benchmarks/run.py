@@ -21,7 +21,7 @@ from timing import keep_freed_memory, progress, summary, table
 from jaxnorms._kernels.cpu import library
 
 SUITES = {
-    "drawn": ["three_seeds", "one_seed"],
+    "drawn": ["drawn"],
     "corners": ["corners"],
     "layers": ["normalisation", "transformer_step"],
     "private": ["private_gradient", "sequence_length", "opacus"],
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="a JSON file to add the results to")
     parser.add_argument("--label", default="", help="what to add to their names there")
     args = parser.parse_args()
-    chosen = set(args.what or ["three_seeds"])
+    chosen = set(args.what or ["drawn"])
     if unknown := chosen - {"all", *SUITES, *names}:
         parser.error(f"there is no benchmark called {', '.join(unknown)}")
 
