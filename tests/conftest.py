@@ -44,6 +44,8 @@ def _planned_as(size):
         if size != "tiny":
             patch.setattr(plan, "CALL_OPERATIONS", 0)
             patch.setattr(plan, "PANEL_POINTS", 0)
+        if size == "cached":
+            patch.setattr(plan, "UNROLLED_TERMS", 0)
         if size == "large":
             patch.setattr(plan, "CACHED_BYTES", 0)
         yield size

@@ -32,12 +32,18 @@ MEANS = ["reduce_mean", "reduce_mean_where"]
 
 # For each kernel and route, the ops that can take it.
 ROUTES = {
-    "sum": dict.fromkeys(["reference", "by_axis", "native"], ("l1_norm", "squared_l2_distance")),
-    "mean": dict.fromkeys(["reference", "by_axis", "float64", "checked", "native"], MEANS),
+    "sum": dict.fromkeys(
+        ["reference", "by_axis", "unrolled", "native"], ("l1_norm", "squared_l2_distance")
+    ),
+    "mean": dict.fromkeys(
+        ["reference", "by_axis", "float64", "checked", "unrolled", "native"], MEANS
+    ),
     "count": dict.fromkeys(["reference", "native"], MEANS[1:]),
-    "integer_mean": dict.fromkeys(["reference", "int64", "float64", "native"], ("integer_mean",)),
+    "integer_mean": dict.fromkeys(
+        ["reference", "int64", "float64", "unrolled", "native"], ("integer_mean",)
+    ),
     "norm": dict.fromkeys(["reference", "float64", "checked", "native"], NORMS)
-    | {"few_kernels": ["global_norm"]},
+    | {"few_kernels": ["global_norm"], "unrolled": NORMS[:2]},
     "along": dict.fromkeys(["reference", "checked", "three_scales", "native"], ("clip_rows",)),
     "clip": dict.fromkeys(["reference", "float64", "stored", "native_rows"], ("clip_rows",))
     | {"native_factors": ["clip_rows", "clip_by_global_norm"]},
@@ -45,11 +51,14 @@ ROUTES = {
         ["reference", "float64", "stored", "native_rows"], ("l2_normalize",)
     ),
     "scaled_only": dict.fromkeys(["reference", "one_kernel"], ("clip_rows", "l2_normalize")),
-    "across": dict.fromkeys(["reference", "native"], ("clip_rows", "l2_normalize")),
+    "across": dict.fromkeys(
+        ["reference", "native", "native_in_place"], ("clip_rows", "l2_normalize")
+    ),
     "layer": dict.fromkeys(
         ["reference", "float64", "three_scales", "one_kernel", "native"], LAYERS
     ),
-    "layer_backward": dict.fromkeys(["reference", "native"], LAYERS) | {"three_scales": LAYERS[:1]},
+    "layer_backward": dict.fromkeys(["reference", "native", "native_in_place"], LAYERS)
+    | {"three_scales": LAYERS[:1]},
     "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
     "pairwise": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise",)),
     "pull": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise",)),
@@ -109,7 +118,7 @@ def test_route(kernel, route, name, backend, monkeypatch):
         return route
 
     monkeypatch.setattr(primitive, "route_of", route_of)
-    for shape in [(9, 7), (17, 33)] if native else [(17, 33)]:
+    for shape in [(9, 7), (17, 33)] if native else [(9, 7) if route == "unrolled" else (17, 33)]:
         op = resized(BY_NAME[name], *shape)
         args = (
             [np.asarray(x) / (4 if x.ndim else 1) for x in op.args()],

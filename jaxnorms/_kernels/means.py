@@ -27,18 +27,27 @@ def divisor(x: Array, count: Array | None = None, *, axes: Axes, dtype: Any) -> 
     return jnp.asarray(float(terms) if isinstance(terms, int) else terms, dtype)
 
 
-def _types(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+def plain(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+    """Overflows where the sum does."""
     by = divisor(x, *count, axes=axes, dtype=floats.wide_dtype(x.dtype))
     return [floats.divide(sum_axis_by_axis(floats.widen(x), axes), by).astype(dtype)]
 
 
 def _reference(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
     """Takes the sum at two scales in one read, and uses the smaller only if it must."""
+    by = divisor(x, *count, axes=axes, dtype=floats.wide_dtype(x.dtype))
+    total, of_shrunk = sum_together([floats.widen(x), shrunk(x)], axes)
+    return from_sums(total, of_shrunk, by, dtype)
+
+
+def shrunk(x: Array) -> Array:
     wide = floats.wide_dtype(x.dtype)
-    by, up = divisor(x, *count, axes=axes, dtype=wide), jnp.asarray(step(wide), wide)
-    plain, scaled = sum_together([floats.widen(x), floats.times(x, 1 / up)], axes)
-    fits = jnp.isfinite(plain)
-    result = floats.divide(jnp.where(fits, plain, scaled), by)
+    return floats.times(x, jnp.asarray(1 / step(wide), wide))
+
+
+def from_sums(total: Array, of_shrunk: Array, by: Array, dtype: np.dtype) -> list[Array]:
+    fits, up = jnp.isfinite(total), jnp.asarray(step(by.dtype), by.dtype)
+    result = floats.divide(jnp.where(fits, total, of_shrunk), by)
     return [floats.times(result, jnp.where(fits, 1, up)).astype(dtype)]
 
 
@@ -50,7 +59,7 @@ def _batch(
 
 
 def _jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
-    return _types(tangents[0], *operands[1:], **params)
+    return plain(tangents[0], *operands[1:], **params)
 
 
-kernel = Kernel("mean", _reference, types=_types, batch=_batch, jvp=_jvp, linear=True)
+kernel = Kernel("mean", _reference, types=plain, batch=_batch, jvp=_jvp, linear=True)

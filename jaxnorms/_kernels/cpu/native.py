@@ -1,5 +1,6 @@
 """The routes that call the native library."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -32,9 +33,18 @@ from jaxnorms._kernels.cpu.xla import exact_sums
 from jaxnorms._kernels.sums import Term
 
 
-def _call(handler: str, results: Sequence[Any], *operands: Array, **attributes: Any) -> list[Array]:
+def _call(
+    handler: str,
+    results: Sequence[Any],
+    *operands: Array,
+    over: int | None = None,
+    **attributes: Any,
+) -> list[Array]:
+    """The first result takes the memory of operand number `over`."""
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results]
-    return list(jax.ffi.ffi_call(f"jaxnorms_{handler}", types)(*operands, **attributes))
+    aliases = {} if over is None else {over: 0}
+    call = jax.ffi.ffi_call(f"jaxnorms_{handler}", types, input_output_aliases=aliases)
+    return list(call(*operands, **attributes))
 
 
 def _view(operands: Sequence[Array], axes: Axes, subtract: bool = False) -> dict[str, Any]:
@@ -136,12 +146,19 @@ def _columns(x: Array, axes: Axes) -> np.int64:
 
 @projection.across_kernel.route("native")
 def _across(
-    x: Array, dout: Array, root: Array, scale: Array, whole: Array, *factors: Array, axes: Axes
+    x: Array,
+    dout: Array,
+    root: Array,
+    scale: Array,
+    whole: Array,
+    *factors: Array,
+    axes: Axes,
+    over: int | None = None,
 ) -> list[Array]:
     row = _per_row(x, axes)
     parts = *Norm(root, scale).inverse(), (~whole).astype(row.dtype), *factors
     parts = tuple(jnp.broadcast_to(part, row.shape) for part in parts)
-    return _call("across", [x, row], x, dout, *parts, columns=_columns(x, axes))
+    return _call("across", [x, row], x, dout, *parts, over=over, columns=_columns(x, axes))
 
 
 @layers.forward_kernel.route("native")
@@ -152,7 +169,13 @@ def _layer(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> li
 
 @layers.backward_kernel.route("native")
 def _layer_backward(
-    x: Array, dout: Array, scale: Array, *moments: Array, axes: Axes, shared: Axes
+    x: Array,
+    dout: Array,
+    scale: Array,
+    *moments: Array,
+    axes: Axes,
+    shared: Axes,
+    over: int | None = None,
 ) -> list[Array]:
     """Each task sums the weights' gradients over its own rows, and those sums are added here."""
     columns, summed = _columns(x, axes), _per_row(x, shared)
@@ -164,8 +187,14 @@ def _layer_backward(
         (groups, int(-(-x.size // (groups * columns * rows))), int(columns)), scale.dtype
     )
     results = [x, _per_row(x, axes), *[partial] * (len(moments) // 2)]
-    dx, along, *parts = _call("layer_backward", results, x, dout, scale, *moments, columns=columns)
+    dx, along, *parts = _call(
+        "layer_backward", results, x, dout, scale, *moments, over=over, columns=columns
+    )
     return [dx, along, *(sums.total(part, (1,)).reshape(summed.shape) for part in parts)]
+
+
+for _kernel in (projection.across_kernel, layers.backward_kernel):
+    _kernel.route("native_in_place")(functools.partial(_kernel.routes["native"], over=1))
 
 
 @examples.kernel.route("native")
@@ -203,6 +232,4 @@ def _merge(rows: Array, values: Array, *, height: int) -> list[Array]:
 def _scatter(table: Array, rows: Array, values: Array, *, add: bool) -> Sequence[Array]:
     if add:
         values += jnp.take(table, rows, axis=0, mode="clip")
-    result = jax.ShapeDtypeStruct(table.shape, table.dtype)
-    call = jax.ffi.ffi_call("jaxnorms_set_rows", [result], input_output_aliases={0: 0})
-    return call(table, rows, values)
+    return _call("set_rows", [table], table, rows, values, over=0)

@@ -17,6 +17,8 @@ from jaxnorms._kernels.cpu.layout import NATIVE_DTYPES, native_view, weight_grou
 # A native call costs about as much as this many operations, and keeps XLA from compiling a small
 # loop as one kernel.
 CALL_OPERATIONS = 1 << 12
+# A scaling takes about this many of them for each value, and a sum one.
+SCALING_OPERATIONS = 4
 
 # An operand of up to this many bytes costs little to write out, since it stays in cache.
 CACHED_BYTES = 1 << 19
@@ -26,6 +28,8 @@ CACHED_BYTES = 1 << 19
 SCALED_BYTES = 1 << 17
 LEAF_BYTES = 1 << 12
 
+# A sum of up to this many terms is spelled out, since a reduction costs more for each result.
+UNROLLED_TERMS = 16
 # The loops over pairs of points fill a vector with points. With fewer, most of it is padding.
 PANEL_POINTS = 8
 
@@ -42,11 +46,15 @@ def route(call: Call) -> str:
 
 
 def _sum(call: Call, *xs: Any, how: Any) -> str:
+    if _is_short(xs, how.axes):
+        return "unrolled"
     fits = _fits(call, xs, how.axes, subtract=len(xs) == 2) and _is_native(how.dtype)
     return "native" if fits and _pays(call) else "by_axis"
 
 
 def _mean(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
+    if _is_short([x], axes):
+        return "unrolled"
     if _fits(call, [x], axes) and _is_native(dtype) and _pays(call):
         return "native"
     # Unlike a norm's squares, a sum is too seldom out of range to pay twice the time for.
@@ -54,6 +62,8 @@ def _mean(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
 
 
 def _norm(call: Call, *xs: Any, axes: Sequence[Axes], subtract: bool) -> str:
+    if len(axes) == 1 and _is_short(xs, axes[0]) and _below_float64(xs):
+        return "unrolled"
     return "native" if _fits(call, xs, axes[0], subtract) and _pays(call) else _in_range(call)
 
 
@@ -67,6 +77,8 @@ def _integer_mean(call: Call, x: Any, *_: Any, axes: Axes, word: np.dtype) -> st
         return "reference"
     if is_tiny([x]):
         return "int64"
+    if _is_short([x], axes):
+        return "unrolled"
     return "native" if call.native and native_view([x], axes) else "float64"
 
 
@@ -75,7 +87,7 @@ def _integer_mean(call: Call, x: Any, *_: Any, axes: Axes, word: np.dtype) -> st
 
 def _scaling(call: Call, threshold: Any, *xs: Any, axes: Axes | None) -> str:
     axes = tuple(range(xs[0].ndim)) if axes is None else axes
-    if is_tiny(xs):
+    if is_tiny(xs, SCALING_OPERATIONS):
         return "float64" if _below_float64(xs) and len(xs) == 1 else "reference"
     if not (_fits(call, xs, axes) and _share_precision(threshold, xs)):
         return "stored" if _origin(call) == Origin.UNKNOWN else "reference"
@@ -93,7 +105,9 @@ def _along(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) -> str:
 
 def _across(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) -> str:
     alike = (x.shape, x.dtype) == (dout.shape, dout.dtype) and _share_precision(parts[0], [x])
-    return "native" if alike and _spans(x, parts) and _has_rows(call, x, axes) else "reference"
+    return (
+        _gradient(call) if alike and _spans(x, parts) and _has_rows(call, x, axes) else "reference"
+    )
 
 
 def _layer(call: Call, eps: Any, x: Any, scale: Any, *_: Any, axes: Axes, saved: bool) -> str:
@@ -107,7 +121,12 @@ def _layer_backward(
 ) -> str:
     shapes = scale.shape, [1 if i in shared else size for i, size in enumerate(x.shape)]
     fits = _has_rows(call, x, axes) and all(weight_groups(x, shape, axes) for shape in shapes)
-    return "native" if fits else "reference"
+    return _gradient(call) if fits else "reference"
+
+
+def _gradient(call: Call) -> str:
+    """A cotangent that is written out for this call alone can give its place to the gradient."""
+    return "native_in_place" if call.origins[1] == Origin.COMPUTED else "native"
 
 
 def _clipped_sum(call: Call, max_norm: Any, where: Any, *xs: Any, summed: int) -> str:
@@ -172,7 +191,9 @@ _DECIDERS: dict[str, Callable[..., str]] = {
 def _has_rows(call: Call, x: Any, axes: Axes) -> bool:
     """Whether it pays to finish each slice of `x` natively, while it is in cache."""
     last = axes == tuple(range(x.ndim - len(axes), x.ndim))
-    if not (call.native and _is_native(x.dtype) and last and x.size) or is_tiny([x]):
+    if not (call.native and _is_native(x.dtype) and last and x.size):
+        return False
+    if is_tiny([x], SCALING_OPERATIONS):
         return False
     return math.prod(x.shape[axis] for axis in axes) * x.dtype.itemsize <= SCALED_BYTES
 
@@ -238,9 +259,17 @@ def _bytes(xs: Sequence[Any]) -> int:
     return sum(x.size * x.dtype.itemsize for x in xs)
 
 
-def is_tiny(xs: Sequence[Any]) -> bool:
+def is_tiny(xs: Sequence[Any], operations: int = 1) -> bool:
     """Whether all of `xs` together are too small to pay for a native call or a branch."""
-    return _known(xs) and len(xs) <= 4 and sum(x.size for x in xs) < CALL_OPERATIONS
+    return _known(xs) and len(xs) <= 4 and operations * sum(x.size for x in xs) < CALL_OPERATIONS
+
+
+def _is_short(xs: Sequence[Any], axes: Axes) -> bool:
+    """Whether there are many sums of few terms."""
+    if not _known(xs) or is_tiny(xs):
+        return False
+    shape = np.broadcast_shapes(*(x.shape for x in xs))
+    return 0 < math.prod(shape[axis] for axis in axes) <= UNROLLED_TERMS
 
 
 def sums_fit_int64(x: Any) -> bool:

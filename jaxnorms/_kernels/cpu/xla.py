@@ -1,8 +1,9 @@
 """The routes that suit XLA's CPU backend, on which a branch is cheaper than a second sum."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -36,29 +37,66 @@ pairs.pull_kernel.route("by_feature")(pairs.pull_by_feature)
 
 @sums.kernel.route("by_axis")
 def _sum(*operands: Array, how: sums.Sum) -> list[Array]:
-    return [how.finish(sum_axis_by_axis(how.terms(*operands), how.axes))]
+    terms = how.terms(*operands)
+    if operands[0].dtype == np.float16:  # XLA would write out a float32 copy of each operand
+        terms = floats.pin(terms)
+    return [how.finish(sum_axis_by_axis(terms, how.axes))]
 
 
-@means.kernel.route("by_axis")
-def _mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+def _unrolled(term: Callable[..., Array], operands: Sequence[Array], axes: Axes) -> Array:
+    """The sum of `term` of the operands' slices, which XLA fuses like any other arithmetic."""
+    operands = jnp.broadcast_arrays(*operands)
+    places = itertools.product(
+        *(range(size) if i in axes else [slice(None)] for i, size in enumerate(operands[0].shape))
+    )
+    return norms.add_all(term(*(x[place] for x in operands)) for place in places)
+
+
+@sums.kernel.route("unrolled")
+def _unrolled_sum(*operands: Array, how: sums.Sum) -> list[Array]:
+    return [how.finish(_unrolled(how.terms, operands, how.axes))]
+
+
+@means.kernel.route("unrolled")
+def _unrolled_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+    total, of_shrunk = (_unrolled(term, [x], axes) for term in (floats.widen, means.shrunk))
     by = means.divisor(x, *count, axes=axes, dtype=floats.wide_dtype(x.dtype))
-    return [floats.divide(sum_axis_by_axis(floats.widen(x), axes), by).astype(dtype)]
+    return means.from_sums(total, of_shrunk, by, dtype)
+
+
+@norms.kernel.route("unrolled")
+def _unrolled_norm(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array]:
+    squares = lambda *xs: norms.squares([floats.widen(x, np.float64) for x in xs])
+    return _narrowed(_unrolled(squares, operands, axes[0]))
+
+
+@integers.mean_kernel.route("unrolled")
+def _unrolled_integers(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
+    """Half a unit away from zero keeps a rounded quotient from falling short of a whole one."""
+    total = _unrolled(lambda v: v.astype(np.float64), [x], axes)
+    if total.size == x.size:
+        return [x.reshape(total.shape)]
+    count = jnp.maximum(integers.picked(x, *mask, axes=axes, dtype=np.float64), 1)
+    return [((total + jnp.sign(total) / 2) / count).astype(x.dtype)]
+
+
+means.kernel.route("by_axis")(means.plain)
 
 
 @means.kernel.route("float64")
 def _mean_in_float64(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Sequence[Array]:
-    return _mean(floats.widen(x, np.float64), *count, axes=axes, dtype=dtype)
+    return means.plain(floats.widen(x, np.float64), *count, axes=axes, dtype=dtype)
 
 
 @means.kernel.route("checked")
 def _checked_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Sequence[Array]:
     params: dict[str, Any] = {"axes": axes, "dtype": floats.widen(x).dtype}
-    (plain,) = _mean(x, *count, **params)
+    (plain,) = means.plain(x, *count, **params)
 
     def retry(plain: Array, x: Array, *count: Array) -> list[Array]:
         # It needs no pin: what overflows is so large that no constant in it can underflow here.
         up = jnp.asarray(step(floats.wide_dtype(x.dtype)), floats.wide_dtype(x.dtype))
-        (scaled,) = _mean(floats.widen(x) * (1 / up).astype(plain.dtype), *count, **params)
+        (scaled,) = means.plain(floats.widen(x) * (1 / up).astype(plain.dtype), *count, **params)
         return [jnp.where(jnp.isfinite(plain), plain, floats.times(scaled, up))]
 
     if x.dtype != np.float16:
@@ -88,6 +126,11 @@ def _norm_in_float64(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -
 @norms.kernel.route("checked")
 def _checked_norm(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> Sequence[Array]:
     """Sums once, and again only if out of range."""
+    small = [x for x in operands if plan.is_tiny([x])]
+    if len(small) > 2 and len(axes[0]) == operands[0].ndim:  # one sum is quicker to compile
+        joined = jnp.concatenate([floats.widen(x).ravel() for x in small])
+        operands = (*(x for x in operands if not plan.is_tiny([x])), joined)
+        axes = tuple(tuple(range(x.ndim)) for x in operands)
     terms = list(zip(norms.terms_of(operands, subtract), axes, strict=True))
     dtype = floats.wide_dtype(operands[0].dtype)
     if dtype == np.float64:
