@@ -6,6 +6,7 @@ nav:
   - index.md
   - migrating.md
   - numerics.md
+  - training.md
   - sparse.md
   - private.md
   - transforms.md

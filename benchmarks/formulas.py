@@ -86,6 +86,13 @@ def _layer(ours: Any, plain: Any, weights: int) -> Callable[..., Case]:
     return draw
 
 
+def _lp_norm(rng: np.random.Generator, size: int) -> Case:
+    order = [1.5, 3, math.inf][rng.integers(3)]
+    plain = lambda x, a: jnp.linalg.vector_norm(wide(x), axis=a, ord=order)
+    case = _along_axis(lambda x, a: jaxnorms.lp_norm(x, order, a), plain)(rng, size)
+    return dataclasses.replace(case, detail=f"order {order}, {case.detail}")
+
+
 def _integer_mean(rng: np.random.Generator, size: int) -> Case:
     shape = draw_shape(rng, size)
     axis, whole = _axis(rng, shape), lambda x: (100 * wide(x) + 3000).astype(jnp.int32)
@@ -178,6 +185,13 @@ OPS: dict[str, Callable[[np.random.Generator, int], Case]] = {
         lambda x, y, a: jnp.mean(x, a, where=y > -6),
         operands=2,
     ),
+    "weighted mean": _along_axis(
+        lambda x, y, a: jaxnorms.reduce_mean(x, a, weights=abs(y)),
+        lambda x, y, a: jnp.average(wide(x), a, jnp.broadcast_to(abs(wide(y)), x.shape)),
+        operands=2,
+    ),
+    "lp_norm": _lp_norm,
+    "leaf_norms": _of_tree(jaxnorms.leaf_norms, lambda xs: tuple(map(_norm, xs))),
     "integer mean": _integer_mean,
     "squared_l2_distance": _along_axis(
         jaxnorms.squared_l2_distance, lambda x, y, a: jnp.sum(wide(x - y) ** 2, a), operands=2

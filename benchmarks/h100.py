@@ -22,7 +22,8 @@ from formulas import ROW_OPS, with_vjp
 from jax.experimental import topologies
 from report import store
 from timing import Row, table
-from trees import clip_tree
+from training import GUARDS
+from trees import clip_tree, update
 
 import jaxnorms
 
@@ -95,6 +96,12 @@ def _programs() -> Iterator[tuple[str, Any, Any, list[Any]]]:
         *(functools.partial(clip_tree, name) for name in ("ours", "optax")),
         [tree],
     )
+    states = [jax.eval_shape(optimizer.init, tree) for optimizer in GUARDS.values()]
+    steps = (
+        lambda params, states, grads, i=i, guard=guard: update(guard, (params, states[i]), grads)
+        for i, guard in enumerate(GUARDS.values())
+    )
+    yield "guard of AdamW on GPT-2", *steps, [tree, states, tree]
     for name in ("MLP", "transformer"):
         params, batch, loss = private.MODELS[name]()
         forms = (functools.partial(f, loss) for f in (private.ours, private.all_at_once))

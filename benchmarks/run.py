@@ -35,6 +35,7 @@ SUITES = {
         "leaf_scaling",
         "clipped_sum",
     ],
+    "training": ["guard", "leaf_norms"],
     "embeddings": ["sparse_step"],
     "distances": ["pairwise", "pairwise_gradient", "nearest"],
     "peers": ["bandwidth", "sizes", "rows", "eager"],

@@ -19,7 +19,7 @@ CLIPS = {"ours": jaxnorms.optim.clip_by_global_norm, "optax": optax.clip_by_glob
 OPTIMIZERS = {"alone": None, "SGD": optax.sgd(0.01), "Adam": optax.adam(1e-3)}
 
 
-def _tree(leaves: list[shapes.Shape], dtype: Any, seed: int = 0) -> list[jax.Array]:
+def random_tree(leaves: list[shapes.Shape], dtype: Any, seed: int = 0) -> list[jax.Array]:
     return [normal(shape, dtype, seed + i) for i, shape in enumerate(leaves)]
 
 
@@ -27,7 +27,7 @@ def clip_tree(name: str, tree: Any) -> Any:
     return CLIPS[name](1.0).update(tree, optax.EmptyState())[0]
 
 
-def _update(optimizer: Any, state: Any, grads: Any) -> Any:
+def update(optimizer: Any, state: Any, grads: Any) -> Any:
     updates, inner = optimizer.update(grads, state[1], state[0])
     return optax.apply_updates(state[0], updates), inner
 
@@ -45,7 +45,7 @@ def _row(times: dict[str, float], **labels: Any) -> Row:
 
 def _updates(leaves: list[shapes.Shape]) -> Iterator[Row]:
     for dtype in (jnp.float32, jnp.bfloat16):
-        grads, params = _tree(leaves, dtype), _tree(leaves, dtype, seed=500)
+        grads, params = random_tree(leaves, dtype), random_tree(leaves, dtype, seed=500)
         _check_clip(jax.jit(functools.partial(clip_tree, "ours"))(grads), grads, dtype)
         for work, inner in OPTIMIZERS.items():
             contenders = {}
@@ -60,7 +60,7 @@ def _updates(leaves: list[shapes.Shape]) -> Iterator[Row]:
                 else:
                     optimizer = optax.chain(clip(1.0), inner)
                     state = params, optimizer.init(params)
-                    contenders[name] = stepping(functools.partial(_update, optimizer), state, grads)
+                    contenders[name] = stepping(functools.partial(update, optimizer), state, grads)
             yield _row(race(contenders), work=work, dtype=np.dtype(dtype).name)
 
 
@@ -83,14 +83,14 @@ def _compile(name: str, tree: Any) -> tuple[float, Any]:
 
 def compile_tree() -> Iterator[Row]:
     """Tracing and compiling the clip of 1000 leaves, from cold caches."""
-    tree = _tree(shapes.mixed(1000), jnp.float32)
+    tree = random_tree(shapes.mixed(1000), jnp.float32)
     turns = [{name: _compile(name, tree)[0] for name in CLIPS} for _ in range(3)]
     yield _row({name: float(np.median([t[name] for t in turns])) for name in CLIPS}, leaves=1000)
 
 
 def compile_examples() -> Iterator[Row]:
     """Tracing and compiling `clipped_sum` of 8 examples and 400 leaves."""
-    tree = _tree([(8, *shape) for shape in shapes.mixed(400, near=32)], jnp.float32)
+    tree = random_tree([(8, *shape) for shape in shapes.mixed(400, near=32)], jnp.float32)
     times = {}
     for name, clip in {
         "ours": jaxnorms.clipped_sum,
@@ -105,7 +105,7 @@ def compile_examples() -> Iterator[Row]:
 def leaf_scaling() -> Iterator[Row]:
     """Our clip of more and more leaves near 32 x 32, beside a bare scaling of each leaf."""
     for count in (100, 1000, 3000, 10_000):
-        tree = _tree(shapes.mixed(count, near=32), jnp.float32)
+        tree = random_tree(shapes.mixed(count, near=32), jnp.float32)
         seconds, compiled = _compile("ours", tree)
         _check_clip(compiled(tree), tree, np.float32)
         start = time.perf_counter()
@@ -125,7 +125,7 @@ def leaf_scaling() -> Iterator[Row]:
 
 def clipped_sum() -> Iterator[Row]:
     """128 examples of 101,770 values in 3 leaves, against optax's per-example clip."""
-    batch = _tree([(128, 784, 128), (128, 138), (128, 128, 10)], jnp.float32)
+    batch = random_tree([(128, 784, 128), (128, 138), (128, 128, 10)], jnp.float32)
     ours = lambda batch: jaxnorms.clipped_sum(batch, 1.0)[0]
     theirs = lambda batch: optax.per_example_global_norm_clip(batch, 1.0)[0]
     norms = np.sqrt(sum(np.sum(x.reshape(128, -1) ** 2, 1) for x in wide(batch)))

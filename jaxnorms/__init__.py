@@ -14,6 +14,8 @@ from jaxnorms._ops.l2_distance import l2_distance
 from jaxnorms._ops.l2_norm import l2_norm
 from jaxnorms._ops.l2_normalize import l2_normalize
 from jaxnorms._ops.layer_norm import layer_norm
+from jaxnorms._ops.leaf_norms import leaf_norms
+from jaxnorms._ops.lp_norm import lp_norm
 from jaxnorms._ops.nearest import nearest
 from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_distance
 from jaxnorms._ops.reduce_mean import reduce_mean
@@ -43,6 +45,8 @@ __all__ = [
     "l2_norm",
     "l2_normalize",
     "layer_norm",
+    "leaf_norms",
+    "lp_norm",
     "nearest",
     "paddle",
     "pairwise_squared_l2_distance",

@@ -19,6 +19,8 @@ from jaxnorms._ops.l2_distance import l2_distance
 from jaxnorms._ops.l2_norm import l2_norm
 from jaxnorms._ops.l2_normalize import l2_normalize
 from jaxnorms._ops.layer_norm import layer_norm
+from jaxnorms._ops.leaf_norms import leaf_norms
+from jaxnorms._ops.lp_norm import lp_norm
 from jaxnorms._ops.nearest import nearest
 from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_distance
 from jaxnorms._ops.reduce_mean import reduce_mean
@@ -37,6 +39,8 @@ __all__ = [
     "l2_norm",
     "l2_normalize",
     "layer_norm",
+    "leaf_norms",
+    "lp_norm",
     "nearest",
     "pairwise_squared_l2_distance",
     "reduce_mean",
@@ -55,6 +59,8 @@ l2_distance = with_forward_mode(l2_distance)
 l2_norm = with_forward_mode(l2_norm)
 l2_normalize = with_forward_mode(l2_normalize)
 layer_norm = with_forward_mode(layer_norm)
+leaf_norms = with_forward_mode(leaf_norms)
+lp_norm = with_forward_mode(lp_norm)
 nearest = with_forward_mode(nearest)
 pairwise_squared_l2_distance = with_forward_mode(pairwise_squared_l2_distance)
 reduce_mean = with_forward_mode(reduce_mean)

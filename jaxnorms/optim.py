@@ -7,12 +7,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorms import forward
 from jaxnorms._common.checks import Checks, describe
 from jaxnorms._ops._trees import Counted, is_whole
+from jaxnorms._optim import spikes
+from jaxnorms._optim.skipping import unless
+from jaxnorms._optim.spikes import GuardState
 from jaxnorms._sparse import lazy as _lazy
 from jaxnorms._sparse.bcoo import is_bcoo
 from jaxnorms._sparse.selected_rows import is_sparse, sparse_leaf_name
@@ -25,7 +29,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["ClipState", "clip_by_global_norm", "lazy"]
+__all__ = ["ClipState", "GuardState", "clip_by_global_norm", "guard", "lazy"]
 
 
 class ClipState(NamedTuple):
@@ -75,6 +79,65 @@ def clip_by_global_norm(
     return optax.GradientTransformation(init, update)
 
 
+def guard(
+    inner: optax.GradientTransformation,
+    max_norm: ArrayLike,
+    *,
+    spike: ArrayLike | None = None,
+    window: int = 100,
+    max_skips: int = 10,
+    axis_name: Hashable | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Clips by the global norm and runs `inner`, or skips the step, all from that one norm.
+
+    A step is skipped if its norm is not finite, or is a spike. It then gives zero updates, and
+    leaves the state of `inner` bit for bit. Around `lazy`, that costs only the rows that were hit.
+
+    Args:
+        inner: The optimizer. It is traced, as under `jax.jit`. Extra arguments are passed on to it.
+        max_norm: As for `jaxnorms.clip_by_norm`. `math.inf` skips without clipping.
+        spike: A number above 1. A norm above this many times the median of the last `window`
+            accepted ones is a spike, once there are 10 or the window is full. None means that no
+            finite norm is.
+        window: How many norms to keep.
+        max_skips: After this many spikes in a row, the next is accepted and the history starts
+            again. A norm that is not finite is never accepted, and does not count as a spike.
+        axis_name: As for `jaxnorms.global_norm`.
+
+    Returns:
+        A gradient transformation, whose state is a `GuardState`.
+
+    Examples:
+        >>> optimizer = jaxnorms.optim.guard(optax.sgd(1.0), 5.0)
+        >>> updates, state = optimizer.update(jnp.array([6.0, 8.0]), optimizer.init(jnp.zeros(2)))
+        >>> updates, state.norm
+        (Array([-3., -4.], dtype=float32), Array(10., dtype=float32))
+        >>> updates, state = optimizer.update(jnp.array([6.0, jnp.nan]), state)
+        >>> abs(updates), state.skipped
+        (Array([0., 0.], dtype=float32), Array(True, dtype=bool))
+    """
+    check = Checks("optim.guard")
+    inner = _check_inner(check, inner)
+    check.threshold("max_norm", max_norm, jnp.float32)
+    window, max_skips = check.count("window", window), check.count("max_skips", max_skips, least=0)
+    if spike is not None and not isinstance(spike, jax.core.Tracer):
+        found = np.asarray(spike)
+        if found.shape or found.dtype.kind not in "iuf" or not found > 1:
+            raise check.value_error(f"`spike` is {spike!r}. Pass a number above 1, or None.")
+
+    def init(params: Any) -> GuardState:
+        return spikes.initial(inner.init(params), window, Counted(check, params, merge=False).dtype)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        clipped, norm = forward.clip_by_global_norm(updates, max_norm, axis_name=axis_name)
+        state = spikes.judge(state, norm, spike, max_skips)
+        step = lambda inner_state: inner.update(clipped, inner_state, params, **extra_args)
+        updates, inner_state = unless(state.skipped, step, state.inner_state)
+        return updates, state._replace(inner_state=inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
 def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Makes an elementwise optimizer touch only the rows that a `SelectedRows` gradient names.
 
@@ -96,11 +159,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         >>> optax.apply_updates(table, update)
         Array([ 0.,  0., -2.], dtype=float32)
     """
-    if not (hasattr(inner, "init") and hasattr(inner, "update")):
-        raise _lazy.check.type_error(
-            f"`inner` is {describe(inner)}. Pass an optax optimizer, such as optax.adam(1e-3)."
-        )
-    inner = optax.with_extra_args_support(inner)
+    inner = _check_inner(_lazy.check, inner)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         step: Any = functools.partial(inner.update, **extra_args)
@@ -117,6 +176,14 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         return _lazy.lazy_update(inner.init, step, updates, state, params)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def _check_inner(check: Checks, inner: Any) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise check.type_error(
+            f"`inner` is {describe(inner)}. Pass an optax optimizer, such as optax.adam(1e-3)."
+        )
+    return optax.with_extra_args_support(inner)
 
 
 def _check_state(state: Any, leaf: str) -> None:

@@ -98,6 +98,37 @@ OPS = [
         lambda x: x.mean(where=x > -0.5, keepdims=True),
         (X,),
     ),
+    Op(
+        "weighted_mean",
+        lambda m, x, w: m.reduce_mean(x, 0, weights=w * w, empty=0.0),
+        lambda x, w: (x * w * w).sum(0) / (w * w).sum(0),
+        (X, (N, 1)),
+    ),
+    Op("lp_norm", lambda m, x: m.lp_norm(x, 2.5, 0), lambda x: (abs(x) ** 2.5).sum(0) ** 0.4, (X,)),
+    Op("max_norm", lambda m, x: m.lp_norm(x, np.inf, 0), lambda x: abs(x).max(0), (X,)),
+    Op("leaf_norms", lambda m, *xs: m.leaf_norms(xs), lambda *xs: [*map(_norm, xs)], (X, (2,))),
+    Op(
+        "global_norm_orders",
+        lambda m, *xs: [m.global_norm(xs, ord=p, squared=p == 2) for p in (1, 2, np.inf)],
+        lambda x, y: [
+            abs(x).sum() + abs(y).sum(),
+            (x * x).sum() + (y * y).sum(),
+            jnp.maximum(abs(x).max(), abs(y).max()),
+        ],
+        (X, (2,)),
+    ),
+    Op(
+        "clip_by_given_norm",
+        lambda m, x, c: m.clip_by_global_norm([x], c, norm=m.l1_norm(x))[0],
+        lambda x, c: [x * jnp.minimum(1, c / abs(x).sum())],
+        (X, ()),
+    ),
+    Op(
+        "clip_by_bounds",
+        lambda m, x, c: m.clip_by_norm(x, 1 + c * c, 1),
+        lambda x, c: _clip(x, 1 + c * c, 1),
+        (X, (N, 1)),
+    ),
     Op("clip_by_norm", lambda m, x, c: m.clip_by_norm(x, c), _clip, (X, ())),
     Op("clip_rows", lambda m, x, c: m.clip_by_norm(x, c, 1), lambda x, c: _clip(x, c, 1), (X, ())),
     Op(

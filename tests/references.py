@@ -64,6 +64,16 @@ def _of_x(name, call, value, gradient):
     return Reference(name, lambda m, x, _: call(m, x), lambda x, _: value(x), pullback, "unused")
 
 
+def _lp_norm(p):
+    value = lambda x: np.sum(abs(x) ** p, 1) ** (1 / p)
+    gradient = lambda x: np.sign(x) * _over(abs(x), value(x)[:, None]) ** (p - 1)
+    return _of_x(f"lp_norm_{p}", lambda m, x: m.lp_norm(x, p, 1), value, gradient)
+
+
+def _ties(x):
+    return abs(x) == abs(x).max(1, keepdims=True)
+
+
 def _clipping(name, call, axis):
     return Reference(
         name, call, lambda x, c: _clip(x, c, axis), lambda *a: _clip_pullback(*a, axis)
@@ -103,6 +113,25 @@ REFERENCES = [
         lambda m, x: m.global_norm([x[:, :1], x[:, 1:]]),
         lambda x: _norm(x, None)[0, 0],
         lambda x: _unit(x, None),
+    ),
+    _of_x(
+        "leaf_norms",
+        lambda m, x: m.leaf_norms([x, x[0]])[0],
+        lambda x: _norm(x, None)[0, 0],
+        lambda x: _unit(x, None),
+    ),
+    *map(_lp_norm, (1.25, 3)),
+    _of_x(
+        "max_norm",
+        lambda m, x: m.lp_norm(x, np.inf, 1),
+        lambda x: abs(x).max(1),
+        lambda x: np.sign(x) * _ties(x) / _ties(x).sum(1, keepdims=True),
+    ),
+    _of_x(
+        "weighted_mean",
+        lambda m, x: m.reduce_mean(abs(x), 1, weights=np.float32([3e38, 0, 1e38])),
+        lambda x: abs(x) @ [0.75, 0, 0.25],
+        lambda x: np.where(x < 0, -1, 1) * [0.75, 0, 0.25],
     ),
     _of_x(
         "reduce_mean",

@@ -3,18 +3,20 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxnorms as jn
 from jaxnorms import optim, paddle
 
 X, IDS = np.ones((3, 2), np.float32), np.arange(3)
-SPARSE = jn.SelectedRows(IDS, X, 5)
+SPARSE, SGD = jn.SelectedRows(IDS, X, 5), optax.sgd(0.1)
 
 # Each takes the array and then `axis`.
 WITH_AXIS = {
     "l1_norm": jn.l1_norm,
     "l2_norm": jn.l2_norm,
+    "lp_norm": lambda x, axis: jn.lp_norm(x, 3, axis),
     "squared_l2_norm": jn.squared_l2_norm,
     "l2_normalize": jn.l2_normalize,
     "reduce_mean": jn.reduce_mean,
@@ -30,6 +32,7 @@ CLIPS = {
     "clipped_sum": lambda bound: jn.clipped_sum([X], bound),
     "clip_gradient": lambda bound: jn.clip_gradient([X], bound),
     "optim.clip_by_global_norm": optim.clip_by_global_norm,
+    "optim.guard": lambda bound: optim.guard(SGD, bound),
 }
 
 
@@ -77,7 +80,8 @@ def test_bad_thresholds(op):
         assert_raises(
             TypeError, f"^{op}: `max_norm` is .*real number", lambda b=bound: CLIPS[op](b)
         )
-    assert_raises(ValueError, f"^{op}: `max_norm` must be a scalar", lambda: CLIPS[op](jnp.ones(2)))
+    shape = "of shape .* does not broadcast" if op == "clip_by_norm" else "must be a scalar"
+    assert_raises(ValueError, f"^{op}: `max_norm` {shape}", lambda: CLIPS[op](jnp.ones(2)))
 
 
 def first_row(table):
@@ -194,6 +198,31 @@ def first_row(table):
             "sparse_grad: `argnums` is 1",
             lambda: jn.sparse_grad(first_row, True, 1)({"t": X}),
         ),
+        (ValueError, "lp_norm: `ord` is 0.5.*1 or more", lambda: jn.lp_norm(X, 0.5)),
+        (ValueError, "lp_norm: `ord` is nan", lambda: jn.lp_norm(X, np.nan)),
+        (TypeError, "lp_norm: `ord` is 'fro'", lambda: jn.lp_norm(X, "fro")),
+        (TypeError, "lp_norm: `ord` must be known", lambda: jn.lp_norm(X, jnp.ones(()))),
+        (ValueError, "leaf_norms: `ord` is 3.*lp_norm", lambda: jn.leaf_norms(X, ord=3)),
+        (ValueError, "global_norm: `ord` is -inf", lambda: jn.global_norm(X, ord=-np.inf)),
+        (ValueError, "reduce_mean: `weights` of shape", lambda: jn.reduce_mean(X, weights=IDS)),
+        (TypeError, "reduce_mean: `weights` is complex", lambda: jn.reduce_mean(X, weights=1j)),
+        (ValueError, "reduce_mean: `empty` of shape", lambda: jn.reduce_mean(X, empty=X)),
+        (TypeError, "reduce_mean: `empty` is .*int32", lambda: jn.reduce_mean(IDS, empty=np.nan)),
+        (ValueError, "reduce_mean: `axis_name` 'i'", lambda: jn.reduce_mean(X, axis_name="i")),
+        (ValueError, "clip_by_norm: `max_norm` holds -1", lambda: jn.clip_by_norm(X, -X[0], 0)),
+        (
+            ValueError,
+            "clip_by_global_norm: `norm` is -1",
+            lambda: jn.clip_by_global_norm(X, 1, norm=-1),
+        ),
+        (
+            ValueError,
+            "clip_by_global_norm: `norm` is not like",
+            lambda: jn.clip_by_global_norm([X], [1], norm=2),
+        ),
+        (ValueError, "optim.guard: `spike` is 1.*above 1", lambda: optim.guard(SGD, 1, spike=1)),
+        (ValueError, "optim.guard: `window` is 0", lambda: optim.guard(SGD, 1, window=0)),
+        (TypeError, "optim.guard: `max_skips` is 1.5", lambda: optim.guard(SGD, 1, max_skips=1.5)),
         (TypeError, "optim.lazy: `inner` is a function", lambda: optim.lazy(first_row)),
         (
             ValueError,

@@ -26,6 +26,7 @@ def view(**changes):
         "divisor": np.float64(1),
         "scaled": np.array(changes.get("scaled", []), np.int64),
         "unit": np.False_,
+        "root": np.False_,
     }
 
 
@@ -47,6 +48,8 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
         ("scale_rows", [ONE, X], [ROWS] * 3, view(), "wrong size"),
         ("scale_rows", [ONE, X, X], [ROWS, ROWS, X], view(), "one array"),
         ("sum", [IDS], [ROWS], view(), "dtype must be"),
+        ("each", [X, X], [ROWS], view(), "result is missing"),
+        ("each", [X], [ONE], view(), "wrong size"),
         ("mean", [X], [array(5)], view(), "wrong size"),
         ("along", [ROWS, X, X], [ROWS], view(subtract=True), "wrong dtype"),
         ("along", [ROWS, X], [ROWS], view(), "two operands"),
@@ -99,6 +102,8 @@ def _every_kernel(x, ids):
         jaxnorms.l1_norm(x),
         jaxnorms.reduce_mean(x, 0),
         jaxnorms.l2_norm(x, 1),
+        jaxnorms.lp_norm(x, np.inf, 0),
+        jaxnorms.leaf_norms([jnp.tile(x, 2), *jnp.split(x, 10)]),
         jaxnorms.squared_l2_distance(x, x[0]),
         jaxnorms.clip_by_global_norm([x, points], 1.0),
         jaxnorms.clip_by_norm(x.reshape(-1, 8), 2.0, 1),

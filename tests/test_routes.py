@@ -33,8 +33,10 @@ MEANS = ["reduce_mean", "reduce_mean_where"]
 # For each kernel and route, the ops that can take it.
 ROUTES = {
     "sum": dict.fromkeys(
-        ["reference", "by_axis", "unrolled", "native"], ("l1_norm", "squared_l2_distance")
+        ["reference", "by_axis", "unrolled", "native"],
+        ("l1_norm", "squared_l2_distance", "max_norm"),
     ),
+    "each": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
     "mean": dict.fromkeys(
         ["reference", "by_axis", "float64", "checked", "unrolled", "native"], MEANS
     ),

@@ -29,6 +29,10 @@ arrays: list[Array] = [
     jn.pairwise_squared_l2_distance(x, method="matmul"),
     *jn.nearest(x, x),
     jn.global_norm(params),
+    jn.global_norm(params, ord=np.inf, squared=True),
+    jn.leaf_norms(params, ord=1)["table"],
+    jn.lp_norm(x, 3, 0),
+    jn.reduce_mean(x, 1, weights=x[1], empty=0),
     jn.clip_by_global_norm(params, 1.0)[0]["table"],
     jn.clipped_sum(params, 1.0, where=ids > 0)[0]["table"],
     jn.clip_gradient(params, 1.0)["table"],
@@ -47,7 +51,7 @@ arrays: list[Array] = [
 assert all(jnp.isfinite(array).all() for array in arrays)
 
 optimizer = optax.chain(
-    optim.clip_by_global_norm(1.0, record_norm=True), optim.lazy(optax.adam(0.1))
+    optim.clip_by_global_norm(1.0, record_norm=True), optim.guard(optim.lazy(optax.adam(0.1)), 1.0)
 )
 
 

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxnorms._common.axes import Axes
@@ -19,7 +19,7 @@ Axis: TypeAlias = int | np.integer | Sequence[int] | None
 _NUMBERS = (bool, int, float, complex)
 
 
-def is_array(value: Any) -> bool:
+def is_array(value: Any) -> TypeGuard[Any]:
     return isinstance(value, (Array, np.ndarray, np.generic))
 
 
@@ -125,6 +125,62 @@ class Checks:
                 "and list it in jax.jit's static_argnames if it is an argument."
             )
         return value
+
+    def count(self, name: str, value: Any, least: int = 1) -> int:
+        """A static int."""
+        whole = np.asarray(self.static(name, value))
+        if whole.shape or whole.dtype.kind not in "iu":
+            raise self.type_error(f"`{name}` is {describe(value)}. Pass an int.")
+        if value < least:
+            raise self.value_error(f"`{name}` is {value}. Pass an int of {least} or more.")
+        return int(whole)
+
+    def order(self, value: Any) -> float:
+        """The order of a norm."""
+        found = np.asarray(self.static("ord", value))
+        if found.shape or found.dtype.kind not in "iuf":
+            raise self.type_error(f"`ord` is {describe(value)}. Pass a number, or math.inf.")
+        if not found >= 1:
+            raise self.value_error(f"`ord` is {value}, which is no norm. Pass 1 or more.")
+        return float(found)
+
+    def choice(self, name: str, value: Any, choices: Sequence[str]) -> str:
+        if not isinstance(value, str) or value not in choices:
+            listed = ", ".join(map(repr, choices[:-1]))
+            raise self.value_error(f"`{name}` is {value!r}. Pass {listed} or {choices[-1]!r}.")
+        return value
+
+    def broadcast(self, name: str, value: Array, shape: tuple[int, ...], of: str) -> Array:
+        """`value` with the rank of `shape`, to which it must broadcast."""
+        pairs = zip(value.shape[::-1], shape[::-1], strict=False)
+        if value.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
+            raise self.value_error(
+                f"`{name}` of shape {value.shape} does not broadcast to {of} of shape {shape}. "
+                f"Give it size 1 or the size of {of} on each axis."
+            )
+        return lax.expand_dims(value, range(len(shape) - value.ndim))
+
+    def real(self, name: str, value: Any) -> Array:
+        value = self.floats(name, value)
+        if jnp.issubdtype(value.dtype, jnp.complexfloating):
+            raise self.type_error(
+                f"`{name}` is complex. Pass a real array, such as its parts stacked."
+            )
+        return value
+
+    def mesh_axes(self, axis_name: Any) -> tuple[Hashable, ...]:
+        several = isinstance(axis_name, (tuple, list))
+        names = axis_name if several else [] if axis_name is None else [axis_name]
+        for name in names:
+            try:
+                lax.axis_size(name)
+            except NameError:
+                raise self.value_error(
+                    f"`axis_name` {name!r} is not an axis of an enclosing jax.shard_map. Pass a "
+                    "name from its mesh, or None outside shard_map, where the result is global "
+                    "already."
+                ) from None
+        return tuple(dict.fromkeys(names))
 
     def axes(self, axis: Any, shape: tuple[int, ...], name: str = "axis") -> Axes:
         """Sorted, non-negative axes."""

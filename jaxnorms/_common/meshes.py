@@ -92,6 +92,14 @@ def placed_like(x: Array, like: Array) -> Array:
     return with_spec(x, spec_of(like), like)
 
 
+def on_mesh_of(x: Array, like: Array) -> Array:
+    """`x` for use beside `like`, to which the Explicit axes of the mesh may be Auto ones."""
+    own, mesh = jax.typeof(x).sharding.mesh, jax.typeof(like).sharding.mesh
+    if own == mesh or own.empty or mesh.empty:
+        return x
+    return jax.reshard(x, NamedSharding(mesh, PartitionSpec()))
+
+
 def spread_like(x: Array, lead: Array) -> Array:
     """Broadcasts the first axis of `x` to that of `lead`, and splits it as that is."""
     x = jnp.broadcast_to(x, lead.shape[:1] + x.shape[1:])

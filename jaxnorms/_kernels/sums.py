@@ -1,4 +1,4 @@
-"""The sum of `x`, `abs(x)`, `abs(x)**2` or `abs(x - y)**2` over some axes.
+"""The sum of `x`, `abs(x)`, `abs(x)**2` or `abs(x - y)**2` over some axes, or the largest `abs(x)`.
 
 Sums are taken in a wide dtype, and come back in it unless another is asked for. The kernel also
 rounds, because on the CPU each further step costs as much as summing a small array.
@@ -22,6 +22,7 @@ class Term(enum.IntEnum):
     IDENTITY = 0
     ABS = 1
     SQUARE = 2
+    LARGEST = 3  # of `abs(x)`, in place of their sum
 
 
 class Sum(NamedTuple):
@@ -30,10 +31,16 @@ class Sum(NamedTuple):
     dtype: np.dtype | None
 
     def terms(self, *operands: Array) -> Array:
-        if self.term == Term.ABS:  # a wide copy that the backward rule shared would be written out
+        if self.term in (Term.ABS, Term.LARGEST):
+            # A wide copy that the backward rule shared would be written out.
             return floats.widen(abs(*operands))
         x = difference(*operands)
         return x if self.term == Term.IDENTITY else floats.squared_abs(x)
+
+    def reduce(self, terms: Array) -> Array:
+        if self.term == Term.LARGEST:
+            return terms.max(self.axes, initial=0)
+        return terms.sum(self.axes)
 
     def finish(self, sums: Array) -> Array:
         return sums if self.dtype is None else sums.astype(self.dtype)
@@ -45,6 +52,16 @@ def total(x: Array, axes: Axes) -> Array:
 
 def total_abs(x: Array, axes: Axes, dtype: np.dtype) -> Array:
     return _bind(x, how=Sum(Term.ABS, axes, dtype))[0]
+
+
+def largest(x: Array, axes: Axes) -> Array:
+    """The largest `abs(x)`, which is NaN if one is, and 0 of nothing."""
+    return _bind(x, how=Sum(Term.LARGEST, axes, None))[0]
+
+
+def ties(x: Array, largest: Array) -> Array:
+    """1 where `abs(x)` is `largest`, which broadcasts against it, and 0 elsewhere."""
+    return (floats.widen(abs(x), largest.dtype) >= largest).astype(largest.dtype)
 
 
 def total_squares(x: Array, y: Array | None, axes: Axes, dtype: np.dtype) -> Array:
@@ -81,7 +98,7 @@ def _bind(*operands: Array, how: Sum) -> list[Array]:
 
 
 def _reference(*operands: Array, how: Sum) -> list[Array]:
-    return [how.finish(how.terms(*operands).sum(how.axes))]
+    return [how.finish(how.reduce(how.terms(*operands)))]
 
 
 def _batch(args: Sequence[Array], dims: BatchAxes, *, how: Sum) -> tuple[list[Array], list[int]]:
@@ -90,11 +107,15 @@ def _batch(args: Sequence[Array], dims: BatchAxes, *, how: Sum) -> tuple[list[Ar
 
 
 def _jvp(
-    operands: Sequence[Array], _: object, tangents: Sequence[Array], *, how: Sum
+    operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array], *, how: Sum
 ) -> list[Array]:
     x, dx = difference(*operands), difference(*tangents)
     if how.term != Term.IDENTITY:
-        dx = floats.real_product(jnp.conj(floats.sign(x) if how.term == Term.ABS else 2 * x), dx)
+        slope = 2 * x if how.term == Term.SQUARE else floats.sign(x)
+        dx = floats.real_product(jnp.conj(slope), dx)
+    if how.term == Term.LARGEST:
+        tied = ties(x, lax.expand_dims(results[0], how.axes))
+        dx *= tied / jnp.maximum(tied.sum(how.axes, keepdims=True), 1)
     return [how.finish(sum_axis_by_axis(dx, how.axes))]
 
 

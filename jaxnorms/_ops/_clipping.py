@@ -12,8 +12,8 @@ from jaxnorms._common import floats, meshes
 from jaxnorms._common.axes import Axes
 from jaxnorms._common.norm import Norm, join
 from jaxnorms._kernels import examples, projection
-from jaxnorms._kernels.clips import clip_arrays, rescale, scaled_only
-from jaxnorms._kernels.norms import joint_norm
+from jaxnorms._kernels.clips import apply_factors, clip_arrays, rescale, scaled_only
+from jaxnorms._kernels.norms import joint_norm, norm
 from jaxnorms._kernels.sums import total
 from jaxnorms._ops._rules import cotangent, defvjp
 
@@ -30,6 +30,10 @@ class Scope(NamedTuple):
             size = self.joint_norm(xs)
             factors = size.clip_factors(bound)
             return [rescale(x, *factors) for x in xs], size
+        if self.axes is not None and bound.ndim:
+            size = norm(xs[0], None, self.axes)
+            factors = size.clip_factors(lax.squeeze(bound, self.axes))
+            return [apply_factors(xs[0], self.axes, *factors)], size.expand(self.axes)
         clipped, size = clip_arrays(xs, self.axes, bound)
         return clipped, size.expand(self.axes or ())
 
@@ -51,21 +55,31 @@ class Scope(NamedTuple):
         weights = examples.clip_weights(size, bound, mask)
         return [examples.sum_weighted(x, *weights) for x in xs], size
 
+    def along(self, xs: Sequence[Array], douts: Sequence[Array], size: Norm) -> Array:
+        """The inner product of `douts` and `xs / size`."""
+        parts = (
+            projection.along(*meshes.vary_together((x, dout, size)), tuple(range(x.ndim)))
+            for x, dout in zip(xs, douts, strict=True)
+        )
+        return self.add([part.reshape(()) for part in parts])
+
     def add(self, parts: list[Array]) -> Array:
-        """Adds up across devices in one collective. Of a replicated part, one copy counts."""
-
-        def once(part: Array) -> Array:
-            for name in self.mesh_axes:
-                if name not in meshes.varying_axes(part):
-                    part = jnp.where(lax.axis_index(name) == 0, part, 0)
-            return part
-
-        first, *rest = map(once, parts)
+        """Adds up across devices in one collective."""
+        first, *rest = map(self.once, parts)
         return lax.psum(sum(rest, first), self.mesh_axes)
+
+    def once(self, part: Array) -> Array:
+        """Zeroes all copies of a replicated `part` but one."""
+        for name in self.mesh_axes:
+            if name not in meshes.varying_axes(part):
+                part = jnp.where(lax.axis_index(name) == 0, part, 0)
+        return part
 
 
 def valid_bound(max_norm: Array) -> Array:
     """Turns a negative bound into NaN, so that it cannot flip signs."""
+    if max_norm.ndim:
+        return max_norm + lax.stop_gradient(jnp.sqrt(jnp.minimum(max_norm, 0)))
     return floats.nan_unless(max_norm >= 0, max_norm)
 
 
@@ -75,8 +89,11 @@ Saved = tuple[list[Array], Array, Norm]
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def clip(scope: Scope, xs: list[Array], max_norm: Array) -> Results:
-    """Returns the clipped arrays and, unless slices were clipped, their norm before."""
-    if scope.axes is not None:
+    """Returns the clipped arrays and, unless slices were clipped, their norm before.
+
+    For slices, `max_norm` may have the rank of the array and hold a bound for each.
+    """
+    if scope.axes is not None and not max_norm.ndim:
         return [scaled_only("clip", xs[0], scope.axes, valid_bound(max_norm))], None
     return _forward(scope, xs, max_norm)[0]
 
@@ -100,13 +117,7 @@ def clip_backward(
         dx, along = projection.across(xs[0], douts[0], size, keep, factors, scope.axes)
         dxs = [dx]
     else:
-        parts = [
-            projection.along(*meshes.vary_together((x, dout, size)), tuple(range(x.ndim))).reshape(
-                ()
-            )
-            for x, dout in zip(xs, douts, strict=True)
-        ]
-        along = used(scope.add(parts))
+        along = used(scope.along(xs, douts, size))
         # XLA would work these out again for each element.
         keep, factors, inverse = lax.optimization_barrier((keep, factors, size.inverse()))
         dxs = [
@@ -114,7 +125,9 @@ def clip_backward(
             + floats.times(x.conj(), *inverse, dnorm)
             for x, dout in zip(xs, douts, strict=True)
         ]
-    return list(map(cotangent, dxs, xs)), total(jnp.where(keep, 0, along), tuple(range(along.ndim)))
+    dbound = jnp.where(keep, 0, along)
+    dbound = cotangent(dbound, bound) if bound.ndim else total(dbound, tuple(range(along.ndim)))
+    return list(map(cotangent, dxs, xs)), dbound
 
 
 defvjp(clip, _forward, clip_backward)

@@ -2,10 +2,12 @@
 
 import functools
 import math
+from collections.abc import Hashable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxnorms._common import meshes
 from jaxnorms._common.checks import Checks
@@ -14,21 +16,39 @@ from jaxnorms._kernels.integers import digit_bits, truncated_mean
 from jaxnorms._ops._reduction import Reduction
 
 
-def integer_mean(check: Checks, how: Reduction, x: Array, mask: Array | None) -> Array:
+def integer_mean(
+    check: Checks,
+    how: Reduction,
+    x: Array,
+    mask: Array | None,
+    empty: Array | None,
+    names: tuple[Hashable, ...],
+) -> Array:
     """The mean of `x`, truncated toward zero."""
+    if names:  # no collective sums exactly, so the shards are gathered
+        x, mask = lax.all_gather((x, mask), names, to="invarying")
+        over_all = how._replace(axes=(0, *(axis + 1 for axis in how.axes)))
+        empty = empty[None] if how.keepdims and empty is not None else empty
+        result = integer_mean(check, over_all, x, mask, empty, ())
+        return result[0] if how.keepdims else result
     word = jax.dtypes.canonicalize_dtype(np.uint64)
     count = math.prod(x.shape[axis] for axis in how.axes)
+    if count == 0 and empty is not None:
+        return how.finish(x.sum(how.axes)) + empty
     if count == 0:
         raise check.value_error(
             f"`x` of shape {x.shape} has no elements along axes {how.axes}, and integers have no "
-            "NaN. Pass a float `dtype`."
+            "NaN. Pass a float `dtype`, or `empty`."
         )
     if digit_bits(count, word) < 1:
         raise check.value_error(
             f"an exact mean of {count} integers of `x` needs 64-bit sums. Turn on jax_enable_x64, "
             "or pass a float `dtype`."
         )
-    return _mean(how, word, x, mask)
+    result = _mean(how, word, x, mask)
+    if mask is None or empty is None:
+        return result
+    return jnp.where(mask.any(how.axes, keepdims=how.keepdims), result, empty)
 
 
 @functools.partial(inline_jit, static_argnums=(0, 1))

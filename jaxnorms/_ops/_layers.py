@@ -21,7 +21,7 @@ def normalise(
     check: Checks, x: Any, weights: dict[str, Any], axis: Any, eps: Any, dtype: Any
 ) -> Array:
     """`weights` has a scale, and for a centred layer a bias too. Either may be None."""
-    x = _real(check, "x", x)
+    x = check.real("x", x)
     axes, dtype = check.axes(axis, x.shape), check.dtype(dtype, x.dtype)
     given = {
         name: _weight(check, name, w, x.shape, axes) for name, w in weights.items() if w is not None
@@ -39,15 +39,8 @@ def normalise(
     )[0].astype(dtype)
 
 
-def _real(check: Checks, name: str, value: Any) -> Array:
-    value = check.floats(name, value)
-    if floats.is_complex(value.dtype):
-        raise check.type_error(f"`{name}` is complex. Pass its real and imaginary parts, stacked.")
-    return value
-
-
 def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: Axes) -> Array:
-    value, own = _real(check, name, value), tuple(shape[axis] for axis in axes)
+    value, own = check.real(name, value), tuple(shape[axis] for axis in axes)
     if value.shape == own or not value.ndim:
         return lax.expand_dims(
             value, [i for i in range(len(shape)) if i not in axes or not value.ndim]

@@ -19,9 +19,7 @@ from jaxnorms._ops._rules import compiled, in_forward_mode
 
 
 def is_exact(check: Checks, method: Any) -> bool:
-    if not isinstance(method, str) or method not in ("exact", "matmul"):
-        raise check.value_error(f"`method` is {method!r}. Pass 'exact' or 'matmul'.")
-    return method == "exact"
+    return check.choice("method", method, ("exact", "matmul")) == "exact"
 
 
 def point_arguments(

@@ -102,28 +102,14 @@ class Counted:
 
     def scope(self, axis_name: Hashable | Sequence[Hashable] | None) -> Scope:
         """Checks that the leaves can be counted as shards along `axis_name`."""
-        if axis_name is None:
-            return Scope()
-        given = axis_name if isinstance(axis_name, (tuple, list)) else [axis_name]
-        names = tuple(dict.fromkeys(given))
-        for name in names:
-            self._check_axis(name)
-        return Scope(mesh_axes=names)
-
-    def _check_axis(self, name: Hashable) -> None:
-        try:
-            tracked = name in meshes.varying_axes(lax.axis_index(name))
-        except NameError:
-            raise self._check.value_error(
-                f"`axis_name` {name!r} is not an axis of an enclosing jax.shard_map. Pass a name "
-                "from its mesh, or None outside shard_map, where the norm is global already."
-            ) from None
-        if not tracked:
+        names = self._check.mesh_axes(axis_name)
+        for name in (n for n in names if n not in meshes.varying_axes(lax.axis_index(n))):
             raise self._check.value_error(
                 f"JAX does not track which leaves vary along `axis_name` {name!r}, so replicated "
                 "ones cannot be counted once. Use jax.shard_map with check_vma=True; for a vmap "
                 "axis, call this outside the vmap."
             )
+        return Scope(mesh_axes=names)
 
 
 def is_prefix(tree: Any, max_norm: Any) -> bool:
@@ -132,10 +118,15 @@ def is_prefix(tree: Any, max_norm: Any) -> bool:
     return is_node(max_norm) and is_node(tree)
 
 
-def for_each_part(check: Checks, clip: Callable[..., Any], tree: Any, max_norm: Any) -> Any:
-    """Calls `clip` on each part of `tree` with its own bound, and joins the pairs of results."""
+def for_each_part(
+    check: Checks, clip: Callable[..., Any], tree: Any, max_norm: Any, *others: Any
+) -> Any:
+    """Calls `clip` on each part of `tree` with its own bound, and joins the pairs of results.
+
+    Each of `others` has the structure of `max_norm`, and gives `clip` one more argument.
+    """
     bounds, prefix = jax.tree.flatten(max_norm)
-    results = list(map(clip, _split(check, prefix, tree), bounds))
+    results = list(map(clip, _split(check, prefix, tree), bounds, *map(jax.tree.leaves, others)))
     return tuple(jax.tree.unflatten(prefix, [result[k] for result in results]) for k in (0, 1))
 
 

@@ -1,4 +1,4 @@
-"""The L2 norm of a whole tree."""
+"""The norm of a whole tree."""
 
 import functools
 from collections.abc import Hashable
@@ -11,12 +11,16 @@ from jax import Array
 from jaxnorms._common.checks import Checks
 from jaxnorms._common.floats import times
 from jaxnorms._common.norm import Norm
+from jaxnorms._kernels.sums import Term
 from jaxnorms._ops._clipping import Scope
+from jaxnorms._ops._leaves import Measure, check_term, measure
 from jaxnorms._ops._rules import call, cotangent, defvjp
 from jaxnorms._ops._trees import Counted
 
 
-def global_norm(tree: Any, *, axis_name: Hashable | None = None) -> Array:
+def global_norm(
+    tree: Any, *, ord: float = 2, squared: bool = False, axis_name: Hashable | None = None
+) -> Array:
     """Computes `sqrt(sum(abs(leaf)**2))` over all leaves, even where the squares overflow.
 
     The gradient is `dout * leaf / norm`, and 0 where the norm is 0.
@@ -26,6 +30,8 @@ def global_norm(tree: Any, *, axis_name: Hashable | None = None) -> Array:
     Args:
         tree: Any pytree. Float and complex arrays count, and sparse ones count merged. So does a
             Python float, unless it is an attribute such as a dropout rate. Others are ignored.
+        ord: 2, or 1 or `math.inf` for that norm of all the elements together.
+        squared: Whether to give the norm's square. For `ord=2` that has the true Hessian at zero.
         axis_name: Inside `jax.shard_map`, the mesh axis or tuple of axes that the leaves are shards
             along. A leaf that is replicated along an axis counts once. A `SelectedRows` that
             varies is a shard of a table split by rows, with ids local to the shard.
@@ -37,11 +43,16 @@ def global_norm(tree: Any, *, axis_name: Hashable | None = None) -> Array:
         >>> jaxnorms.global_norm({"w": jnp.array([3.0], jnp.bfloat16), "b": jnp.array([4.0])})
         Array(5., dtype=float32)
     """
-    counted = Counted(Checks("global_norm"), tree)
-    scope = counted.scope(axis_name)
+    check = Checks("global_norm")
+    counted, term = Counted(check, tree), check_term(check, ord)
+    scope, squared = counted.scope(axis_name), bool(check.static("squared", squared))
     if not counted.arrays:
         return jnp.zeros((), counted.dtype)
-    return call(_global_norm, scope, counted.arrays, except_along=scope.mesh_axes)
+    if term == Term.SQUARE and not squared:
+        return call(_global_norm, scope, counted.arrays, except_along=scope.mesh_axes)
+    how = Measure(term, scope, joint=True)
+    (result,) = call(measure, how, counted.arrays, except_along=scope.mesh_axes)
+    return result * result if squared and term != Term.SQUARE else result
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

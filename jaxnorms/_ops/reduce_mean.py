@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -11,13 +12,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._common import floats
-from jaxnorms._common.axes import Axes
-from jaxnorms._common.checks import Axis, Checks, float_dtype, is_inexact
+from jaxnorms._common.axes import Axes, kept_shape
+from jaxnorms._common.checks import Axis, Checks, describe, float_dtype, is_inexact
 from jaxnorms._kernels.integers import count_true
 from jaxnorms._kernels.means import mean
 from jaxnorms._ops._integer_mean import integer_mean
 from jaxnorms._ops._reduction import Reduction, check_reduction
 from jaxnorms._ops._rules import call, cotangent, defvjp
+from jaxnorms._ops._weighted_mean import weighted_mean
 
 
 def reduce_mean(
@@ -27,8 +29,11 @@ def reduce_mean(
     keepdims: bool = False,
     dtype: DTypeLike | None = None,
     where: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    empty: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
 ) -> Array:
-    """Computes `sum(x) / count`.
+    """Computes `sum(x) / count`, or `sum(weights * x) / sum(weights)`.
 
     The gradient spreads `dout / count` over the elements. The mean of no floats is NaN.
     `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.reduce_mean`.
@@ -41,6 +46,12 @@ def reduce_mean(
             integer mean.
         where: Booleans that broadcast to `x` and pick the elements that count. The others get a
             zero gradient, even if they are NaN. An integer mean of no picked element is 0.
+        weights: Real numbers that broadcast to `x`. The mean is differentiable in them, and a
+            weight of 0 masks as `where` does. Integer `x` then gives a float.
+        empty: The result where no element counts, or the weights sum to 0. It broadcasts to the
+            result.
+        axis_name: Inside `jax.shard_map`, `jax.pmap` or `jax.vmap`, the axis or axes that `x` is a
+            shard along. The mean is over all shards, however many elements count in each.
 
     Returns:
         The mean of each slice.
@@ -52,12 +63,23 @@ def reduce_mean(
         Array(-3, dtype=int32)
     """
     check = Checks("reduce_mean")
-    x, dtype = _check_dtypes(check, x, dtype)
-    how = check_reduction(check, x.shape, axis, keepdims, dtype)
-    mask = None if where is None else _check_mask(check, where, x.shape)
+    x, dtype = _check_dtypes(check, x if weights is None else check.floats("x", x), dtype)
+    how, names = check_reduction(check, x.shape, axis, keepdims, dtype), check.mesh_axes(axis_name)
+    mask = None
+    if where is not None:
+        mask = check.broadcast("where", check.mask("where", where), x.shape, "`x`")
+    empty = None if empty is None else _check_empty(check, empty, x.shape, how)
     if not is_inexact(dtype):
-        return integer_mean(check, how, x, mask)
-    return call(_reduce_mean, how, how.operand(x), mask)
+        return integer_mean(check, how, x, mask, empty, names)
+    if weights is None and empty is None and not names:
+        return call(_reduce_mean, how, how.operand(x), mask)
+    counts = jnp.ones((1,) * x.ndim, bool) if mask is None else mask
+    if weights is not None:
+        boolean = check.numeric("weights", weights).dtype == bool
+        weights = (check.mask if boolean else check.real)("weights", weights)
+        weights = check.broadcast("weights", weights, x.shape, "`x`")
+        counts = weights if mask is None else jnp.where(mask, weights, jnp.zeros((), weights.dtype))
+    return weighted_mean(how, names, how.operand(x), counts, empty)
 
 
 def _check_dtypes(check: Checks, x: Any, dtype: DTypeLike | None) -> tuple[Array, np.dtype]:
@@ -75,15 +97,17 @@ def _check_dtypes(check: Checks, x: Any, dtype: DTypeLike | None) -> tuple[Array
     return jnp.asarray(x, dtype) if widest else check.floats("x", x), dtype
 
 
-def _check_mask(check: Checks, where: Any, shape: tuple[int, ...]) -> Array:
-    mask = check.mask("where", where)
-    pairs = zip(mask.shape[::-1], shape[::-1], strict=False)
-    if mask.ndim > len(shape) or any(size not in (1, full) for size, full in pairs):
-        raise check.value_error(
-            f"`where` of shape {mask.shape} does not broadcast to `x` of shape {shape}. "
-            "Give it size 1 or the size of `x` on each axis."
+def _check_empty(check: Checks, empty: Any, shape: tuple[int, ...], how: Reduction) -> Array:
+    empty = check.array("empty", empty)
+    kind = lambda dtype: is_inexact(dtype) + (is_inexact(dtype) and floats.is_complex(dtype))
+    if kind(empty.dtype) > kind(how.dtype):
+        raise check.type_error(
+            f"`empty` is {describe(empty)}, which a result of {how.dtype} cannot hold. Pass a "
+            "number of the result's kind, or another `dtype`."
         )
-    return lax.expand_dims(mask, range(len(shape) - mask.ndim))
+    kept = [1 if i in how.axes else size for i, size in enumerate(shape)]
+    result = tuple(kept) if how.keepdims else kept_shape(shape, how.axes)
+    return check.broadcast("empty", empty.astype(how.dtype), result, "the result")
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

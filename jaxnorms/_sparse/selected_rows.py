@@ -233,6 +233,11 @@ def with_values(a: SelectedRows, values: Array) -> SelectedRows:
     return _assemble(rows, values, a.height, merged=a._merged)
 
 
+def with_parts(a: SelectedRows, rows: Array, values: Array) -> SelectedRows:
+    """`a` with new arrays, which are merged if it is."""
+    return _assemble(rows, values, a.height, merged=a._merged)
+
+
 def _assemble(rows: Array, values: Array, height: int, *, merged: bool) -> SelectedRows:
     a = _unflatten(height, (values, rows, seal_of(rows)))
     a._intact, a._merged = True, merged

@@ -14,6 +14,7 @@ from jaxlib import xla_client
 ISAS = ("baseline", "avx2", "avx512")
 _HANDLERS = (
     "sum",
+    "each",
     "mean",
     "norm",
     "along",

@@ -18,6 +18,7 @@ from jaxnorms._kernels import (
     examples,
     integers,
     layers,
+    leaves,
     means,
     merge,
     norms,
@@ -62,6 +63,12 @@ def _sum(*operands: Array, how: sums.Sum) -> list[Array]:
     view = _view(operands, how.axes, subtract=len(operands) == 2)
     result = _reduced(operands[0], how.axes, how.dtype)
     return _call("sum", [result], *operands, term=np.int64(how.term), **view)
+
+
+@leaves.kernel.route("native")
+def _each(*xs: Array, term: Term, root: bool, leading: int) -> list[Array]:
+    results = [_reduced(x, tuple(range(leading, x.ndim))) for x in xs]
+    return _call("each", results, *xs, term=np.int64(term), root=root, leading=np.int64(leading))
 
 
 @means.kernel.route("native")
@@ -126,7 +133,7 @@ def _clip(bound: Array, *xs: Array, axes: Axes | None) -> list[Array]:
     # Where the program computes a 16-bit array, XLA would also keep a float32 copy to scale.
     stored = [lax.optimization_barrier(x) if x.dtype.itemsize == 2 else x for x in xs]
     results = [part] * 4 + [xs[i] for i in small]
-    attributes = _view(xs, reduced) | {"scaled": np.array(small, np.int64)}
+    attributes: dict[str, Any] = _view(xs, reduced) | {"scaled": np.array(small, np.int64)}
     root, scale, a, b, *scaled = _call("clip_factors", results, bound, *stored, **attributes)
     done = dict(zip(small, scaled, strict=True))
     clipped = [

@@ -52,6 +52,10 @@ def _sum(call: Call, *xs: Any, how: Any) -> str:
     return "native" if fits and _pays(call) else "by_axis"
 
 
+def _each(call: Call, *xs: Any, **_: Any) -> str:
+    return "native" if _fits(call, xs, ()) and _pays(call) else "reference"
+
+
 def _mean(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
     if _is_short([x], axes):
         return "unrolled"
@@ -168,6 +172,7 @@ def _sum_by_id(call: Call, table: Any, ids: Any, values: Any) -> str:
 
 _DECIDERS: dict[str, Callable[..., str]] = {
     "sum": _sum,
+    "each": _each,
     "mean": _mean,
     "norm": _norm,
     "count": _count,

@@ -40,21 +40,29 @@ def _sum(*operands: Array, how: sums.Sum) -> list[Array]:
     terms = how.terms(*operands)
     if operands[0].dtype == np.float16:  # XLA would write out a float32 copy of each operand
         terms = floats.pin(terms)
+    if how.term == sums.Term.LARGEST:
+        return [how.finish(how.reduce(terms))]
     return [how.finish(sum_axis_by_axis(terms, how.axes))]
 
 
-def _unrolled(term: Callable[..., Array], operands: Sequence[Array], axes: Axes) -> Array:
+def _unrolled(
+    term: Callable[..., Array],
+    operands: Sequence[Array],
+    axes: Axes,
+    add: Callable[..., Array] = lax.add,
+) -> Array:
     """The sum of `term` of the operands' slices, which XLA fuses like any other arithmetic."""
     operands = jnp.broadcast_arrays(*operands)
     places = itertools.product(
         *(range(size) if i in axes else [slice(None)] for i, size in enumerate(operands[0].shape))
     )
-    return norms.add_all(term(*(x[place] for x in operands)) for place in places)
+    return functools.reduce(add, (term(*(x[place] for x in operands)) for place in places))
 
 
 @sums.kernel.route("unrolled")
 def _unrolled_sum(*operands: Array, how: sums.Sum) -> list[Array]:
-    return [how.finish(_unrolled(how.terms, operands, how.axes))]
+    add = lax.max if how.term == sums.Term.LARGEST else lax.add
+    return [how.finish(_unrolled(how.terms, operands, how.axes, add))]
 
 
 @means.kernel.route("unrolled")

@@ -34,6 +34,7 @@ void WithTerms(const Block& block, F f) {
     else if (block.term == Term::kIdentity) plain(element);
     else if (block.term == Term::kProduct) f(Terms<T, Term::kProduct, false, true>(block));
     else if (block.term == Term::kAbs) f(Terms<T, Term::kAbs, false, false>(block));
+    else if (block.term == Term::kLargest) f(Terms<T, Term::kLargest, false, false>(block));
     else if (block.y && block.scale) f(Terms<T, Term::kSquare, true, true>(block));
     else if (block.y) f(Terms<T, Term::kSquare, true, false>(block));
     else if (block.scale) f(Terms<T, Term::kSquare, false, true>(block));

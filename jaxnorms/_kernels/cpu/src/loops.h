@@ -8,8 +8,9 @@ namespace jaxnorms {
 // Loops compute in double for kF64, and in float for the other floats. Integers are only summed.
 enum class Type { kF16, kBF16, kF32, kF64, kS8, kU8, kS16, kU16, kS32, kU32 };
 
-// What is summed. The first three are those of `Term` in sums.py.
-enum class Term : int64_t { kIdentity, kAbs, kSquare, kProduct };
+// What is summed. The first four are those of `Term` in sums.py. The "sum" of kLargest is the
+// largest abs(x), or NaN if one is.
+enum class Term : int64_t { kIdentity, kAbs, kSquare, kLargest, kProduct };
 
 // The most sums that one call of `sum_columns` can take.
 constexpr int64_t kMaxColumns = 4096;

@@ -17,6 +17,12 @@ View ViewOf(const ffi::Dictionary& attributes) {
           Attribute<int64_t>(attributes, "period")};
 }
 
+Term TermOf(const ffi::Dictionary& attributes) {
+  const auto term = static_cast<Term>(Attribute<int64_t>(attributes, "term"));
+  Require(Term::kIdentity <= term && term <= Term::kLargest, "unknown term");
+  return term;
+}
+
 void Store(Pool pool, const Reduction& reduction, const ffi::AnyBuffer& out,
            const double* divisor) {
   const Type type = TypeOf(out);
@@ -30,9 +36,35 @@ void Store(Pool pool, const Reduction& reduction, const ffi::AnyBuffer& out,
 
 void Sum(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
          ffi::Dictionary attributes) {
-  const auto term = static_cast<Term>(Attribute<int64_t>(attributes, "term"));
-  Require(Term::kIdentity <= term && term <= Term::kSquare, "unknown term");
-  Store(pool, Reduction(args, term, ViewOf(attributes)), *out, nullptr);
+  Store(pool, Reduction(args, TermOf(attributes), ViewOf(attributes)), *out, nullptr);
+}
+
+// One result for each operand: its sums, or with `root` the square roots of those.
+void Each(Pool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
+  const Term term = TermOf(attributes);
+  const bool root = Attribute<bool>(attributes, "root");
+  const View view{false, Attribute<int64_t>(attributes, "leading"), 0, 1, 1};
+  std::vector<std::pair<Reduction, void*>> small, large;
+  int64_t small_bytes = 0;
+  for (size_t i = 0; i < args.size(); ++i) {
+    Reduction reduction(args, i, i + 1, term, view);
+    RequireArray(Result(rets, i), reduction.wide(), reduction.results());
+    const bool shared = reduction.bytes() >= 16 * kBytesPerThread;
+    small_bytes += shared ? 0 : reduction.bytes();
+    (shared ? large : small).emplace_back(std::move(reduction), Result(rets, i).untyped_data());
+  }
+  const auto run = [&](Pool pool, const Reduction& reduction, void* out) {
+    reduction.Run(pool, root, [&](int64_t at, int64_t count, const double* sums, const double* by) {
+      WithWide(reduction.wide(), [&](auto zero) {
+        for (int64_t i = 0; i < count; ++i) {
+          static_cast<decltype(zero)*>(out)[at + i] = root ? std::sqrt(sums[i]) / by[i] : sums[i];
+        }
+      });
+    });
+  };
+  for (const auto& [reduction, out] : large) run(pool, reduction, out);
+  ParallelFor(pool, small.size(), small_bytes,
+              [&](int64_t i) { run(nullptr, small[i].first, small[i].second); });
 }
 
 void Mean(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
@@ -153,6 +185,7 @@ void ScaleRows(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi:
 }  // namespace
 
 JAXNORMS_HANDLER(jaxnorms_sum, Sum, .RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
+JAXNORMS_HANDLER(jaxnorms_each, Each, .RemainingArgs().RemainingRets().Attrs());
 JAXNORMS_HANDLER(jaxnorms_mean, Mean, .RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
 JAXNORMS_HANDLER(jaxnorms_along, Along,
                  .Arg<ffi::AnyBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());

@@ -40,6 +40,13 @@ struct Tile {
   int64_t size() const { return outers * columns; }
 };
 
+inline void AddSums(Term term, const double* more, int64_t size, double* sums) {
+  for (int64_t i = 0; i < size; ++i) {
+    if (term != Term::kLargest) sums[i] += more[i];
+    else if (sums[i] < more[i] || more[i] != more[i]) sums[i] = more[i];
+  }
+}
+
 inline void SumNarrowColumns(const Loops& loops, Block block, double* sums) {
   const int64_t columns = block.columns, wide_rows = block.rows / kSideBySide;
   double wide_sums[kNarrow * kSideBySide], wide_scales[kNarrow * kSideBySide];
@@ -53,9 +60,8 @@ inline void SumNarrowColumns(const Loops& loops, Block block, double* sums) {
     wide.scale = wide_scales;
   }
   loops.sum_columns(wide, wide_sums);
-  for (int64_t k = 0; k < kSideBySide; ++k) {
-    for (int64_t i = 0; i < columns; ++i) sums[i] += wide_sums[k * columns + i];
-  }
+  for (int64_t k = 0; k < kSideBySide; ++k)
+    AddSums(block.term, wide_sums + k * columns, columns, sums);
   block.rows -= wide_rows * kSideBySide;
   block.x = Advance(block.x, block.type, wide_rows * wide.columns);
   if (block.y) block.y = Advance(block.y, block.type, wide_rows * wide.columns);
@@ -64,14 +70,19 @@ inline void SumNarrowColumns(const Loops& loops, Block block, double* sums) {
 
 class Reduction {
  public:
-  Reduction(const ffi::RemainingArgs& args, Term term, View view) : term_(term), view_(view) {
-    const auto first = Argument(args, 0);
+  Reduction(const ffi::RemainingArgs& args, Term term, View view)
+      : Reduction(args, 0, view.subtract ? 1 : args.size(), term, view) {}
+
+  // Of the operands [begin, end).
+  Reduction(const ffi::RemainingArgs& args, size_t begin, size_t end, Term term, View view)
+      : term_(term), view_(view) {
+    const auto first = Argument(args, begin);
     const auto type_of = term == Term::kIdentity ? TermTypeOf : TypeOf;
     wide_ = Widened(type_of(first));
     outer_ = Extent(first, 0, view.leading);
     inner_ = Extent(first, Rank(first) - view.trailing, Rank(first));
-    operands_.reserve(args.size());
-    for (size_t i = 0; i < (view.subtract ? 1 : args.size()); ++i) {
+    operands_.reserve(end - begin);
+    for (size_t i = begin; i < end; ++i) {
       const auto x = Argument(args, i);
       const int64_t stop = Rank(x) - view.trailing, reduced = Extent(x, view.leading, stop);
       Require(Extent(x, 0, view.leading) == outer_ && Extent(x, stop, Rank(x)) == inner_,
@@ -82,7 +93,8 @@ class Reduction {
       bytes_ += x.size_bytes();
     }
     if (view.subtract && outer_ > 0) {
-      Require(args.size() == 2 && term >= Term::kSquare, "this term takes one operand");
+      Require(args.size() == 2 && (term == Term::kSquare || term == Term::kProduct),
+              "this term takes one operand");
       Require(view.repeats > 0 && view.period > 0 && outer_ % view.repeats == 0 &&
                   outer_ / view.repeats % view.period == 0,
               "y does not broadcast to x");
@@ -94,6 +106,7 @@ class Reduction {
   }
 
   Type wide() const { return wide_; }
+  int64_t bytes() const { return bytes_; }
   int64_t results() const { return outer_ * inner_; }
 
   // Calls write(first result, count, sums, scales) for runs that cover the results. With `rescale`,
@@ -140,7 +153,7 @@ class Reduction {
           range.Add(part_sums[i], part_scales[i], part_sums[at + i], part_scales[at + i]);
         }
       } else {
-        for (int64_t i = 0; i < results; ++i) part_sums[i] += part_sums[at + i];
+        AddSums(term_, &part_sums[at], results, &part_sums[0]);
       }
     }
     write(0, results, part_sums.get(), part_scales.get());

@@ -198,17 +198,38 @@ JAXNORMS_INLINE Vector<double> Abs(Vector<double> x) {
   return BitCast<Vector<double>>(BitCast<Vector<int64_t>>(x) & INT64_MAX);
 }
 
-template <class T, int kBytes = kVectorBytes>
+// The two ways to combine terms, for scalars and vectors. Zero is the identity of both.
+struct Plus {
+  template <class V>
+  static JAXNORMS_INLINE V Of(V a, V b) {
+    return a + b;
+  }
+};
+
+// For terms with no sign, whose bits order as they do and put NaN after infinity.
+struct Larger {
+  template <class V>
+  static JAXNORMS_INLINE V Of(V a, V b) {
+    if constexpr (std::is_floating_point_v<V>) {
+      return BitCast<Bits<V>>(a) < BitCast<Bits<V>>(b) ? b : a;
+    } else {
+      const auto i = BitCast<decltype(a < b)>(a), j = BitCast<decltype(a < b)>(b);
+      return BitCast<V>(i < j ? j : i);
+    }
+  }
+};
+
+template <class T, class Join = Plus, int kBytes = kVectorBytes>
 JAXNORMS_INLINE T AddLanes(Vector<T, kBytes> v) {
   if constexpr (kBytes == 16) {
-    if constexpr (sizeof(T) == 8) return v[0] + v[1];
-    else return (v[0] + v[2]) + (v[1] + v[3]);
+    if constexpr (sizeof(T) == 8) return Join::Of(v[0], v[1]);
+    else return Join::Of(Join::Of(v[0], v[2]), Join::Of(v[1], v[3]));
   } else {
     struct Halves {
       Vector<T, kBytes / 2> low, high;
     };
     const auto halves = BitCast<Halves>(v);
-    return AddLanes<T, kBytes / 2>(halves.low + halves.high);
+    return AddLanes<T, Join, kBytes / 2>(Join::Of(halves.low, halves.high));
   }
 }
 

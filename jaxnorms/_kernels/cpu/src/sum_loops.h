@@ -18,7 +18,13 @@ constexpr int64_t kLongRow = 4096;
 template <class T, Term kTerm, bool kSubtract, bool kScale>
 struct Terms {
   using Scalar = Wide<T>;
+  using Join = std::conditional_t<kTerm == Term::kLargest, Larger, Plus>;
   static constexpr bool kScaled = kScale;
+
+  template <class Sum, class More>
+  static JAXNORMS_INLINE void Add(Sum& sum, More more) {
+    sum = Join::Of(sum, static_cast<Sum>(more));
+  }
 
   const T *x, *y;
   int64_t x_stride, y_stride;
@@ -46,7 +52,7 @@ struct Terms {
     } else if constexpr (kScale) {
       value *= scale;
     }
-    if constexpr (kTerm == Term::kAbs) value = Abs(value);
+    if constexpr (kTerm == Term::kAbs || kTerm == Term::kLargest) value = Abs(value);
     if constexpr (kTerm == Term::kSquare) value *= value;
     return value;
   }
@@ -62,6 +68,7 @@ template <int kCount, class Terms>
 JAXNORMS_INLINE void SumStretches(const Terms& terms, const double* row_scales, Place first,
                                   Place step, int64_t length, double* sums) {
   using S = typename Terms::Scalar;
+  using Join = typename Terms::Join;
   constexpr int64_t n = kLanes<S>;
   const auto row = [&](int k) { return first.row + k * step.row; };
   S scales[kCount];
@@ -76,20 +83,22 @@ JAXNORMS_INLINE void SumStretches(const Terms& terms, const double* row_scales, 
     const int64_t end = Min(length, i + 2 * n * kRun);
     for (; i + 2 * n <= end; i += 2 * n) {
       for (int k = 0; k < kCount; ++k) {
-        even[k] += at(Half<0>{}, k, i);
-        odd[k] += at(Half<1>{}, k, i);
+        Terms::Add(even[k], at(Half<0>{}, k, i));
+        Terms::Add(odd[k], at(Half<1>{}, k, i));
       }
     }
     if (i + n <= end) {
-      for (int k = 0; k < kCount; ++k) even[k] += at(Many{}, k, i);
+      for (int k = 0; k < kCount; ++k) Terms::Add(even[k], at(Many{}, k, i));
       i += n;
     }
     if (i < end) {
       // The last vector ends where the stretch does, and drops the lanes already counted.
-      for (int k = 0; k < kCount; ++k) odd[k] += KeepLast<S>(at(Many{}, k, end - n), end - i);
+      for (int k = 0; k < kCount; ++k)
+        Terms::Add(odd[k], KeepLast<S>(at(Many{}, k, end - n), end - i));
       i = end;
     }
-    for (int k = 0; k < kCount; ++k) sums[row(k)] += AddLanes<S>(even[k] + odd[k]);
+    for (int k = 0; k < kCount; ++k)
+      Terms::Add(sums[row(k)], AddLanes<S, Join>(Join::Of(even[k], odd[k])));
   }
 }
 
@@ -104,8 +113,8 @@ void SumRows(const Terms terms, const Block& block, double* sums) {
     for (int64_t row = 0; row < rows; ++row) {
       const S scale = Terms::kScaled ? scales[row] : 1;
       S sum = 0;
-      for (int64_t i = 0; i < columns; ++i) sum += terms.template At<One>(row, i, scale);
-      sums[row] += sum;
+      for (int64_t i = 0; i < columns; ++i) Terms::Add(sum, terms.template At<One>(row, i, scale));
+      Terms::Add(sums[row], sum);
     }
   } else if (columns < kLongRow) {
     const int64_t apart = rows / kStreams;
@@ -133,8 +142,9 @@ JAXNORMS_INLINE void AddRows(const Terms& terms, int64_t row, int64_t apart, int
   const auto add = [&](int64_t i, Vector<S>& total) __attribute__((always_inline)) {
     const Vector<S> scale = Terms::kScaled ? Many::Load(scales + i) : Vector<S>{};
     Vector<S> sum = terms.template At<Many>(row, i, scale);
-    for (int k = 1; k < kRows; ++k) sum += terms.template At<Many>(row + k * apart, i, scale);
-    total += sum;
+    for (int k = 1; k < kRows; ++k)
+      Terms::Add(sum, terms.template At<Many>(row + k * apart, i, scale));
+    Terms::Add(total, sum);
   };
 #pragma GCC unroll 2
   for (int64_t v = 0; v < columns / n; ++v) add(v * n, sums[v]);
@@ -155,8 +165,9 @@ void SumColumns(const Terms terms, const Block& block, double* sums) {
     for (int64_t i = 0; i < columns; ++i) {
       const S scale = scales[Terms::kScaled ? i : 0];
       double sum = 0;
-      for (int64_t row = 0; row < rows; ++row) sum += terms.template At<One>(row, i, scale);
-      sums[i] += sum;
+      for (int64_t row = 0; row < rows; ++row)
+        Terms::Add(sum, terms.template At<One>(row, i, scale));
+      Terms::Add(sums[i], sum);
     }
     return;
   }
@@ -172,8 +183,8 @@ void SumColumns(const Terms terms, const Block& block, double* sums) {
       AddRows<1>(terms, row, 0, columns, scales, parts);
     }
     const S* lanes = reinterpret_cast<const S*>(parts);
-    for (int64_t i = 0; i < whole; ++i) sums[i] += lanes[i];
-    for (int64_t i = whole; i < columns; ++i) sums[i] += lanes[i + overlap];
+    for (int64_t i = 0; i < whole; ++i) Terms::Add(sums[i], lanes[i]);
+    for (int64_t i = whole; i < columns; ++i) Terms::Add(sums[i], lanes[i + overlap]);
   }
 }
 

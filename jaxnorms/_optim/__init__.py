@@ -1,0 +1,1 @@
+"""What is behind `jaxnorms.optim`. None of it imports optax."""

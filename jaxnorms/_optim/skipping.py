@@ -1,0 +1,80 @@
+"""Runs an optimizer's step so that a traced flag can call it off, with no branch and no copy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxnorms._common import meshes
+from jaxnorms._common.checks import is_inexact, is_numeric_array
+from jaxnorms._sparse.selected_rows import is_sparse, with_parts
+from jaxnorms._transforms.walker import MOVES, bind, trace, walk
+
+
+def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
+    """`step(state)`, or if `skip` then zero updates and `state` bit for bit.
+
+    A leaf of the state is chosen as soon as it is computed, so that all later work reads the chosen
+    one and XLA updates it in place. Where rows of a table are written, they are dropped instead.
+    """
+    state_def: Any
+    olds, state_def = jax.tree.flatten(state)
+    updates: list[Any] = []
+    updates_def: Any = None
+
+    def flat(olds: list[Any]) -> Any:
+        nonlocal updates, updates_def
+        found, new = step(state_def.unflatten(olds))
+        updates, updates_def = jax.tree.flatten(found, is_sparse)
+        parts = [(x.rows, x.values) if is_sparse(x) else x for x in updates]
+        return list(map(jnp.asarray, state_def.flatten_up_to(new))), parts
+
+    jaxpr, rebuild = trace(flat, olds)
+    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+    early, scatters, settled = {}, set(), set()
+    for i, (old, new) in enumerate(zip(jaxpr.invars, jaxpr.outvars, strict=False)):
+        if isinstance(new, Literal):
+            continue
+        maker = makers.get(_unmoved(new, makers))
+        if maker and _is_scatter(maker) and _unmoved(maker.invars[0], makers) is old:
+            scatters.add(id(maker))
+        elif new in makers and new not in early:
+            early[new] = olds[i]
+        elif new is not old:
+            continue
+        settled.add(i)
+
+    def choose(old: Any, new: Array) -> Array:
+        return jnp.where(skip, jnp.asarray(old).astype(new.dtype), new)
+
+    def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> list[Array]:
+        if id(eqn) in scatters:
+            table, rows, _ = operands
+            operands[1] = jnp.where(meshes.on_mesh_of(skip, rows), table.shape[rows.ndim - 1], rows)
+        results = zip(eqn.outvars, bind(eqn, operands), strict=True)
+        return [choose(early[var], x) if var in early else x for var, x in results]
+
+    def zeroed(like: Any, x: Any) -> Any:
+        if is_sparse(like):
+            return with_parts(like, x[0], zeroed(None, x[1]))
+        if not is_numeric_array(x):
+            return x
+        # Adding a negative zero changes no bit of a parameter.
+        return jnp.where(skip, jnp.asarray(-0.0 if is_inexact(x.dtype) else 0, x.dtype), x)
+
+    news, parts = rebuild(map(jnp.asarray, walk(jaxpr, olds, apply)))
+    news = [x if i in settled else choose(olds[i], x) for i, x in enumerate(news)]
+    return updates_def.unflatten(map(zeroed, updates, parts)), state_def.unflatten(news)
+
+
+def _is_scatter(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "jaxnorms_scatter"
+
+
+def _unmoved(var: Any, makers: dict[Any, JaxprEqn]) -> Any:
+    while not isinstance(var, Literal) and var in makers and makers[var].primitive.name in MOVES:
+        var = makers[var].invars[makers[var].outvars.index(var)]
+    return var
