@@ -1,14 +1,24 @@
 """A whole training step on an embedding table: sparse, against dense and against one by hand."""
 
 import functools
-from collections.abc import Iterator
+import importlib.util
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from timing import Row, check, normal, race, stepping, temporary_bytes
+from timing import (
+    Row,
+    check,
+    check_relative,
+    native_scratch,
+    normal,
+    race,
+    stepping,
+    temporary_bytes,
+)
 
 import jaxnorms
 import jaxnorms.optim
@@ -68,3 +78,99 @@ def sparse_step() -> Iterator[Row]:
                 "temporaries MB": temporary_bytes(steps["sparse"], state, *batch, donate_argnums=0)
                 / 1e6,
             }
+
+
+BAGS, SLOTS, MAX_ROWS = 4096, 50, 16_384
+
+
+def bags(height: int) -> np.ndarray:
+    """About 40,000 real ids, of which about 9,000 are distinct in a table of a million rows."""
+    rng = np.random.default_rng(0)
+    ids = rng.permutation(height)[(rng.zipf(1.21, (BAGS, SLOTS)) - 1) % height]
+    lengths = np.minimum(rng.geometric(0.1, (BAGS, 1)), SLOTS)
+    return np.where(np.arange(SLOTS) < lengths, ids, -1).astype(np.int32)
+
+
+def _bag_loss(table: Any, ids: Any, targets: Any) -> Any:
+    return jnp.mean((jaxnorms.embedding_bag(table, ids) - targets) ** 2)
+
+
+def _padded_loss(table: Any, ids: Any, targets: Any) -> Any:
+    return jnp.mean((jaxnorms.embedding_lookup(table, ids).sum(1) - targets) ** 2)
+
+
+def _bag_steps(inner: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    clip = jaxnorms.optim.clip_by_global_norm(1.0)
+    lazy = optax.chain(clip, jaxnorms.optim.lazy(inner, **options))
+    grads = {
+        "ours": jaxnorms.sparse_grad(_bag_loss, True, max_rows=MAX_ROWS),
+        "padded": jaxnorms.sparse_grad(_padded_loss, True),
+        "dense": jax.grad(_bag_loss),
+    }
+    return lazy, {name: functools.partial(_step, grad, lazy) for name, grad in grads.items()}
+
+
+def _torch_step(name: str, table: Any, ids: np.ndarray, targets: Any) -> Callable[[], Any]:
+    """PyTorch gets the real ids and their offsets ready made."""
+    import torch
+
+    flat, targets = torch.tensor(ids[ids >= 0]).long(), torch.tensor(np.array(targets))
+    offsets = torch.tensor(np.cumsum([0, *(ids >= 0).sum(1)]))
+    bag = torch.nn.EmbeddingBag.from_pretrained(
+        torch.tensor(np.array(table)), False, mode="sum", sparse=True, include_last_offset=True
+    )
+    optimizer = (torch.optim.SparseAdam if name == "Adam" else torch.optim.Adagrad)(
+        [bag.weight], 0.01
+    )
+
+    def step() -> Any:
+        optimizer.zero_grad()
+        ((bag(flat, offsets) - targets) ** 2).mean().backward()
+        bag.weight.grad = bag.weight.grad.coalesce()
+        values = bag.weight.grad._values()
+        values *= (1 / values.norm()).clamp(max=1)
+        optimizer.step()
+        return bag.weight.detach().numpy()
+
+    return step
+
+
+INNERS = {
+    "Adam": optax.adam(0.01, eps=1e-8 / 0.001**0.5),  # as PyTorch's first step adds it
+    "Adagrad": optax.adagrad(0.01, 0.0, 1e-20),
+    "row-wise Adagrad": jaxnorms.optim.rowwise_adagrad(0.01),
+}
+
+
+def bag_step() -> Iterator[Row]:
+    """The same step for 4096 bags of up to 50 ids on a table of 1,000,000 rows."""
+    table, ids, targets = normal((1_000_000, WIDTH)), bags(1_000_000), normal((BAGS, WIDTH), seed=1)
+    batch, hit = (jnp.asarray(ids), targets), np.unique(ids[ids >= 0])
+    for name, inner in INNERS.items():
+        optimizer, steps = _bag_steps(inner)
+        state = table, optimizer.init(table)
+        contenders = {key: stepping(steps[key], state, *batch) for key in ("ours", "padded")}
+        if importlib.util.find_spec("torch") and not name.startswith("row"):
+            contenders["PyTorch"] = _torch_step(name, table, ids, targets)
+        native_scratch()
+        moved = [np.asarray(step()[hit] - table[hit]) for step in contenders.values()]
+        check_relative(moved[1:], moved[:1] * (len(moved) - 1), np.float32)
+        contenders["ours"]().block_until_ready()
+        held = native_scratch() + temporary_bytes(steps["ours"], state, *batch, donate_argnums=0)
+        times = race(contenders)
+        ours = times.pop("ours")
+        yield (
+            {"optimizer": name, "real ids": int((ids >= 0).sum()), "distinct": len(hit)}
+            | {"ms": ours * 1e3, "temporaries MB": held / 1e6}
+            | {f"over {key}": seconds / ours for key, seconds in times.items()}
+        )
+
+
+def bag_heights() -> Iterator[Row]:
+    """The step with Adam, against the same bags with a dense gradient."""
+    optimizer, steps = _bag_steps(INNERS["Adam"])
+    for height in (10_000, 30_000, 100_000, 300_000):
+        table, batch = normal((height, WIDTH)), (jnp.asarray(bags(height)), normal((BAGS, WIDTH)))
+        state = table, optimizer.init(table)
+        times = race({key: stepping(steps[key], state, *batch) for key in ("ours", "dense")})
+        yield {"height": height, "over dense": times["dense"] / times["ours"]}

@@ -36,7 +36,7 @@ SUITES = {
         "clipped_sum",
     ],
     "training": ["guard", "leaf_norms"],
-    "embeddings": ["sparse_step"],
+    "embeddings": ["sparse_step", "bag_step", "bag_heights"],
     "distances": ["pairwise", "pairwise_gradient", "nearest"],
     "peers": ["bandwidth", "sizes", "rows", "eager"],
 }

@@ -8,6 +8,7 @@ from jaxnorms._ops.clip_by_global_norm import clip_by_global_norm
 from jaxnorms._ops.clip_by_norm import clip_by_norm
 from jaxnorms._ops.clip_gradient import clip_gradient
 from jaxnorms._ops.clipped_sum import clipped_sum
+from jaxnorms._ops.embedding_bag import embedding_bag
 from jaxnorms._ops.global_norm import global_norm
 from jaxnorms._ops.l1_norm import l1_norm
 from jaxnorms._ops.l2_distance import l2_distance
@@ -22,6 +23,7 @@ from jaxnorms._ops.reduce_mean import reduce_mean
 from jaxnorms._ops.rms_norm import rms_norm
 from jaxnorms._ops.squared_l2_distance import squared_l2_distance
 from jaxnorms._ops.squared_l2_norm import squared_l2_norm
+from jaxnorms._sparse.accumulate import accumulate
 from jaxnorms._sparse.lookup import embedding_lookup
 from jaxnorms._sparse.selected_rows import SelectedRows
 from jaxnorms._transforms.clipped_grad import PerExample, clipped_grad
@@ -32,11 +34,13 @@ __version__ = "0.2.0"
 __all__ = [
     "PerExample",
     "SelectedRows",
+    "accumulate",
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_gradient",
     "clipped_grad",
     "clipped_sum",
+    "embedding_bag",
     "embedding_lookup",
     "forward",
     "global_norm",

@@ -13,6 +13,7 @@ from jaxnorms._ops.clip_by_global_norm import clip_by_global_norm
 from jaxnorms._ops.clip_by_norm import clip_by_norm
 from jaxnorms._ops.clip_gradient import clip_gradient
 from jaxnorms._ops.clipped_sum import clipped_sum
+from jaxnorms._ops.embedding_bag import embedding_bag
 from jaxnorms._ops.global_norm import global_norm
 from jaxnorms._ops.l1_norm import l1_norm
 from jaxnorms._ops.l2_distance import l2_distance
@@ -33,6 +34,7 @@ __all__ = [
     "clip_by_norm",
     "clip_gradient",
     "clipped_sum",
+    "embedding_bag",
     "global_norm",
     "l1_norm",
     "l2_distance",
@@ -61,6 +63,7 @@ l2_normalize = with_forward_mode(l2_normalize)
 layer_norm = with_forward_mode(layer_norm)
 leaf_norms = with_forward_mode(leaf_norms)
 lp_norm = with_forward_mode(lp_norm)
+embedding_bag = with_forward_mode(embedding_bag)
 nearest = with_forward_mode(nearest)
 pairwise_squared_l2_distance = with_forward_mode(pairwise_squared_l2_distance)
 reduce_mean = with_forward_mode(reduce_mean)

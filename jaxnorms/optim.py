@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxnorms import forward
+from jaxnorms._common import floats
 from jaxnorms._common.checks import Checks, describe
+from jaxnorms._common.norm import safe_sqrt
 from jaxnorms._ops._trees import Counted, is_whole
+from jaxnorms._optim import lazy as _lazy
 from jaxnorms._optim import spikes
 from jaxnorms._optim.skipping import unless
 from jaxnorms._optim.spikes import GuardState
-from jaxnorms._sparse import lazy as _lazy
 from jaxnorms._sparse.bcoo import is_bcoo
 from jaxnorms._sparse.selected_rows import is_sparse, sparse_leaf_name
 
@@ -29,7 +31,7 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["ClipState", "GuardState", "clip_by_global_norm", "guard", "lazy"]
+__all__ = ["ClipState", "GuardState", "clip_by_global_norm", "guard", "lazy", "rowwise_adagrad"]
 
 
 class ClipState(NamedTuple):
@@ -138,16 +140,20 @@ def guard(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """Makes an elementwise optimizer touch only the rows that a `SelectedRows` gradient names.
+def lazy(
+    inner: optax.GradientTransformation, *, shards: int | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Makes an optimizer touch only the rows that a `SelectedRows` gradient names.
 
     Such a gradient gives a `SelectedRows` update, which `optax.apply_updates` applies. Dense leaves
     get exactly what `inner` gives. Step counts are global, and weight decay reaches only the rows
-    that were hit. An optimizer that is not elementwise, such as `optax.lamb`, is an error.
+    that were hit. An optimizer that mixes rows, such as `optax.lamb`, is an error.
     One that must visit every row again, such as `optax.contrib.sam`, gets a warning.
 
     Args:
         inner: The optimizer. Its state is kept unchanged, and extra arguments are passed on to it.
+        shards: On an Auto mesh, how many ways the tables are split by rows, so that their state can
+            stay on its device. An Explicit mesh says so itself. It changes no result.
 
     Returns:
         A gradient transformation.
@@ -160,6 +166,7 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         Array([ 0.,  0., -2.], dtype=float32)
     """
     inner = _check_inner(_lazy.check, inner)
+    shards = None if shards is None else _lazy.check.count("shards", shards)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         step: Any = functools.partial(inner.update, **extra_args)
@@ -173,9 +180,61 @@ def lazy(inner: optax.GradientTransformation) -> optax.GradientTransformationExt
         if not sparse:
             return step(updates, state, params)
         _check_state(state, sparse_leaf_name(sparse[0]))
-        return _lazy.lazy_update(inner.init, step, updates, state, params)
+        return _lazy.lazy_update(inner.init, step, updates, state, params, shards)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def rowwise_adagrad(
+    learning_rate: optax.ScalarOrSchedule, *, initial: ArrayLike = 0.0, eps: ArrayLike = 1e-10
+) -> optax.GradientTransformation:
+    """Adagrad with one accumulator for each row, as TorchRec trains its tables.
+
+    A step adds the mean of a row's squared gradients to its accumulator `a`, and moves the row by
+    `-learning_rate * g / (sqrt(a) + eps)`. For sparse gradients, put it inside `lazy`.
+
+    Args:
+        learning_rate: A number or a schedule.
+        initial: The accumulators' first value, 0 or more. They are float32 or wider.
+        eps: A number of 0 or more.
+
+    Returns:
+        A gradient transformation, whose state has the structure of `optax.adagrad`'s.
+
+    Examples:
+        >>> optimizer = jaxnorms.optim.rowwise_adagrad(1.0)
+        >>> grads = jnp.array([[0.0, 0.0, 0.0, 6.0]])
+        >>> updates, state = optimizer.update(grads, optimizer.init(grads))
+        >>> updates[0, 3], state[0].sum_of_squares
+        (Array(-2., dtype=float32), Array([9.], dtype=float32))
+    """
+    check = Checks("optim.rowwise_adagrad")
+    for name, value in {"initial": initial, "eps": eps}.items():
+        check.threshold(name, value, jnp.float32, zero_ok=True)
+
+    def mean_square(x: Array) -> Array:
+        return floats.squared_abs(jnp.asarray(x)).mean(range(1, jnp.ndim(x)))
+
+    def scaled(g: Array, total: Array) -> Array:
+        inverse = floats.inverse_or_zero(safe_sqrt(total) + jnp.asarray(eps, total.dtype))
+        return floats.times(g, lax.expand_dims(inverse, range(1, jnp.ndim(g)))).astype(g.dtype)
+
+    def init(params: Any) -> optax.ScaleByRssState:
+        def start(x: Array) -> Array:
+            rows = jnp.real(x).max(range(1, jnp.ndim(x)), initial=0)  # split as the rows of `x` are
+            return jnp.full_like(rows, initial, floats.wide_dtype(rows.dtype))
+
+        return optax.ScaleByRssState(jax.tree.map(start, params))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        if any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
+            raise check.type_error("a gradient is sparse. Wrap the optimizer in optim.lazy.")
+        add = lambda g, total: total + mean_square(g).astype(total.dtype)
+        totals = jax.tree.map(add, updates, state.sum_of_squares)
+        return jax.tree.map(scaled, updates, totals), optax.ScaleByRssState(totals)
+
+    rate = optax.scale_by_learning_rate(learning_rate)
+    return optax.chain(optax.GradientTransformation(init, update), rate)
 
 
 def _check_inner(check: Checks, inner: Any) -> optax.GradientTransformationExtraArgs:
@@ -187,7 +246,7 @@ def _check_inner(check: Checks, inner: Any) -> optax.GradientTransformationExtra
 
 
 def _check_state(state: Any, leaf: str) -> None:
-    """Looks for optimizers that are elementwise, but must later visit rows that are not hit."""
+    """Looks for optimizers that keep rows apart, but must later visit rows that are not hit."""
 
     def holds(*kinds: type) -> bool:
         is_one = lambda node: isinstance(node, kinds)
@@ -196,7 +255,7 @@ def _check_state(state: Any, leaf: str) -> None:
     if holds(optax.MultiStepsState, optax.ApplyEvery):
         raise _lazy.check.value_error(
             f"MultiSteps and apply_every cannot accumulate {leaf}. "
-            "Add the gradients with `a + b` instead."
+            "Add the gradients with `a + b` or jaxnorms.accumulate instead."
         )
     if holds(optax.LookaheadState):
         raise _lazy.check.value_error(

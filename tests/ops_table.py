@@ -77,6 +77,17 @@ def _plain_clip_gradient(x):
 _plain_clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (_clip(g, 0.1),))
 
 
+def _bags(like):
+    """Ids into 5 rows, some repeated and some of them padding."""
+    i, j = (jax.lax.broadcasted_iota(np.int32, like.shape, axis) for axis in (0, 1))
+    return jnp.where(j < 2, (i + i * j) % 5, (i * j) % 7 - 1)
+
+
+def _embedding_bag(table, weights):
+    picks = jax.nn.one_hot(_bags(weights), 5, dtype=table.dtype) * weights[..., None]
+    return picks.sum(1) @ table / _norm(picks.sum(2), 1, keepdims=True)
+
+
 def _rms_norm(x, scale, eps):
     return x / jnp.sqrt(jnp.mean(x * x, 1, keepdims=True) + eps) * scale
 
@@ -165,6 +176,12 @@ OPS = [
         lambda m, x, y: m.nearest(x, y)[1],
         lambda x, y: _pairwise(x, y).min(1),
         (X, CODES),
+    ),
+    Op(
+        "embedding_bag",
+        lambda m, table, w: m.embedding_bag(table, _bags(w), w, mode="sqrtn"),
+        _embedding_bag,
+        (CODES, X),
     ),
     Op("global_norm", lambda m, *xs: m.global_norm(xs), _global_norm, (X, (2,))),
     Op(

@@ -223,6 +223,27 @@ def first_row(table):
         (ValueError, "optim.guard: `spike` is 1.*above 1", lambda: optim.guard(SGD, 1, spike=1)),
         (ValueError, "optim.guard: `window` is 0", lambda: optim.guard(SGD, 1, window=0)),
         (TypeError, "optim.guard: `max_skips` is 1.5", lambda: optim.guard(SGD, 1, max_skips=1.5)),
+        (TypeError, "embedding_bag: `ids` must hold integer", lambda: jn.embedding_bag(X, X)),
+        (ValueError, "embedding_bag: `weights` has shape", lambda: jn.embedding_bag(X, IDS, X)),
+        (
+            ValueError,
+            "embedding_bag: `mode` is 'max'",
+            lambda: jn.embedding_bag(X, IDS, mode="max"),
+        ),
+        (ValueError, "embedding_bag: `ids` is a scalar", lambda: jn.embedding_bag(X, 0)),
+        (ValueError, "SelectedRows.merge: `max_rows` is 0", lambda: SPARSE.merge(0)),
+        (
+            ValueError,
+            "sparse_grad: `max_rows` is 0",
+            lambda: jn.sparse_grad(first_row, True, max_rows=0),
+        ),
+        (TypeError, "accumulate: .*Start from a dense total", lambda: jn.accumulate(SPARSE, X)),
+        (ValueError, r"accumulate: `total\[0\]` has shape", lambda: jn.accumulate([X], [SPARSE])),
+        (
+            TypeError,
+            "optim.rowwise_adagrad: .*optim.lazy",
+            lambda: optim.rowwise_adagrad(1).update(SPARSE, [0, 0]),
+        ),
         (TypeError, "optim.lazy: `inner` is a function", lambda: optim.lazy(first_row)),
         (
             ValueError,

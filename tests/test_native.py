@@ -81,6 +81,9 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
         ("merge", [IDS, array(5, 3)], [IDS, X], {"height": np.int64(9)}, "wrong size"),
         ("merge", [ROWS, X], [ROWS, X], {"height": np.int64(9)}, "int32 or int64"),
         ("merge", [IDS, X], [IDS, X], {"height": np.int64(2**40)}, "height does not fit"),
+        ("merge", [IDS, X, X], [IDS, X], {"height": np.int64(9)}, "wrong size"),
+        ("spread", [IDS, X, ROWS], [X], {}, "wrong size"),
+        ("bag", [X, IDS, ROWS], [X], {}, "wrong size"),
         ("set_rows", [X, IDS, array(4, 2)], [X], {}, "wrong size"),
         ("set_rows", [X, IDS, X], [X], {}, "must alias"),
         ("pairwise", [X, array(4, 2)], [array(4, 4)], {}, "wrong size"),
@@ -114,6 +117,7 @@ def _every_kernel(x, ids):
         jax.vjp(jaxnorms.layer_norm, x, x[0], x[1])[1](x),
         jaxnorms.SelectedRows(ids, x, 500).merge(),
         jax.vjp(jaxnorms.pairwise_squared_l2_distance, points)[1](x[:300, :300]),
+        jax.vjp(lambda x: jaxnorms.embedding_bag(x, ids.reshape(-1, 5)), x)[1](x[:300]),
         jaxnorms.nearest(points, points + 1),
     )
 

@@ -143,6 +143,10 @@ def test_a_state_saved_with_optax_loads(tmp_path, rng):
     assert_close(train(ours, params2, grads[2:], state)[0], train(theirs, params, grads)[0])
 
 
+def leafwise(fun):
+    return optax.stateless_with_tree_map(lambda g, _: fun(g))
+
+
 SCHEDULE = optax.linear_schedule(0.1, 0.01, 3)
 MASK = {"table": True, "other": False, "bias": True}
 
@@ -155,6 +159,13 @@ LAZY = {
     "adam": lambda lazy: lazy(optax.adam(0.1, mu_dtype=jnp.bfloat16)),
     "adamw": lambda lazy: lazy(optax.adamw(0.1, weight_decay=0.1, mask=MASK)),
     "lion": lambda lazy: lazy(optax.lion(0.1)),
+    "rowwise": lambda lazy: lazy(optim.rowwise_adagrad(SCHEDULE, initial=0.1)),
+    "row clip": lambda lazy: lazy(
+        leafwise(lambda g: jaxnorms.clip_by_norm(g, 1.0, range(1, g.ndim)))
+    ),
+    "within rows": lambda lazy: lazy(
+        leafwise(lambda g: jnp.sort(g[..., None], 1).cumsum(1)[:, ::-1].reshape(g.shape))
+    ),
     "schedule": lambda lazy: lazy(optax.adam(SCHEDULE)),
     "chain inside": lambda lazy: lazy(optax.chain(optax.clip(0.5), optax.adam(0.1))),
     "chain around": lambda lazy: optax.chain(optim.clip_by_global_norm(1.0), lazy(optax.adam(0.1))),
@@ -188,12 +199,14 @@ def densify(grad):
     return {k: x.to_dense() if isinstance(x, SelectedRows) else x for k, x in grad.items()}
 
 
+@pytest.mark.parametrize("shards", [None, 5])
 @pytest.mark.parametrize("name", LAZY)
-def test_lazy_is_the_dense_optimizer_when_every_row_is_hit(name, rng):
+def test_lazy_is_the_dense_optimizer_when_every_row_is_hit(name, shards, rng):
     params, grads = model(rng), [gradient(rng, [0, 1, 2, 3, 4, 2, -1, 8]) for _ in range(4)]
     if "finite" in name:
-        grads[1]["table"] *= np.nan
-    lazy, dense = LAZY[name](optim.lazy), LAZY[name](lambda inner: inner)
+        grads[1]["table"] = SelectedRows(np.arange(8), np.diag([1.0] * 4 + [np.nan] * 4)[:, 2:5], 5)
+    lazy = LAZY[name](lambda inner: optim.lazy(inner, shards=shards))
+    dense = LAZY[name](lambda inner: inner)
     assert jax.tree.structure(lazy.init(params)) == jax.tree.structure(dense.init(params))
     assert_close(train(lazy, params, grads), train(dense, params, map(densify, grads)), 1e-5)
 
@@ -245,14 +258,20 @@ def test_extra_arguments_and_no_params(rng):
     [
         (optax.lamb(0.1), "reduce_sum"),
         (optax.lars(0.1), "reduce_sum"),
-        (optax.adafactor(0.1), "not elementwise"),
+        (optax.adafactor(0.1), "mixes rows"),
         (optax.novograd(0.1), "reduce_sum"),
-        (optax.sm3(0.1), "keeps state of shape"),
+        (optax.sm3(0.1), "mixes rows"),
         (clipped_adam(optax.clip_by_global_norm), "before lazy"),
         (clipped_adam(optim.clip_by_global_norm), "before lazy"),
         (optax.MultiSteps(optax.sgd(0.1), 2), r"a \+ b"),
         (optax.apply_every(2), r"a \+ b"),
         (optax.scale(np.ones((5, 1))), "whole table"),
+        (leafwise(lambda g: g[::-1]), "rev"),
+        (leafwise(lambda g: g.cumsum(0)), "cumsum"),
+        (leafwise(lambda g: jnp.roll(g, 1, 0)), "mixes rows"),
+        (leafwise(lambda g: g.T.reshape(g.shape)), "reshape"),
+        (leafwise(lambda g: jaxnorms.l2_normalize(g, 0)), "mixes rows"),
+        (leafwise(lambda g: g + jnp.zeros_like(g).at[0].set(1)), "mixes rows"),
         (optax.add_noise(0.1, 0.5, 0), "whole table"),
     ],
 )

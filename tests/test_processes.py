@@ -8,6 +8,7 @@ import subprocess
 import jax
 import numpy as np
 import pytest
+import split_tables
 from helpers import ROOT, assert_close, finish, run_python, start_python
 from ops_table import OPS, scalar
 
@@ -90,7 +91,7 @@ print(json.dumps([x.tolist() for x in jax.tree.leaves(results)]))
     assert_close(results, program(lambda op: op.plain)(), 2e-5)
 
 
-def test_two_processes_give_the_one_process_result():
+def test_two_processes_give_the_one_process_result(default_promotion):
     code = """
 import json, sys, jax
 address, process, tests = sys.argv[1:]
@@ -99,6 +100,7 @@ jax.distributed.initialize(
     cluster_detection_method="deactivate"
 )
 sys.path.insert(0, tests)
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 from ops_table import N, OPS, scalar
 import jaxnorms, numpy as np
@@ -115,6 +117,11 @@ def step(all_args):
 
 args = [tuple(map(shard, op.args())) for op in OPS]
 results = jax.jit(step, out_shardings=NamedSharding(mesh, P()))(args)
+
+import split_tables
+for kind in split_tables.KINDS:
+    table = split_tables.train(kind, devices=jax.devices())[0][0]
+    results.append(multihost_utils.process_allgather(table, tiled=True)[:300, :2])
 print(json.dumps([np.asarray(x).tolist() for x in results]))
 """
     with socket.socket() as free:
@@ -132,6 +139,7 @@ print(json.dumps([np.asarray(x).tolist() for x in results]))
     x = np.asarray(OPS[0].args()[0])
     grads = (x * np.cos(x.sum(1, keepdims=True)))[..., None] * np.ones(4)
     right.append(np.tensordot(np.minimum(1, 1 / np.linalg.norm(grads, axis=(1, 2))), grads, 1))
+    right += [split_tables.train()[0][0][:300, :2]] * len(split_tables.KINDS)
     for output in outputs:
         assert_close([np.float32(x) for x in json.loads(output.splitlines()[-1])], right, 2e-5)
 

@@ -15,6 +15,7 @@ import jaxnorms as jn
 from jaxnorms._kernels import primitive
 
 _counted = lambda x: (1000 * jax.lax.stop_gradient(x)).astype(np.float32).astype(np.int32)
+_of_bags = lambda bag: lambda x: jnp.sin(bag(x, np.array([[5, -1, 2], [2, 2, 0]]))).sum()
 MORE = [
     Op(
         "integer_mean",
@@ -23,7 +24,13 @@ MORE = [
             x[:, 0] + jnp.trunc(_counted(x).sum(1).astype(x.dtype) / x.shape[1] * (1 + 1e-12))
         ),
         ((N, 3),),
-    )
+    ),
+    Op(
+        "sparse_bags",
+        lambda m, x: jn.sparse_grad(_of_bags(m.embedding_bag), True, max_rows=4)(x).to_dense(),
+        jax.grad(_of_bags(lambda x, ids: jn.embedding_lookup(x, ids).sum(1))),
+        ((N, 3),),
+    ),
 ]
 BY_NAME = {op.name: op for op in OPS + MORE}
 NORMS = ["l2_norm", "l2_distance", "global_norm"]
@@ -65,7 +72,13 @@ ROUTES = {
     "pairwise": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise",)),
     "pull": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise",)),
     "nearest": dict.fromkeys(["reference", "native"], ("nearest",)),
-    "sum_by_id": dict.fromkeys(["reference", "float64"], ("nearest",)),
+    "bag": dict.fromkeys(["reference", "by_slot", "native"], ("embedding_bag",)),
+    "bag_dot": dict.fromkeys(["reference", "by_slot"], ("embedding_bag",)),
+    "bag_merge": dict.fromkeys(["reference", "native"], ("sparse_bags",)),
+    "spread": dict.fromkeys(
+        ["reference", "by_slot", "float64", "float64_by_slot", "native"],
+        ("embedding_bag", "nearest"),
+    ),
     "merge": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
     "scatter": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
 }

@@ -1,6 +1,7 @@
 """The parts of an array's type that describe where it lives on a mesh."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
@@ -92,12 +93,18 @@ def placed_like(x: Array, like: Array) -> Array:
     return with_spec(x, spec_of(like), like)
 
 
-def on_mesh_of(x: Array, like: Array) -> Array:
-    """`x` for use beside `like`, to which the Explicit axes of the mesh may be Auto ones."""
-    own, mesh = jax.typeof(x).sharding.mesh, jax.typeof(like).sharding.mesh
-    if own == mesh or own.empty or mesh.empty:
+def placed(x: Array, sharding: Any) -> Array:
+    """`x` with the sharding or spec that a user asked for, on any kind of mesh."""
+    if sharding is None:
         return x
-    return jax.reshard(x, NamedSharding(mesh, PartitionSpec()))
+    mesh = getattr(sharding, "mesh", jax.sharding.get_abstract_mesh())
+    return (jax.reshard if mesh.explicit_axes else lax.with_sharding_constraint)(x, sharding)
+
+
+def row_shards(x: Array) -> int:
+    """How many ways the first axis of `x` is split on an Explicit mesh."""
+    sizes = jax.typeof(x).sharding.mesh.shape
+    return math.prod(sizes[name] for name in _split_over(spec_of(x)[:1]))
 
 
 def spread_like(x: Array, lead: Array) -> Array:
@@ -119,6 +126,15 @@ def replicate(x: Array) -> Array:
     if jax.sharding.get_abstract_mesh().explicit_axes:
         return jax.reshard(x, PartitionSpec())
     return unshard(x, *range(x.ndim))
+
+
+def on_each_device(fun: Callable[..., T], *args: Array) -> T:
+    """Calls `fun` on whole copies of `args`, so that XLA does not partition it."""
+    meshes = [jax.typeof(x).sharding.mesh for x in args]
+    mesh = max(meshes, key=lambda mesh: 0 if mesh.empty else mesh.size)
+    if mesh.empty or mesh.size == 1 or mesh.manual_axes:
+        return fun(*args)
+    return jax.shard_map(fun, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec())(*args)
 
 
 def auto_sharded(fun: Callable[..., Array], like: Array) -> Callable[..., Array]:

@@ -72,12 +72,11 @@ def _only(threshold: Array, x: Array, *, axes: Axes, how: str) -> list[Array]:
 
 def _define(name: str, reference: Any, types: Any = _types) -> Kernel:
     def batch(args: Sequence[Array], dims: BatchAxes, *, axes: Axes | None, **params: Any) -> Any:
-        if axes is not None and dims[0] is None:  # more slices for the same threshold
-            (x,), axes, dim = batch_in_place(args[1:], dims[1:], axes)
-            results = kernel.bind(args[0], x, axes=axes, **params)
-            return results, [dim] * (len(results) - 1) + [dims[1]]
-        results = jax.vmap(lambda *xs: reference(*xs, axes=axes, **params), tuple(dims))(*args)
-        return results, [0] * len(results)
+        if axes is None or dims[0] is not None:
+            return None
+        (x,), axes, dim = batch_in_place(args[1:], dims[1:], axes)  # more slices for one threshold
+        results = kernel.bind(args[0], x, axes=axes, **params)
+        return results, [dim] * (len(results) - 1) + [dims[1]]
 
     kernel = Kernel(name, reference, types, batch)
     return kernel

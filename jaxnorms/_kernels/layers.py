@@ -4,11 +4,11 @@
 broadcast against `x`, whose rank they have.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -153,27 +153,20 @@ def batch_slices(
     return [meshes.spread_like(x, lead) if i < full else x for i, x in enumerate(args)], axes
 
 
-def batch_forward(
-    bind: Callable[..., list[Array]],
-    reference: Callable[..., Any],
-    args: Sequence[Array],
-    dims: BatchAxes,
-    *,
-    axes: Axes,
-    **params: Any,
-) -> tuple[list[Array], list[int]]:
+def fold_forward(
+    bind: Callable[..., list[Array]], args: Sequence[Array], dims: BatchAxes, axes: Axes
+) -> tuple[list[Array], list[int]] | None:
     """Takes the batch for more slices, unless each member has its own `eps`."""
-    if dims[0] is None:
-        full = 1 if all(d is None for d in dims[2:]) else len(args)
-        arrays, axes = batch_slices(args[1:], dims[1:], axes, full)
-        results = bind(args[0], *arrays, axes=axes, **params)
-    else:
-        results = jax.vmap(lambda *xs: reference(*xs, axes=axes, **params), tuple(dims))(*args)
+    if dims[0] is not None:
+        return None
+    full = 1 if all(d is None for d in dims[2:]) else len(args)
+    arrays, axes = batch_slices(args[1:], dims[1:], axes, full)
+    results = bind(args[0], *arrays, axes=axes)
     return results, [0] * len(results)
 
 
-def _batch_forward(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
-    return batch_forward(forward_kernel.bind, forward_kernel.reference, args, dims, **params)
+def _batch_forward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, saved: bool) -> Any:
+    return fold_forward(functools.partial(forward_kernel.bind, saved=saved), args, dims, axes)
 
 
 def _batch_backward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, shared: Axes) -> Any:

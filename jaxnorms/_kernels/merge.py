@@ -28,6 +28,20 @@ def merge_rows(rows: Array, values: Array, height: int) -> Sequence[Array]:
     return meshes.around_reduced(merge, *meshes.vary_together((rows, values)))
 
 
+@functools.partial(inline_jit, static_argnums=(2, 3))
+def resized(rows: Array, values: Array, height: int, size: int) -> tuple[Array, Array]:
+    """Cuts or pads merged lists to `size`. The values of one that does not fit are NaN."""
+    axis = rows.ndim - 1
+
+    def fit(x: Array, fill: int) -> Array:
+        edges = [(0, size - rows.shape[-1] if i == axis else 0, 0) for i in range(x.ndim)]
+        return lax.pad(x, jnp.asarray(fill, x.dtype), edges)
+
+    fits = (rows[..., size : size + 1] == height).all(-1)
+    mark = functools.reduce(lambda fun, _: jax.vmap(fun), fits.shape, floats.nan_unless)
+    return fit(rows, height), mark(fits, fit(values, 0))
+
+
 def _types(rows: Array, values: Array, *, height: int) -> list[Array]:
     return [rows, floats.widen(values)]
 

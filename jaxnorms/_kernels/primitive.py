@@ -59,8 +59,8 @@ class Kernel:
         name: Shown in jaxprs, after `jaxnorms_`.
         reference: The kernel's meaning, in JAX. It is the route that any call can take.
         types: A cheaper function whose results have the same types. It is traced, never run.
-        batch: Maps operands and their batch axes to results and theirs. By default that is
-            `jax.vmap` of `reference`, which suits one that is made of other kernels.
+        batch: Maps operands and their batch axes to results and theirs. By default, or if it gives
+            None, that is `jax.vmap` of `reference`, which suits one that is made of other kernels.
         jvp: Maps operands, results and the operands' tangents to the results' tangents, or None
             for a result that has none. By default that is `jax.jvp` of `reference`.
         linear: Whether it can be transposed, being linear in the operands that JAX would ask for.
@@ -71,7 +71,7 @@ class Kernel:
     name: str
     reference: Form
     types: Form | None = None
-    batch: Callable[..., tuple[Sequence[Array], Sequence[int | None]]] | None = None
+    batch: Callable[..., tuple[Sequence[Array], Sequence[int | None]] | None] | None = None
     jvp: Callable[..., Sequence[Array | None]] | None = None
     linear: bool = False
     transpose: Callable[..., Sequence[Array | None]] | None = None
@@ -134,8 +134,8 @@ class Kernel:
         if all(dim is None for dim in dims):
             results = self.bind(*args, **params)
             return results, [None] * len(results)
-        if self.batch:
-            return self.batch(args, dims, **params)
+        if self.batch and (folded := self.batch(args, dims, **params)):
+            return folded
         results = jax.vmap(lambda *xs: list(self.reference(*xs, **params)), tuple(dims))(*args)
         return results, [0] * len(results)
 

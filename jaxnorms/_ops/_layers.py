@@ -12,9 +12,9 @@ from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes, BatchAxes
 from jaxnorms._common.checks import Checks
 from jaxnorms._kernels import layers
-from jaxnorms._kernels.primitive import Kernel
 from jaxnorms._kernels.sums import total
-from jaxnorms._ops._rules import compiled, cotangent, defvjp, in_forward_mode
+from jaxnorms._ops._folding import Folded, folding
+from jaxnorms._ops._rules import cotangent, defvjp
 
 
 def normalise(
@@ -34,9 +34,7 @@ def normalise(
     shape = jnp.broadcast_shapes(ones.shape, *(w.shape for w in given.values()))
     filled = [given.get(name, ones * float(name == "scale")).astype(wide) for name in weights]
     filled = [w if w.shape == shape else w + jnp.zeros(shape, wide) for w in filled]
-    return _kernel.bind(
-        jnp.asarray(eps), x, *filled, axes=axes, rule=_layer, twin=in_forward_mode()
-    )[0].astype(dtype)
+    return _call(_layer, axes, jnp.asarray(eps), x, *filled)[0].astype(dtype)
 
 
 def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: Axes) -> Array:
@@ -56,7 +54,7 @@ def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: 
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _layer(axes: Axes, eps: Array, x: Array, weights: list[Array]) -> Array:
+def _layer(axes: Axes, eps: Array, x: Array, *weights: Array) -> Array:
     return layers.forward_only(x, _valid(eps), weights, axes)
 
 
@@ -64,37 +62,25 @@ def _valid(eps: Array) -> Array:
     return floats.nan_unless(eps >= 0, eps)
 
 
-def _forward(axes: Axes, eps: Array, x: Array, weights: list[Array]) -> tuple[Array, Any]:
+def _forward(axes: Axes, eps: Array, x: Array, *weights: Array) -> tuple[Array, Any]:
     out, moments = layers.forward(x, _valid(eps), weights, axes)
     return out, (x, weights, moments)
 
 
-def _backward(axes: Axes, saved: Any, dout: Array) -> tuple[Array, Array, list[Array]]:
+def _backward(axes: Axes, saved: Any, dout: Array) -> tuple[Array, ...]:
     x, weights, moments = saved
     dx, along, dweights = layers.backward(x, dout, weights[0], moments, axes)
     deps = floats.times(along, *moments.reciprocal() * 2) * floats.inverse_or_zero(
         -2 * layers.share(x, axes)
     )
-    return (
-        total(deps, tuple(range(x.ndim))),
-        cotangent(dx, x),
-        list(map(cotangent, dweights, weights)),
-    )
+    return total(deps, tuple(range(x.ndim))), *map(cotangent, [dx, *dweights], [x, *weights])
 
 
 defvjp(_layer, _forward, _backward)
 
 
-# `vmap` of a `custom_vjp` gives each member of the batch its own gradient for shared weights, and
-# then adds them up. This kernel takes the batch for more slices before the rule is differentiated.
+def _fold(again: Any, axes: Axes, args: Sequence[Array], dims: BatchAxes) -> Folded:
+    return layers.fold_forward(lambda *arrays, axes: again(axes, *arrays), args, dims, axes)
 
 
-def _run(eps: Array, x: Array, *weights: Array, axes: Axes, rule: Any, twin: bool) -> list[Array]:
-    return [compiled(rule, twin)(axes, eps, x, list(weights))]
-
-
-def _batch(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
-    return layers.batch_forward(_kernel.bind, _run, args, dims, **params)
-
-
-_kernel = Kernel("normalise", _run, batch=_batch)
+_call = folding("normalise", _fold)

@@ -1,10 +1,8 @@
 """What the ops on two sets of points share: their arguments, and how they are batched."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,8 +12,7 @@ from jaxnorms._common import floats, meshes
 from jaxnorms._common.axes import BatchAxes
 from jaxnorms._common.checks import Checks
 from jaxnorms._kernels.pairs import batch_pairs
-from jaxnorms._kernels.primitive import Kernel
-from jaxnorms._ops._rules import compiled, in_forward_mode
+from jaxnorms._ops._folding import Folded, folding
 
 
 def is_exact(check: Checks, method: Any) -> bool:
@@ -50,28 +47,16 @@ def point_arguments(
     return dtype, real_points(x), real_points(meshes.unshard(y, 0) if split else y)
 
 
-def call_on_points(rule: jax.custom_vjp, how: Any, *arrays: Array, pairs: bool) -> list[Array]:
-    """As `call`, for a rule of `x`, `y` and perhaps more, whose results are per point or per pair.
-
-    `vmap` of a `custom_vjp` gives each member of the batch its own gradient for a shared `y`, and
-    then adds them up. This takes the batch for more points before the rule is differentiated.
-    """
-    return _kernel.bind(*arrays, rule=rule, how=how, twin=in_forward_mode(), pairs=pairs)
+def _fold_pairs(again: Any, how: Any, args: Sequence[Array], dims: BatchAxes) -> Folded:
+    return batch_pairs(lambda x, y: again(how, x, y)[0], args, dims)
 
 
-def _run(*arrays: Array, rule: jax.custom_vjp, how: Any, twin: bool, pairs: bool) -> list[Array]:
-    return jax.tree.leaves(compiled(rule, twin)(how, *arrays))
-
-
-def _batch(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
-    if params["pairs"]:
-        if joined := batch_pairs(lambda x, y: _kernel.bind(x, y, **params)[0], args, dims):
-            return joined
-    elif all(dim is None for dim in dims[1:]):
-        results = _kernel.bind(jnp.moveaxis(args[0], dims[0] or 0, 0), *args[1:], **params)
-        return results, [0] * len(results)
-    results = jax.vmap(functools.partial(_run, **params), tuple(dims))(*args)
+def _fold_points(again: Any, how: Any, args: Sequence[Array], dims: BatchAxes) -> Folded:
+    if any(dim is not None for dim in dims[1:]):
+        return None
+    results = again(how, jnp.moveaxis(args[0], dims[0] or 0, 0), *args[1:])
     return results, [0] * len(results)
 
 
-_kernel = Kernel("points", _run, batch=_batch)
+# For rules of `x`, `y` and perhaps more, whose results are for each pair or for each of `x`.
+call_on_pairs, call_on_points = folding("pairs", _fold_pairs), folding("points", _fold_points)

@@ -67,8 +67,11 @@ class Counted:
         self.arrays: list[Array] = [x.values if is_sparse(x) else x for x in self.leaves]
         self.dtype: np.dtype = floats.wide_dtype(*(x.dtype for x in self.arrays))
 
+    def key_path(self, i: int) -> Any:
+        return self._paths[self.places[i]]
+
     def path(self, i: int) -> str:
-        return jax.tree_util.keystr(self._paths[self.places[i]])
+        return jax.tree_util.keystr(self.key_path(i))
 
     def name(self, i: int) -> str:
         """Names counted leaf `i` in an error."""

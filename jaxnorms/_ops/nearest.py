@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks
-from jaxnorms._kernels.scatter import sum_by_id
+from jaxnorms._kernels.bags import spread
 from jaxnorms._kernels.search import nearest_index
 from jaxnorms._kernels.sums import total_squares
 from jaxnorms._ops._points import call_on_points, is_exact, point_arguments
@@ -56,7 +56,7 @@ def nearest(
         raise check.value_error(
             f"`codebook` of shape {codes.shape} is empty. Pass at least one code."
         )
-    indices, distances = call_on_points(_nearest, is_exact(check, method), x, codes, pairs=False)
+    indices, distances = call_on_points(_nearest, is_exact(check, method), x, codes)
     return indices, distances.astype(dtype)
 
 
@@ -80,7 +80,7 @@ def _backward(
     dout, offsets = cotangents[1][..., None], x - meshes.take_rows(codes, indices)
     # A point that the loss leaves out adds nothing, even if it is not finite.
     dx = floats.times(jnp.where((dout == 0) & ~jnp.isfinite(offsets), 0, offsets), 2 * dout)
-    return dx, sum_by_id(codes, indices, -dx)
+    return dx, spread(codes, indices[..., None], dx, -jnp.ones_like(dout))
 
 
 defvjp(_nearest, _forward, _backward)

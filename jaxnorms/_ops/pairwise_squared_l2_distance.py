@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._common import meshes
 from jaxnorms._common.checks import Checks
 from jaxnorms._kernels import pairs
-from jaxnorms._ops._points import call_on_points, is_exact, point_arguments
+from jaxnorms._ops._points import call_on_pairs, is_exact, point_arguments
 from jaxnorms._ops._rules import cotangent, defvjp
 
 
@@ -46,7 +46,7 @@ def pairwise_squared_l2_distance(
     check = Checks("pairwise_squared_l2_distance")
     y = x if y is None else y
     dtype, x, y = point_arguments(check, x, y, dtype, y_name="y", x_is_matrix=True)
-    return call_on_points(_pairwise, is_exact(check, method), x, y, pairs=True)[0].astype(dtype)
+    return call_on_pairs(_pairwise, is_exact(check, method), x, y)[0].astype(dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

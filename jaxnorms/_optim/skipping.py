@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
-from jaxnorms._common import meshes
 from jaxnorms._common.checks import is_inexact, is_numeric_array
+from jaxnorms._kernels.primitive import Kernel
 from jaxnorms._sparse.selected_rows import is_sparse, with_parts
-from jaxnorms._transforms.walker import MOVES, bind, trace, walk
+from jaxnorms._transforms.walker import bind, trace, walk
 
 
 def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
@@ -34,26 +34,21 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
 
     jaxpr, rebuild = trace(flat, olds)
     makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
-    early, scatters, settled = {}, set(), set()
+    early, settled = {}, set()
     for i, (old, new) in enumerate(zip(jaxpr.invars, jaxpr.outvars, strict=False)):
-        if isinstance(new, Literal):
-            continue
-        maker = makers.get(_unmoved(new, makers))
-        if maker and _is_scatter(maker) and _unmoved(maker.invars[0], makers) is old:
-            scatters.add(id(maker))
-        elif new in makers and new not in early:
+        maker = None if isinstance(new, Literal) else makers.get(new)
+        if new is old or (maker and _is(maker, _written) and maker.invars[0] is old):
+            settled.add(i)
+        elif maker and new not in early:
             early[new] = olds[i]
-        elif new is not old:
-            continue
-        settled.add(i)
+            settled.add(i)
 
     def choose(old: Any, new: Array) -> Array:
         return jnp.where(skip, jnp.asarray(old).astype(new.dtype), new)
 
     def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> list[Array]:
-        if id(eqn) in scatters:
-            table, rows, _ = operands
-            operands[1] = jnp.where(meshes.on_mesh_of(skip, rows), table.shape[rows.ndim - 1], rows)
+        if _is(eqn, _droppable):
+            return [jnp.where(skip, eqn.params["height"], operands[0])]
         results = zip(eqn.outvars, bind(eqn, operands), strict=True)
         return [choose(early[var], x) if var in early else x for var, x in results]
 
@@ -63,18 +58,28 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
         if not is_numeric_array(x):
             return x
         # Adding a negative zero changes no bit of a parameter.
-        return jnp.where(skip, jnp.asarray(-0.0 if is_inexact(x.dtype) else 0, x.dtype), x)
+        return jnp.where(skip, -0.0 if is_inexact(x.dtype) else jnp.zeros_like(x), x)
 
     news, parts = rebuild(map(jnp.asarray, walk(jaxpr, olds, apply)))
     news = [x if i in settled else choose(olds[i], x) for i, x in enumerate(news)]
     return updates_def.unflatten(map(zeroed, updates, parts)), state_def.unflatten(news)
 
 
-def _is_scatter(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "jaxnorms_scatter"
+def _is(eqn: JaxprEqn, kernel: Kernel) -> bool:
+    return eqn.primitive.name == f"jaxnorms_{kernel.name}"
 
 
-def _unmoved(var: Any, makers: dict[Any, JaxprEqn]) -> Any:
-    while not isinstance(var, Literal) and var in makers and makers[var].primitive.name in MOVES:
-        var = makers[var].invars[makers[var].outvars.index(var)]
-    return var
+# These change nothing. They show `unless` which rows a lazy step writes, and to what.
+
+
+def droppable(rows: Array, height: int) -> Array:
+    return _droppable.bind(rows, height=height)[0]
+
+
+def written(old: Array, new: Array) -> Array:
+    """`new`, which differs from `old` only in rows that are `droppable`."""
+    return _written.bind(old, new)[0]
+
+
+_droppable = Kernel("droppable", lambda rows, *, height: [rows])
+_written = Kernel("written", lambda old, new: [new])

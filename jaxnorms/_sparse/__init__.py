@@ -1,1 +1,1 @@
-"""Sparse rows: the type, the transform that produces it, and lazy optimizer steps."""
+"""Sparse rows: the type, reading rows of a table, and adding gradients up."""

@@ -1,5 +1,7 @@
 """Reading rows of a table."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -10,7 +12,7 @@ from jaxnorms._kernels.lookup import read_rows
 from jaxnorms._sparse.ids import check_ids
 
 
-def embedding_lookup(table: ArrayLike, ids: ArrayLike) -> Array:
+def embedding_lookup(table: ArrayLike, ids: ArrayLike, *, out_sharding: Any = None) -> Array:
     """Computes `table[ids]`, where an id outside `[0, len(table))` reads zeros and never wraps.
 
     The gradient of a 16-bit table is summed in float32.
@@ -18,6 +20,7 @@ def embedding_lookup(table: ArrayLike, ids: ArrayLike) -> Array:
     Args:
         table: An array of shape `(height, ...)`.
         ids: Integers of any shape.
+        out_sharding: The result's sharding. By default it is split as `ids` is.
 
     Returns:
         An array of shape `ids.shape + table.shape[1:]`.
@@ -33,4 +36,4 @@ def embedding_lookup(table: ArrayLike, ids: ArrayLike) -> Array:
     ids = check_ids(check, "ids", ids, table.shape[0])
     if table.shape[0] == 0:
         return jnp.zeros(ids.shape + table.shape[1:], table.dtype)
-    return meshes.around_reduced(read_rows, table, ids)
+    return meshes.placed(meshes.around_reduced(read_rows, table, ids), out_sharding)

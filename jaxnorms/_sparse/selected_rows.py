@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks, describe, is_array, is_inexact
-from jaxnorms._kernels.merge import merge_rows
+from jaxnorms._kernels.merge import merge_rows, resized
 from jaxnorms._kernels.scatter import fill_table, scatter_rows
 from jaxnorms._sparse.ids import check_ids, seal_of
 
@@ -91,12 +91,20 @@ class SelectedRows:
         """The dtype of the values."""
         return self._values.dtype
 
-    def merge(self) -> "SelectedRows":
+    def merge(self, max_rows: int | None = None) -> "SelectedRows":
         """The same array with sorted, distinct ids, then padding of id `height` and zero values.
 
-        The length stays the same. Duplicates are summed in float32 or wider.
+        Duplicates are summed in float32 or wider.
+
+        Args:
+            max_rows: The result's length, by default the same. More distinct ids than that give NaN
+                values, and never a dropped row.
         """
-        return merged_wide(self).astype(self.dtype)
+        merged = merged_wide(self).astype(self.dtype)
+        if max_rows is None:
+            return merged
+        size = Checks("SelectedRows.merge").count("max_rows", max_rows)
+        return with_parts(merged, *resized(*merged._parts(), self._height, size))
 
     def to_dense(self) -> Array:
         """The array that this stands for."""
@@ -165,7 +173,7 @@ class SelectedRows:
         return result
 
     def _add_to(self, dense: Array) -> Array:
-        dtype = jnp.result_type(dense, self.dtype)
+        dtype = jnp.result_type(dense, self._values)  # an optimizer's updates are weakly typed
         dense, (rows, values) = dense.astype(dtype), merged_wide(self)._parts()
         return scatter_rows(dense, rows, values, add=True)
 
@@ -221,7 +229,7 @@ def merged_wide(a: SelectedRows) -> SelectedRows:
     if a._merged:
         return a._map(floats.widen)
     rows, values = merge_rows(*a._parts(), a.height)
-    return _assemble(rows, values, a.height, merged=True)
+    return as_merged(rows, values, a.height)
 
 
 def with_values(a: SelectedRows, values: Array) -> SelectedRows:
@@ -231,6 +239,11 @@ def with_values(a: SelectedRows, values: Array) -> SelectedRows:
         real = lax.expand_dims(rows < a.height, range(rows.ndim, values.ndim))
         values = meshes.around_reduced(lambda real, x: jnp.where(real, x, 0), real, values)
     return _assemble(rows, values, a.height, merged=a._merged)
+
+
+def as_merged(rows: Array, values: Array, height: int) -> SelectedRows:
+    """From what a kernel has merged."""
+    return _assemble(rows, values, height, merged=True)
 
 
 def with_parts(a: SelectedRows, rows: Array, values: Array) -> SelectedRows:

@@ -1,7 +1,8 @@
 """The arguments that the transforms share: positions, and the choice of sparse tables."""
 
 import operator
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -46,6 +47,26 @@ class Positions(NamedTuple):
 def check_function(check: Checks, fun: Any) -> None:
     if not callable(fun):
         raise check.type_error(f"`fun` is {describe(fun)}. Pass the function to differentiate.")
+
+
+def call_pure(check: Checks, fun: Callable[[Any], Any], argument: Any) -> Any:
+    """`fun(argument)`. The argument is a copy, so any change to it would be lost unseen."""
+    before = jax.tree.leaves(argument)
+    result = fun(argument)
+    after = jax.tree.leaves_with_path(argument)
+    for old, (path, new) in zip(before, after, strict=True) if len(before) == len(after) else ():
+        # People do replace an entry of a dict for the call alone, as with a cast.
+        if new is old or not (is_array(old) and isinstance(path[-1], jax.tree_util.GetAttrKey)):
+            continue
+        error = check.value_error(
+            f"`fun` changes `{jax.tree_util.keystr(path)}` in place, which is lost. Pass the "
+            "parameters alone, and return other state with `has_aux`. For Flax NNX, use nnx.split "
+            "and nnx.merge."
+        )
+        if not is_inexact(old.dtype):
+            raise error
+        warnings.warn(str(error), stacklevel=2)
+    return result
 
 
 def split_aux(check: Checks, result: Any, has_aux: bool) -> tuple[Any, Any]:

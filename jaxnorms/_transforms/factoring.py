@@ -139,6 +139,8 @@ class _Factoring:
             return _plus(products.of_update(eqn, *arrays(1)[:2]))
         if name == "scatter-add" and isinstance(operands[0], Sum):
             return _plus(products.of_scatter(eqn, *arrays(1)), operands[0])
+        if name == "jaxnorms_spread":
+            return _plus(products.of_bags(shape, *arrays(1)))
         if not any(isinstance(x, Sum) for x in operands):
             return None
         if name in ("add_any", "add") and all(x.aval.shape == shape for x in eqn.invars):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxnorms._kernels import bags
 from jaxnorms._transforms.factors import Outer, Rows, pays, rows, tidy, whole
 from jaxnorms._transforms.reads import window_rows
 
@@ -93,3 +94,8 @@ def _block(eqn: Any, block: Array, start: Any, apart: int) -> Rows | None:
         return None
     ids = jnp.asarray(start, int) + apart * jnp.arange(len(block))
     return rows(ids, whole(block).reshape(len(block), math.prod(row)), height)
+
+
+def of_bags(shape: tuple[int, ...], ids: Array, values: Array, weights: Array) -> Rows:
+    added = bags.terms(whole(values), whole(weights))
+    return rows(whole(ids).ravel(), added.reshape(ids.size, math.prod(shape[1:])), shape[0])

@@ -16,6 +16,7 @@ class Rows:
 
     ids: Array  # -1 where JAX drops the gradient
     row_axes: tuple[int, ...]  # the axes of the result that lie within a row, counted from the end
+    weights: Array | None = None  # if the last axis of the ids is a bag
 
 
 def rows_read(eqn: Any, indices: list[Array]) -> Rows | None:
@@ -23,6 +24,8 @@ def rows_read(eqn: Any, indices: list[Array]) -> Rows | None:
     name, params = eqn.primitive.name, eqn.params
     if name == "jaxnorms_lookup" and not params["batched"]:
         return Rows(_signed(indices[0]), tuple(range(1 - eqn.invars[0].aval.ndim, 0)))
+    if name == "jaxnorms_embedding_bag":
+        return Rows(_signed(indices[0]), tuple(range(1 - eqn.invars[0].aval.ndim, 0)), indices[1])
     if name not in ("gather", "dynamic_slice", "slice"):
         return None
     shape = eqn.invars[0].aval.shape

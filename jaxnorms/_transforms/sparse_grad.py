@@ -1,30 +1,42 @@
 """`jax.grad` for models with embedding tables, whose gradients it returns as `SelectedRows`."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks
-from jaxnorms._sparse.selected_rows import SelectedRows
-from jaxnorms._transforms.arguments import Positions, check_function, split_aux, table_names
-from jaxnorms._transforms.probes import Interpreter, Read, Table, is_read, plain, probes_for
+from jaxnorms._ops._trees import Counted
+from jaxnorms._transforms.arguments import (
+    Positions,
+    call_pure,
+    check_function,
+    split_aux,
+    table_names,
+)
+from jaxnorms._transforms.probes import Interpreter, Table, is_read, plain, probes_for
+from jaxnorms._transforms.table_gradient import finished, rows_of
 from jaxnorms._transforms.walker import trace
+
+MaxRows = int | Callable[[Any], int | None] | None
 
 
 def sparse_value_and_grad(
-    fun: Callable[..., Any], sparse: Any, argnums: int | Sequence[int] = 0, has_aux: bool = False
+    fun: Callable[..., Any],
+    sparse: Any,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    max_rows: MaxRows = None,
 ) -> Callable[..., tuple[Any, Any]]:
     """`jax.value_and_grad`, except that the leaves chosen by `sparse` get a `SelectedRows`.
 
-    The model needs no change. It may reach a chosen leaf only by reading whole rows, as
-    `table[ids]`, `jnp.take` and the embedding layers of Flax and Equinox do, also inside `jit`,
-    `vmap`, `checkpoint` and `scan`. Any other use is an error. `fun` is traced, as under `jax.jit`.
+    The model needs no change. The loss may depend on a chosen leaf only by reading whole rows, as
+    `table[ids]`, `jnp.take`, `embedding_bag` and the embedding layers of Flax and Equinox do, also
+    inside `jit`, `vmap`, `checkpoint` and `scan`. Any other use that needs a gradient is an error.
+    Leaves that are not floats get None. `fun` is traced, as under `jax.jit`.
 
     Args:
         fun: A function that returns a scalar, or with `has_aux` a scalar and anything else.
@@ -32,6 +44,9 @@ def sparse_value_and_grad(
             from a leaf's key path to a boolean. With several `argnums`, it describes their tuple.
         argnums: The position or positions of the arguments to differentiate.
         has_aux: Whether `fun` returns a pair.
+        max_rows: The length to merge each sparse gradient to, or a function from a leaf's key path
+            to that or None. More distinct ids give NaN values, and never a dropped row. With None
+            there is one row for each id that is read, padding too.
 
     Returns:
         A function that returns the result of `fun` and the gradient.
@@ -43,11 +58,17 @@ def sparse_value_and_grad(
         >>> value, grad.rows, grad.shape
         (Array(4., dtype=float32), Array([7, 3], dtype=int32), (1000, 2))
     """
-    return _transform(Checks("sparse_value_and_grad"), fun, sparse, argnums, has_aux)
+    check = Checks("sparse_value_and_grad")
+    return _transform(_Options(check, sparse, has_aux, max_rows, True), fun, argnums)
 
 
 def sparse_grad(
-    fun: Callable[..., Any], sparse: Any, argnums: int | Sequence[int] = 0, has_aux: bool = False
+    fun: Callable[..., Any],
+    sparse: Any,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    max_rows: MaxRows = None,
 ) -> Callable[..., Any]:
     """`jax.grad`, except that the leaves chosen by `sparse` get a `SelectedRows`.
 
@@ -56,6 +77,7 @@ def sparse_grad(
         sparse: As for `sparse_value_and_grad`.
         argnums: The position or positions of the arguments to differentiate.
         has_aux: Whether `fun` returns a pair.
+        max_rows: As for `sparse_value_and_grad`.
 
     Returns:
         A function that returns the gradient, or with `has_aux` the gradient and the second result.
@@ -67,7 +89,8 @@ def sparse_grad(
         >>> grads["table"].to_dense().ravel(), grads["scale"]
         (Array([0., 0., 4.], dtype=float32), Array(2., dtype=float32))
     """
-    value_and_grad = _transform(Checks("sparse_grad"), fun, sparse, argnums, has_aux)
+    options = _Options(Checks("sparse_grad"), sparse, has_aux, max_rows, False)
+    value_and_grad = _transform(options, fun, argnums)
 
     @functools.wraps(fun)
     def grad(*args: Any, **kwargs: Any) -> Any:
@@ -77,59 +100,63 @@ def sparse_grad(
     return grad
 
 
+class _Options(NamedTuple):
+    check: Checks
+    sparse: Any
+    has_aux: bool
+    max_rows: MaxRows
+    gives_value: bool
+
+    def size(self, path: Any) -> int | None:
+        size = self.max_rows(path) if callable(self.max_rows) else self.max_rows
+        return None if size is None else self.check.count("max_rows", size)
+
+
 def _transform(
-    check: Checks, fun: Callable[..., Any], sparse: Any, argnums: Any, has_aux: bool
+    options: _Options, fun: Callable[..., Any], argnums: Any
 ) -> Callable[..., tuple[Any, Any]]:
-    check_function(check, fun)
-    positions = Positions(check, "argnums", argnums)
+    check_function(options.check, fun)
+    if not callable(options.max_rows):
+        options.size(())
+    positions = Positions(options.check, "argnums", argnums)
 
     @functools.wraps(fun)
     def value_and_grad(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         of_chosen = lambda chosen: fun(*positions.replace(args, chosen), **kwargs)
-        return _differentiate(check, of_chosen, positions.pick(args), sparse, has_aux)
+        return _differentiate(options, of_chosen, positions.pick(args))
 
     return value_and_grad
 
 
-def _differentiate(
-    check: Checks, fun: Callable[[Any], Any], argument: Any, sparse: Any, has_aux: bool
-) -> tuple[Any, Any]:
-    names = table_names(check, argument, sparse)
-    leaves, treedef = jax.tree.flatten(argument)
-    tables = {i: Table(jnp.asarray(leaves[i]), i, name) for i, name in enumerate(names) if name}
-    dense = {i: leaf for i, leaf in enumerate(leaves) if i not in tables}
-    jaxpr, rebuild = trace(fun, argument)
+def _differentiate(options: _Options, fun: Callable[[Any], Any], argument: Any) -> tuple[Any, Any]:
+    check, has_aux = options.check, options.has_aux
+    counted, names = (
+        Counted(check, argument, merge=False),
+        table_names(check, argument, options.sparse),
+    )
+    leaves = list(enumerate(zip(counted.arrays, (names[i] for i in counted.places), strict=True)))
+    tables = {i: Table(x, i, name) for i, (x, name) in leaves if name}
+    dense = {i: x for i, (x, name) in leaves if not name}
+    jaxpr, rebuild = trace(
+        lambda arrays: call_pure(check, fun, counted.with_arrays(arrays)), counted.arrays
+    )
+    differentiated = [i == 0 for i in range(len(jaxpr.outvars))]
 
     def run(dense: dict[int, Array], probes: Any) -> tuple[Any, Any]:
         args = [(tables if i in tables else dense)[i] for i in range(len(leaves))]
-        results, reads = Interpreter(check).run(jaxpr, args, probes)
-        result = rebuild(map(plain, results))
-        return split_aux(check, result, has_aux)[0], (result, reads)
+        results, reads = Interpreter(check).run(jaxpr, args, probes, differentiated)
+        results = list(map(plain, results))
+        return split_aux(check, rebuild(iter(results)), has_aux)[0], (results, reads)
 
     probes = probes_for(jax.eval_shape(lambda: run(dense, None)[1][1]))
-    (_, (result, reads)), (grads, read_grads) = jax.value_and_grad(run, (0, 1), has_aux=True)(
+    (_, (results, reads)), (grads, read_grads) = jax.value_and_grad(run, (0, 1), has_aux=True)(
         dense, probes
     )
     found = list(zip(jax.tree.leaves(reads, is_read), jax.tree.leaves(read_grads), strict=True))
+    given = 0 if options.gives_value else 1
+    results[given:], done = finished(results[given:])
     for i, table in tables.items():
-        parts = [_rows(table.value, read, g) for read, g in found if read.table == i]
-        nothing = jnp.zeros(0, int), table.value[:0]
-        rows, values = map(jnp.concatenate, zip(*(parts or [nothing]), strict=True))
-        grads[i] = SelectedRows(rows, values, table.value.shape[0])
-    return result, jax.tree.unflatten(treedef, [grads[i] for i in range(len(leaves))])
-
-
-def _rows(table: Array, read: Read, gradient: Array) -> tuple[Array, Array]:
-    """Flat ids and values, from the gradient of one read."""
-    ids, gradient = meshes.replicate(read.ids), meshes.replicate(gradient)
-    gradient = gradient if floats.is_complex(table.dtype) else gradient.real
-    values = jnp.moveaxis(gradient, read.row_axes, range(-len(read.row_axes), 0))
-    values = values.reshape(math.prod(ids.shape), *table.shape[1:]).astype(table.dtype)
-    rows, values = meshes.vary_together((ids.ravel(), values))
-    # Whatever looks at the values alone, such as `apply_if_finite`, must not see the padding's.
-    real = (rows >= 0) & (rows < table.shape[0])
-    values = jnp.where(lax.expand_dims(real, range(1, values.ndim)), values, 0)
-    # In `shard_map`, the gradient of a replicated table is the sum over the devices that read it.
-    if axes := tuple(sorted(meshes.varying_axes(values) - meshes.varying_axes(table), key=str)):
-        return lax.all_gather((rows, values), axes, tiled=True, to="invarying")
-    return rows, values
+        own = [(read, g) for read, g in found if read.table == i]
+        grads[i] = rows_of(table.value, own, options.size(counted.key_path(i)), done)
+    gradient = counted.with_leaves([grads[i] for i in range(len(leaves))], keep_others=False)
+    return rebuild(iter(results)), gradient

@@ -25,6 +25,8 @@ _HANDLERS = (
     "layer_backward",
     "clipped_sum",
     "merge",
+    "spread",
+    "bag",
     "set_rows",
     "pairwise",
     "pull",

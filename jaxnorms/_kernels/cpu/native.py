@@ -14,6 +14,7 @@ from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes, kept_shape
 from jaxnorms._common.norm import Norm
 from jaxnorms._kernels import (
+    bags,
     clips,
     examples,
     integers,
@@ -233,6 +234,26 @@ def _nearest(x: Array, codes: Array, *, exact: bool) -> Array:
 @merge.kernel.route("native")
 def _merge(rows: Array, values: Array, *, height: int) -> list[Array]:
     return _call("merge", [rows, _reduced(values, ())], rows, values, height=np.int64(height))
+
+
+@bags.merge_kernel.route("native")
+def _merge_bags(
+    ids: Array, values: Array, weights: Array, *, height: int, size: int
+) -> list[Array]:
+    rows = jax.ShapeDtypeStruct((*ids.shape[:-2], size), ids.dtype)
+    sums = jax.ShapeDtypeStruct(rows.shape + values.shape[ids.ndim - 1 :], weights.dtype)
+    return _call("merge", [rows, sums], ids, values, weights, height=np.int64(height))
+
+
+@bags.sum_kernel.route("native")
+def _bag(table: Array, ids: Array, weights: Array, *, shards: int) -> list[Array]:
+    sums = jax.ShapeDtypeStruct(ids.shape[:-1] + table.shape[1:], weights.dtype)
+    return _call("bag", [sums], table, ids, weights)
+
+
+@bags.spread_kernel.route("native")
+def _spread(like: Array, ids: Array, values: Array, weights: Array) -> list[Array]:
+    return _call("spread", [_reduced(like, (), weights.dtype)], ids, values, weights)
 
 
 @scatter.kernel.route("native")

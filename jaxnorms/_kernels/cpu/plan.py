@@ -166,8 +166,22 @@ def _scatter(call: Call, table: Any, rows: Any, values: Any, *, add: bool) -> st
     return "native" if call.native and narrow and rows.ndim == 1 and table.size else "reference"
 
 
-def _sum_by_id(call: Call, table: Any, ids: Any, values: Any) -> str:
-    return "reference" if is_serial(ids.size) else "float64"
+def _bag(call: Call, table: Any, ids: Any, other: Any, *, shards: int) -> str:
+    if _few_rows(table, ids) and shards == 1:
+        return "reference"
+    return "native" if call.kernel == "bag" and _takes_bags(call, table, other) else "by_slot"
+
+
+def _spread(call: Call, like: Any, ids: Any, values: Any, weights: Any) -> str:
+    if _few_rows(like, ids) and not adds_many(like, ids):
+        return "reference"
+    if _takes_bags(call, values, weights):
+        return "native"
+    return "float64_by_slot" if adds_many(like, ids) else "by_slot"
+
+
+def _bag_merge(call: Call, ids: Any, values: Any, weights: Any, **_: Any) -> str:
+    return "native" if _takes_bags(call, values, weights) else "reference"
 
 
 _DECIDERS: dict[str, Callable[..., str]] = {
@@ -189,7 +203,10 @@ _DECIDERS: dict[str, Callable[..., str]] = {
     "nearest": _nearest,
     "merge": _merge,
     "scatter": _scatter,
-    "sum_by_id": _sum_by_id,
+    "bag": _bag,
+    "bag_dot": _bag,
+    "spread": _spread,
+    "bag_merge": _bag_merge,
 }
 
 
@@ -201,6 +218,14 @@ def _has_rows(call: Call, x: Any, axes: Axes) -> bool:
     if is_tiny([x], SCALING_OPERATIONS):
         return False
     return math.prod(x.shape[axis] for axis in axes) * x.dtype.itemsize <= SCALED_BYTES
+
+
+def _few_rows(table: Any, ids: Any) -> bool:
+    return _known([table, ids]) and ids.size * math.prod(table.shape[1:]) < CALL_OPERATIONS
+
+
+def _takes_bags(call: Call, rows: Any, weights: Any) -> bool:
+    return call.native and _share_precision(weights, [rows]) and weights.size > 0
 
 
 def _spans(x: Any, parts: Sequence[Any]) -> bool:
@@ -281,8 +306,9 @@ def sums_fit_int64(x: Any) -> bool:
     return x.dtype.kind in "iu" and _known([x]) and x.size << (8 * x.dtype.itemsize) <= 2**63
 
 
-def is_serial(additions: Any) -> bool:
-    return isinstance(additions, int) and additions <= SERIAL_ADDITIONS
+def adds_many(table: Any, ids: Any) -> bool:
+    """Whether to sum in float64. A table far taller than its list of ids would cost too much."""
+    return not _known([table, ids]) or ids.size > max(SERIAL_ADDITIONS, table.shape[0] // 8)
 
 
 def natively_scaled(xs: Sequence[Any]) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
 from jaxnorms._kernels.call import Call
-from jaxnorms._kernels.cpu.plan import is_serial, sums_fit_int64
+from jaxnorms._kernels.cpu.plan import adds_many, sums_fit_int64
 
 # Leaves of up to this many values are joined into one array, and so share a kernel.
 JOINED_VALUES = 1 << 14
@@ -36,8 +36,13 @@ def route(call: Call) -> str:
             return "three_scales"
         case "integer_mean":
             return "int64" if has_64_bits and sums_fit_int64(operands[0]) else "reference"
-        case "sum_by_id":
-            return "float64" if has_64_bits and not is_serial(operands[1].size) else "reference"
+        case "bag" | "bag_dot":
+            return "reference" if call.local else "by_slot"
+        case "spread":
+            wide = has_64_bits and adds_many(*operands[:2])
+            if call.local:
+                return "float64" if wide else "reference"
+            return "float64_by_slot" if wide else "by_slot"
     return "reference"
 
 

@@ -62,11 +62,14 @@ void AnyAddExamples(Type type, const Example* examples, int64_t count, int64_t s
   });
 }
 
-void AnySumPicked(Type type, const void* x, int64_t columns, const int64_t* picks, int64_t count,
-                  void* out) {
+void AnySumPicked(Type type, const void* x, int64_t columns, const int64_t* picks,
+                  const void* weights, int64_t count, void* out) {
   WithType(type, [&](auto element) {
     using T = decltype(element);
-    SumPicked(static_cast<const T*>(x), columns, picks, count, static_cast<Wide<T>*>(out));
+    for (int64_t i = 0; i < columns; i += kPickedColumns) {
+      SumPicked(static_cast<const T*>(x) + i, columns, Min(kPickedColumns, columns - i), picks,
+                static_cast<const Wide<T>*>(weights), count, static_cast<Wide<T>*>(out) + i);
+    }
   });
 }
 

@@ -83,9 +83,10 @@ struct Loops {
   void (*sum_rows)(const Block& block, double* sums);
   void (*sum_columns)(const Block& block, double* sums);
   void (*add_examples)(Type type, const Example* examples, int64_t count, int64_t size, void* sum);
-  // out = the sum of the rows `picks` of the matrix x.
-  void (*sum_picked)(Type type, const void* x, int64_t columns, const int64_t* picks, int64_t count,
-                     void* out);
+  // out = the sum of the rows `picks` of the matrix x, each times its weight if there are any. The
+  // weights and the sum have the type that is computed in.
+  void (*sum_picked)(Type type, const void* x, int64_t columns, const int64_t* picks,
+                     const void* weights, int64_t count, void* out);
   // out[i] = x[i] * a[i] * b[i] for each row i, rounded to `type`. The factors have the type that
   // is computed in. Where both are 1, the row keeps its bits.
   void (*scale)(Type type, const void* x, int64_t rows, int64_t columns, const void* a,

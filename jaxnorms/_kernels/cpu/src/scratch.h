@@ -20,9 +20,12 @@ struct FreeScratch {
   }
 };
 
+template <class T>
+using ScratchArray = std::unique_ptr<T[], FreeScratch>;
+
 // Uninitialised, and aligned so that no vector straddles two cache lines.
 template <class T>
-std::unique_ptr<T[], FreeScratch> Scratch(int64_t size) {
+ScratchArray<T> Scratch(int64_t size) {
   if (size == 0) return nullptr;
   const int64_t bytes = size * sizeof(T);
   T* const data = static_cast<T*>(operator new(bytes, kCacheLine));

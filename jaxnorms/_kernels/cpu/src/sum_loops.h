@@ -207,33 +207,31 @@ void AddExamples(const Example* examples, int64_t size, Wide<T>* sum) {
   for (; i < size; ++i) add(One{}, i);
 }
 
+constexpr int64_t kPickedColumns = 256;
+
+// Halving a long list keeps the error from growing with its length.
 template <class T>
-void SumPicked(const T* x, int64_t columns, const int64_t* picks, int64_t count, Wide<T>* out) {
-  // Halving a long list keeps the error from growing with its length.
-  constexpr int64_t kColumns = 256;
-  for (int64_t column = 0; column < columns; column += kColumns) {
-    const int64_t size = Min(kColumns, columns - column);
-    const auto sum = [&](const auto& sum, const int64_t* picks, int64_t count,
-                         Wide<T>* to) -> void {
-      if (count > kRun) {
-        Wide<T> rest[kColumns];
-        sum(sum, picks, count / 2, to);
-        sum(sum, picks + count / 2, count - count / 2, rest);
-        for (int64_t i = 0; i < size; ++i) to[i] += rest[i];
-        return;
-      }
-      const auto step = [&](auto width, int64_t i) {
-        auto total = width.Load(x + picks[0] * columns + column + i);
-        for (int64_t k = 1; k < count; ++k)
-          total += width.Load(x + picks[k] * columns + column + i);
-        Write(to + i, total);
-      };
-      int64_t i = 0;
-      for (; i + kLanes<T> <= size; i += kLanes<T>) step(Many{}, i);
-      for (; i < size; ++i) step(One{}, i);
-    };
-    sum(sum, picks, count, out + column);
+void SumPicked(const T* x, int64_t stride, int64_t columns, const int64_t* picks,
+               const Wide<T>* weights, int64_t count, Wide<T>* out) {
+  if (count > kRun) {
+    const int64_t half = count / 2;
+    Wide<T> rest[kPickedColumns];
+    SumPicked(x, stride, columns, picks, weights, half, out);
+    SumPicked(x, stride, columns, picks + half, weights ? weights + half : nullptr, count - half,
+              rest);
+    for (int64_t i = 0; i < columns; ++i) out[i] += rest[i];
+    return;
   }
+  const auto step = [&](auto width, int64_t i) {
+    decltype(width.Load(x)) total{};
+    for (int64_t k = 0; k < count; ++k) {
+      total += width.Load(x + picks[k] * stride + i) * (weights ? weights[k] : 1);
+    }
+    Write(out + i, total);
+  };
+  int64_t i = 0;
+  for (; i + kLanes<T> <= columns; i += kLanes<T>) step(Many{}, i);
+  for (; i < columns; ++i) step(One{}, i);
 }
 
 }  // namespace

@@ -1,27 +1,42 @@
 """One optimizer step that reads and writes only the rows that its sparse gradients name."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxnorms._common import meshes
+from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks
 from jaxnorms._kernels.scatter import scatter_rows
-from jaxnorms._sparse.elementwise import first_mixing
-from jaxnorms._sparse.selected_rows import SelectedRows, is_sparse, sparse_leaf_name, with_values
+from jaxnorms._optim import shards as sharded
+from jaxnorms._optim.mixing import first_mixing
+from jaxnorms._optim.skipping import droppable, written
+from jaxnorms._sparse.selected_rows import (
+    SelectedRows,
+    is_sparse,
+    sparse_leaf_name,
+    with_parts,
+    with_values,
+)
 
 check = Checks("optim.lazy")
 
 _WAY_OUT = (
-    "Use an elementwise optimizer for this leaf, put whole-tree steps such as clipping before "
-    "lazy(...) in the chain, or give the leaf a dense gradient."
+    "Use an optimizer that keeps rows apart for this leaf, put whole-tree steps such as clipping "
+    "before lazy(...) in the chain, or give the leaf a dense gradient."
 )
 
 
 def lazy_update(
-    init: Callable[[Any], Any], update: Callable[..., Any], grads: Any, state: Any, params: Any
+    init: Callable[[Any], Any],
+    update: Callable[..., Any],
+    grads: Any,
+    state: Any,
+    params: Any,
+    shards: int | None,
 ) -> tuple[Any, Any]:
     """Calls `update(grads, state, params)` as if each table had only the rows that were hit."""
     treedef: Any
@@ -62,22 +77,56 @@ def lazy_update(
         resized(slots, owners),
         weights and resized(weights, everyone),
     )
-    _check_elementwise(step, abstract, {heights[i]: names[i] for i in tables})
+    _check_rows_apart(step, abstract, {heights[i]: names[i] for i in tables})
 
-    def hit_rows(xs: list[Any], owners: Any) -> list[Any]:
-        return [
-            meshes.take_rows(jnp.asarray(x), tables[i].rows, mode="clip") if i in tables else x
-            for x, i in zip(xs, owners, strict=True)
-        ]
-
+    rows = {i: droppable(table.rows, table.height) for i, table in tables.items()}
     values = [tables[i].values if i in tables else leaves[i] for i in everyone]
-    updates, new = step(values, hit_rows(slots, owners), weights and hit_rows(weights, everyone))
-    updates = [with_values(tables[i], x) if i in tables else x for i, x in enumerate(updates)]
-    new = [
-        scatter_rows(jnp.asarray(slot), tables[i].rows, x, add=False) if i in tables else x
-        for slot, x, i in zip(slots, new, owners, strict=True)
-    ]
+
+    # The state and the parameters, as one list.
+    arrays, owners = [*slots, *(weights or ())], [*owners, *(everyone if weights else ())]
+    arrays = [jnp.asarray(x) if i in tables else x for x, i in zip(arrays, owners, strict=True)]
+    places = {i: [k for k, owner in enumerate(owners) if owner == i] for i in tables}
+    counts = {i: sharded.count([arrays[k] for k in places[i]], shards) for i in tables}
+    hit = list(arrays)
+    for i in tables:
+        for k in places[i]:
+            shape = rows[i].shape + arrays[k].shape[1:]
+            whole = counts[i] == 1
+            hit[k] = (
+                meshes.take_rows(arrays[k], rows[i], mode="clip")
+                if whole
+                else jnp.zeros(shape, arrays[k].dtype)  # these rows' results go unused
+            )
+
+    def run(values: list[Any], hit: list[Any]) -> Any:
+        return step(values, hit[: len(slots)], weights and hit[len(slots) :])
+
+    def run_one(i: int, gradient: Array, own: list[Array]) -> tuple[Array, list[Array]]:
+        """The step of table `i` for other rows than those in `hit`."""
+        swapped = dict(zip(places[i], own, strict=True))
+        given = [gradient if j == i else x for j, x in enumerate(values)]
+        updates, new = run(given, [swapped.get(k, x) for k, x in enumerate(hit)])
+        return updates[i], [new[k] for k in places[i] if k < len(slots)]
+
+    updates, new = run(values, hit)
+    for i, table in tables.items():
+        stored = [k for k in places[i] if k < len(slots)]
+        if counts[i] == 1:
+            found = [scatter_rows(arrays[k], rows[i], new[k], add=False) for k in stored]
+        else:
+            own, one = [arrays[k] for k in places[i]], functools.partial(run_one, i)
+            updates[i], found = sharded.step(one, rows[i], values[i], own, len(stored), counts[i])
+        for k, x in zip(stored, found, strict=True):
+            new[k] = written(arrays[k], x)
+        updates[i] = with_parts(table, table.rows, _weak(with_values(table, updates[i]).values))
     return treedef.unflatten(updates), state_def.unflatten(new)
+
+
+def _weak(x: Array) -> Array:
+    """A weakly typed update takes on the dtype of its table, which would else be cast whole."""
+    if floats.real_dtype(x.dtype).itemsize < 4:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 def _unused_sizes(arrays: list[Any], tables: dict[int, SelectedRows]) -> dict[int, int]:
@@ -105,18 +154,18 @@ def _owners(
         if owner is None and jnp.shape(slot) != mark.shape and max(mark.shape, default=0) > least:
             raise check.value_error(
                 f"the optimizer keeps state of shape {jnp.shape(slot)}, in which it has joined or "
-                f"reshaped {names[min(tables)]}, so it is not elementwise. {_WAY_OUT}"
+                f"reshaped {names[min(tables)]}, so it mixes rows. {_WAY_OUT}"
             )
-        if owner is not None and jnp.shape(slot) != tables[owner].shape:
+        if owner is not None and jnp.shape(slot) != (tables[owner].height, *mark.shape[1:]):
             raise check.value_error(
                 f"the optimizer keeps state of shape {jnp.shape(slot)} for {names[owner]} of shape "
-                f"{tables[owner].shape}, so it is not elementwise. {_WAY_OUT}"
+                f"{tables[owner].shape}, whose first axis is not the rows'. {_WAY_OUT}"
             )
         owners.append(owner)
     return owners
 
 
-def _check_elementwise(step: Callable[..., Any], args: Any, names: dict[int, str]) -> None:
+def _check_rows_apart(step: Callable[..., Any], args: Any, names: dict[int, str]) -> None:
     """Traces `step` on tables of the made-up heights, which `names` is keyed by."""
     try:
         mixing = first_mixing(jax.make_jaxpr(step)(*args), names)
@@ -127,5 +176,5 @@ def _check_elementwise(step: Callable[..., Any], args: Any, names: dict[int, str
     if mixing:
         raise check.value_error(
             f"the optimizer applies `{mixing[1]}` to the whole table of {names[mixing[0]]}, which "
-            f"is not elementwise and so cannot be done on some rows alone. {_WAY_OUT}"
+            f"mixes rows and so cannot be done on some rows alone. {_WAY_OUT}"
         )

@@ -1,0 +1,64 @@
+"""Adding up gradients in a carry whose shapes stay the same."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxnorms._common import floats
+from jaxnorms._common.checks import Checks, is_inexact
+from jaxnorms._sparse.selected_rows import is_sparse, sparse_leaf_name, with_values
+
+Tree = TypeVar("Tree")
+
+
+def accumulate(total: Tree, grads: Any, scale: ArrayLike = 1.0) -> Tree:
+    """Computes `total + scale * grads` for trees, with the shapes and dtypes of `total`.
+
+    So `total` can be the carry of a `scan`. A `SelectedRows` in it is merged to the length that it
+    has. More distinct ids than that give NaN values, and never a dropped row.
+
+    Args:
+        total: A pytree of float or complex arrays and `SelectedRows`. `jnp.zeros_like` of each
+            array of a gradient makes a zero.
+        grads: A pytree of that structure. It may be sparse where `total` is dense.
+        scale: A real scalar.
+
+    Returns:
+        The new total.
+
+    Examples:
+        >>> total = jaxnorms.SelectedRows(jnp.array([7, -1]), jnp.array([1.0, 0.0]), height=9)
+        >>> grad = jaxnorms.SelectedRows(jnp.array([7, 2, 7]), jnp.array([2.0, 4.0, 6.0]), height=9)
+        >>> total = jaxnorms.accumulate(total, grad, 0.5)
+        >>> total.rows, total.values
+        (Array([2, 7], dtype=int32), Array([2., 5.], dtype=float32))
+    """
+    check = Checks("accumulate")
+    if (factor := check.real("scale", scale)).shape:
+        raise check.value_error(f"`scale` has shape {factor.shape}. Pass a scalar.")
+
+    def add(path: Any, old: Any, new: Any) -> Any:
+        name = f"`total{jax.tree_util.keystr(path)}`"
+        if is_sparse(old) and not is_sparse(new):
+            raise check.type_error(
+                f"the gradient of {sparse_leaf_name(path)} is dense. Start from a dense total."
+            )
+        old, new = (x if is_sparse(x) else check.array("total", x) for x in (old, new))
+        if not is_inexact(old.dtype):
+            raise check.type_error(f"{name} has dtype {old.dtype}. Start from float zeros.")
+        if old.shape != new.shape:
+            raise check.value_error(
+                f"{name} has shape {old.shape} and its gradient {new.shape}. Make them alike."
+            )
+        wide = floats.widen(jnp.zeros((), old.dtype)).dtype
+        scaled = lambda x: floats.times(x.astype(wide), factor.astype(floats.real_dtype(wide)))
+        if not is_sparse(new):
+            return (old.astype(wide) + scaled(new)).astype(old.dtype)
+        new = with_values(new, scaled(new.values))
+        if not is_sparse(old):
+            return old + new.merge().astype(old.dtype)
+        return (old.astype(wide) + new).merge(old.rows.shape[-1]).astype(old.dtype)
+
+    return jax.tree.map_with_path(add, total, grads, is_leaf=is_sparse)
