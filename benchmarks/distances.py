@@ -1,4 +1,4 @@
-"""Pairwise distances and nearest codes, in float32."""
+"""Pairwise distances, in float32."""
 
 import functools
 import importlib.util
@@ -30,22 +30,6 @@ def _with_gradients(form: Callable[..., Any]) -> Callable[..., Any]:
     return jax.value_and_grad(lambda x, y, weights: jnp.sum(weights * form(x, y) ** 2), (0, 1))
 
 
-def _other_libraries(x: Any, y: Any) -> dict[str, Callable[[], Any]]:
-    x, y, peers = np.array(x), np.array(y), {}
-    if importlib.util.find_spec("torch") and jax.default_backend() == "cpu":
-        import torch
-
-        exact = "donot_use_mm_for_euclid_dist"
-        points = torch.from_numpy(x), torch.from_numpy(y)
-        peers["torch exact"] = lambda: torch.cdist(*points, compute_mode=exact)
-        peers["torch default"] = lambda: torch.cdist(*points)
-    if importlib.util.find_spec("scipy"):
-        from scipy.spatial.distance import cdist
-
-        peers["SciPy"] = lambda: cdist(x, y, "sqeuclidean")
-    return peers
-
-
 def _row(depth: int, times: dict[str, float]) -> Row:
     peers = {f"over {name}": t / times["exact"] for name, t in times.items() if name != "exact"}
     ratio = min(times["broadcast"], times["matmul"]) / times["exact"]
@@ -59,7 +43,7 @@ def pairwise() -> Iterator[Row]:
         contenders = {name: jitted(form, x, y) for name, form in FORMS.items()}
         for name in ("exact", "matmul"):
             check(contenders[name](), _true_distances(x, y), np.float32)
-        times = race(contenders | _other_libraries(x, y))
+        times = race(contenders)
         # A subtraction, a multiplication and an addition for each pair of features.
         yield _row(depth, times) | {"GFLOP/s": 3 * N * M * depth / times["exact"] / 1e9}
 
@@ -79,12 +63,23 @@ def pairwise_gradient() -> Iterator[Row]:
         yield _row(depth, race(contenders)) | {"temporary bytes a pair": temporaries / (N * M)}
 
 
-def nearest() -> Iterator[Row]:
-    """100,000 points, 8192 codes and 32 features."""
-    x, codes = normal((100_000, 32)), normal((8192, 32), seed=1)
-    searches = {m: functools.partial(jaxnorms.nearest, method=m) for m in ("exact", "matmul")}
-    contenders = {method: jitted(search, x, codes) for method, search in searches.items()}
-    for method, seconds in race(contenders).items():
-        check(contenders[method]()[1][::100], _true_distances(x[::100], codes).min(1), np.float32)
-        megabytes = temporary_bytes(searches[method], x, codes) / 1e6
-        yield {"method": method, "ms": seconds * 1e3, "XLA temporaries MB": megabytes}
+def cdist() -> Iterator[Row]:
+    """2048 x 1024 distances against `torch.cdist`, by default and with exact differences."""
+    if not importlib.util.find_spec("torch"):
+        return
+    import torch
+
+    for metric, order in {"l2": 2, "l1": 1}.items():
+        for depth in (3, 128, 768):
+            x, y = normal((N, depth)), normal((M, depth), seed=1)
+            peer = functools.partial(
+                torch.cdist, *(torch.tensor(np.array(v)) for v in (x, y)), order
+            )
+            ours = jitted(functools.partial(jaxnorms.pairwise_distance, metric=metric), x, y)
+            exact = functools.partial(peer, compute_mode="donot_use_mm_for_euclid_dist")
+            check(ours(), exact().numpy(), np.float32)
+            seconds, *peers = race({"ours": ours, "default": peer, "exact": exact}).values()
+            yield {"metric": metric, "D": depth, "ms": seconds * 1e3} | {
+                "over exact": peers[1] / seconds,
+                "ratio": peers[0] / seconds,
+            }

@@ -175,6 +175,13 @@ def _lookup(rng: np.random.Generator, size: int) -> Case:
     return Case(shape, ours, [lambda x: x[ids]], (), f"{len(ids)} ids")
 
 
+def _bag(rng: np.random.Generator, size: int) -> Case:
+    shape = draw_shape(rng, size, 2)
+    ids = rng.integers(-1, shape[0], draw_shape(rng, log_uniform(rng, 2, min(shape[0], 1e4)), 2))
+    plain = lambda x: jnp.where(ids[..., None] < 0, 0, x[ids]).sum(1)
+    return Case(shape, lambda x: jaxnorms.embedding_bag(x, ids), [plain], (), f"{ids.shape} ids")
+
+
 OPS: dict[str, Callable[[np.random.Generator, int], Case]] = {
     "l1_norm": _along_axis(jaxnorms.l1_norm, lambda x, a: jnp.sum(jnp.abs(x), a)),
     "squared_l2_norm": _along_axis(jaxnorms.squared_l2_norm, lambda x, a: jnp.sum(wide(x) ** 2, a)),
@@ -211,7 +218,13 @@ OPS: dict[str, Callable[[np.random.Generator, int], Case]] = {
     "clipped_sum": _clipped_sum,
     "pairwise": _of_points(jaxnorms.pairwise_squared_l2_distance, lambda d: d),
     "nearest": _of_points(lambda x, y: jaxnorms.nearest(x, y)[1], lambda d: d.min(1)),
+    "pairwise_distance": _of_points(jaxnorms.pairwise_distance, lambda d: jnp.sqrt(d + 1e-12)),
+    "k_nearest": _of_points(
+        lambda x, y: jaxnorms.k_nearest(x, y, min(5, len(y)))[1],
+        lambda d: -jax.lax.top_k(-d, min(5, d.shape[1]))[0],
+    ),
     "embedding_lookup": _lookup,
+    "embedding_bag": _bag,
 }
 
 

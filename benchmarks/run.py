@@ -37,7 +37,8 @@ SUITES = {
     ],
     "training": ["guard", "leaf_norms"],
     "embeddings": ["sparse_step", "bag_step", "bag_heights"],
-    "distances": ["pairwise", "pairwise_gradient", "nearest"],
+    "distances": ["pairwise", "pairwise_gradient", "cdist"],
+    "search": ["k_nearest", "hundred_nearest", "blas"],
     "peers": ["bandwidth", "sizes", "rows", "eager"],
 }
 

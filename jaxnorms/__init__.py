@@ -10,6 +10,7 @@ from jaxnorms._ops.clip_gradient import clip_gradient
 from jaxnorms._ops.clipped_sum import clipped_sum
 from jaxnorms._ops.embedding_bag import embedding_bag
 from jaxnorms._ops.global_norm import global_norm
+from jaxnorms._ops.k_nearest import k_nearest
 from jaxnorms._ops.l1_norm import l1_norm
 from jaxnorms._ops.l2_distance import l2_distance
 from jaxnorms._ops.l2_norm import l2_norm
@@ -18,6 +19,7 @@ from jaxnorms._ops.layer_norm import layer_norm
 from jaxnorms._ops.leaf_norms import leaf_norms
 from jaxnorms._ops.lp_norm import lp_norm
 from jaxnorms._ops.nearest import nearest
+from jaxnorms._ops.pairwise_distance import pairwise_distance
 from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_distance
 from jaxnorms._ops.reduce_mean import reduce_mean
 from jaxnorms._ops.rms_norm import rms_norm
@@ -44,6 +46,7 @@ __all__ = [
     "embedding_lookup",
     "forward",
     "global_norm",
+    "k_nearest",
     "l1_norm",
     "l2_distance",
     "l2_norm",
@@ -53,6 +56,7 @@ __all__ = [
     "lp_norm",
     "nearest",
     "paddle",
+    "pairwise_distance",
     "pairwise_squared_l2_distance",
     "reduce_mean",
     "rms_norm",

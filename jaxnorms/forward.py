@@ -15,6 +15,7 @@ from jaxnorms._ops.clip_gradient import clip_gradient
 from jaxnorms._ops.clipped_sum import clipped_sum
 from jaxnorms._ops.embedding_bag import embedding_bag
 from jaxnorms._ops.global_norm import global_norm
+from jaxnorms._ops.k_nearest import k_nearest
 from jaxnorms._ops.l1_norm import l1_norm
 from jaxnorms._ops.l2_distance import l2_distance
 from jaxnorms._ops.l2_norm import l2_norm
@@ -23,6 +24,7 @@ from jaxnorms._ops.layer_norm import layer_norm
 from jaxnorms._ops.leaf_norms import leaf_norms
 from jaxnorms._ops.lp_norm import lp_norm
 from jaxnorms._ops.nearest import nearest
+from jaxnorms._ops.pairwise_distance import pairwise_distance
 from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_distance
 from jaxnorms._ops.reduce_mean import reduce_mean
 from jaxnorms._ops.rms_norm import rms_norm
@@ -36,6 +38,7 @@ __all__ = [
     "clipped_sum",
     "embedding_bag",
     "global_norm",
+    "k_nearest",
     "l1_norm",
     "l2_distance",
     "l2_norm",
@@ -44,6 +47,7 @@ __all__ = [
     "leaf_norms",
     "lp_norm",
     "nearest",
+    "pairwise_distance",
     "pairwise_squared_l2_distance",
     "reduce_mean",
     "rms_norm",
@@ -55,7 +59,9 @@ clip_by_global_norm = with_forward_mode(clip_by_global_norm)
 clip_by_norm = with_forward_mode(clip_by_norm)
 clip_gradient = with_forward_mode(clip_gradient)
 clipped_sum = with_forward_mode(clipped_sum)
+embedding_bag = with_forward_mode(embedding_bag)
 global_norm = with_forward_mode(global_norm)
+k_nearest = with_forward_mode(k_nearest)
 l1_norm = with_forward_mode(l1_norm)
 l2_distance = with_forward_mode(l2_distance)
 l2_norm = with_forward_mode(l2_norm)
@@ -63,8 +69,8 @@ l2_normalize = with_forward_mode(l2_normalize)
 layer_norm = with_forward_mode(layer_norm)
 leaf_norms = with_forward_mode(leaf_norms)
 lp_norm = with_forward_mode(lp_norm)
-embedding_bag = with_forward_mode(embedding_bag)
 nearest = with_forward_mode(nearest)
+pairwise_distance = with_forward_mode(pairwise_distance)
 pairwise_squared_l2_distance = with_forward_mode(pairwise_squared_l2_distance)
 reduce_mean = with_forward_mode(reduce_mean)
 rms_norm = with_forward_mode(rms_norm)

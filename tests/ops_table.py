@@ -92,6 +92,12 @@ def _rms_norm(x, scale, eps):
     return x / jnp.sqrt(jnp.mean(x * x, 1, keepdims=True) + eps) * scale
 
 
+METRICS = {
+    "l2": lambda x, y: jnp.sqrt(_pairwise(x, y)),
+    "l1": lambda x, y: abs(x[:, None] - y[None]).sum(-1),
+    "cosine": lambda x, y: 1 - (x / _norm(x, 1, True)) @ (y / _norm(y, 1, True)).T,
+}
+USABLE = np.array([True, False, True, True, True])
 X, ROW, CODES = (N, 3), (1, 3), (5, 3)
 
 OPS = [
@@ -175,6 +181,26 @@ OPS = [
         "nearest",
         lambda m, x, y: m.nearest(x, y)[1],
         lambda x, y: _pairwise(x, y).min(1),
+        (X, CODES),
+    ),
+    Op(
+        "pairwise_distance",
+        lambda m, x, y: [m.pairwise_distance(x, y, metric=name) for name in METRICS],
+        lambda x, y: [form(x, y) for form in METRICS.values()],
+        (X, CODES),
+    ),
+    Op(
+        "k_nearest",
+        lambda m, x, y: m.k_nearest(x, y, 2, metric="l2", where=USABLE)[1],
+        lambda x, y: jnp.sort(METRICS["l2"](x, y)[:, USABLE], 1)[:, :2],
+        (X, CODES),
+    ),
+    Op(
+        "k_most_similar",
+        lambda m, x, y: [
+            m.k_nearest(x, y, 2, metric=name)[1] for name in ("cosine", "inner_product")
+        ],
+        lambda x, y: [jnp.sort(METRICS["cosine"](x, y), 1)[:, :2], -jnp.sort(-x @ y.T, 1)[:, :2]],
         (X, CODES),
     ),
     Op(

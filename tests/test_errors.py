@@ -244,6 +244,22 @@ def first_row(table):
             "optim.rowwise_adagrad: .*optim.lazy",
             lambda: optim.rowwise_adagrad(1).update(SPARSE, [0, 0]),
         ),
+        (ValueError, "k_nearest: `k` is 0", lambda: jn.k_nearest(X, X, 0)),
+        (TypeError, "k_nearest: `k` must be known", lambda: jn.k_nearest(X, X, jnp.ones((), int))),
+        (ValueError, "k_nearest: `metric` is 'dot'", lambda: jn.k_nearest(X, X, 1, metric="dot")),
+        (ValueError, "k_nearest: `where` has shape", lambda: jn.k_nearest(X, X, 1, where=X[0] > 0)),
+        (ValueError, "k_nearest: .*numbers of features", lambda: jn.k_nearest(X, X.T, 1)),
+        (TypeError, "k_nearest: .*complex", lambda: jn.k_nearest(X, X * 1j, 1, metric="l1")),
+        (
+            ValueError,
+            "pairwise_distance: `metric`",
+            lambda: jn.pairwise_distance(X, metric="inner_product"),
+        ),
+        (
+            ValueError,
+            "pairwise_distance: .*no 'l1'",
+            lambda: jn.pairwise_distance(X, metric="l1", method="matmul"),
+        ),
         (TypeError, "optim.lazy: `inner` is a function", lambda: optim.lazy(first_row)),
         (
             ValueError,

@@ -32,6 +32,8 @@ def view(**changes):
 
 ONE, X, ROWS = array(), array(4, 3), array(4)
 COLUMNS = {"columns": np.int64(3)}
+PAIRS = {"term": np.int64(2), "root": False}
+SEARCH, FOUND = PAIRS | {"unit": False}, array(4, 3, dtype=np.int32)
 MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
 
 
@@ -86,10 +88,13 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
         ("bag", [X, IDS, ROWS], [X], {}, "wrong size"),
         ("set_rows", [X, IDS, array(4, 2)], [X], {}, "wrong size"),
         ("set_rows", [X, IDS, X], [X], {}, "must alias"),
-        ("pairwise", [X, array(4, 2)], [array(4, 4)], {}, "wrong size"),
-        ("pairwise", [ROWS, ROWS], [array(4, 4)], {}, "too few axes"),
-        ("pull", [X, X, X], [X], {"transposed": False}, "wrong size"),
-        ("nearest", [X, array(0, 3)], [IDS], {}, "codes"),
+        ("pairwise", [X, array(4, 2)], [array(4, 4)], PAIRS, "wrong size"),
+        ("pairwise", [ROWS, ROWS], [array(4, 4)], PAIRS, "too few axes"),
+        ("pull", [X, X, X], [X], {"term": np.int64(2), "transposed": False}, "wrong size"),
+        ("nearest", [X, X, MASK[:3]], [FOUND, X], SEARCH, "wrong size"),
+        ("nearest", [X, X, MASK], [FOUND, ROWS], SEARCH, "wrong size"),
+        ("nearest", [X, X, IDS], [FOUND, X], SEARCH, "wrong dtype"),
+        ("nearest", [X, X[None], MASK], [FOUND, X], SEARCH, "ranks differ"),
     ],
 )
 def test_handlers_check_what_they_are_given(handler, operands, results, attributes, message):
@@ -106,7 +111,7 @@ def _every_kernel(x, ids):
         jaxnorms.reduce_mean(x, 0),
         jaxnorms.l2_norm(x, 1),
         jaxnorms.lp_norm(x, np.inf, 0),
-        jaxnorms.leaf_norms([jnp.tile(x, 2), *jnp.split(x, 10)]),
+        jaxnorms.leaf_norms(jax.lax.optimization_barrier([jnp.tile(x, 2), *jnp.split(x, 10)])),
         jaxnorms.squared_l2_distance(x, x[0]),
         jaxnorms.clip_by_global_norm([x, points], 1.0),
         jaxnorms.clip_by_norm(x.reshape(-1, 8), 2.0, 1),
@@ -118,6 +123,7 @@ def _every_kernel(x, ids):
         jaxnorms.SelectedRows(ids, x, 500).merge(),
         jax.vjp(jaxnorms.pairwise_squared_l2_distance, points)[1](x[:300, :300]),
         jax.vjp(lambda x: jaxnorms.embedding_bag(x, ids.reshape(-1, 5)), x)[1](x[:300]),
+        jaxnorms.k_nearest(points[:40], x.reshape(-1, 100), 3),
         jaxnorms.nearest(points, points + 1),
     )
 

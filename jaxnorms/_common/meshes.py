@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 
@@ -121,18 +121,24 @@ def typed_like(x: Array, like: Any) -> Array:
     return vary_along(x, like.manual_axis_type.varying if like.manual_axis_type else frozenset())
 
 
+def partitioning_mesh(*xs: Array) -> AbstractMesh | None:
+    """The mesh over which XLA may split `xs`, outside any `shard_map`."""
+    meshes = (jax.typeof(x).sharding.mesh for x in xs)
+    return next((m for m in meshes if not m.empty and m.size > 1 and not m.manual_axes), None)
+
+
 def replicate(x: Array) -> Array:
-    """Makes `x` whole on the current Explicit mesh, even if it was made where that was Auto."""
+    """Makes `x` whole on the current mesh, even if it was made where an Explicit one was Auto."""
     if jax.sharding.get_abstract_mesh().explicit_axes:
         return jax.reshard(x, PartitionSpec())
+    if (mesh := partitioning_mesh(x)) is not None and mesh.are_all_axes_auto:
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, PartitionSpec()))
     return unshard(x, *range(x.ndim))
 
 
 def on_each_device(fun: Callable[..., T], *args: Array) -> T:
     """Calls `fun` on whole copies of `args`, so that XLA does not partition it."""
-    meshes = [jax.typeof(x).sharding.mesh for x in args]
-    mesh = max(meshes, key=lambda mesh: 0 if mesh.empty else mesh.size)
-    if mesh.empty or mesh.size == 1 or mesh.manual_axes:
+    if (mesh := partitioning_mesh(*args)) is None:
         return fun(*args)
     return jax.shard_map(fun, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec())(*args)
 

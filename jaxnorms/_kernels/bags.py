@@ -31,7 +31,11 @@ def dot_rows(table: Array, ids: Array, values: Array) -> Array:
 
 def spread(like: Array, ids: Array, values: Array, weights: Array) -> Array:
     """A wide table like `like`, to which each id adds its weight times its bag's values."""
-    return spread_kernel.bind(lax.stop_gradient(like), ids, values, weights)[0]
+    operands = ids, values, weights
+    sizes = [x.size for x in (like, *operands)]
+    if all(isinstance(size, int) for size in sizes) and sizes[0] > sum(sizes[1:]):
+        operands = jax.tree.map(meshes.replicate, operands)  # or XLA would sum whole tables
+    return spread_kernel.bind(lax.stop_gradient(like), *operands)[0]
 
 
 @functools.partial(inline_jit, static_argnums=(3, 4))
@@ -142,11 +146,8 @@ def stacked_ids(ids: Array, height: int) -> Array:
 
 def _can_stack(tables: Array, ids: Array) -> bool:
     count = math.prod(tables.shape[:2])
-    return (
-        isinstance(count, int)
-        and count <= np.iinfo(ids.dtype).max
-        and not any(meshes.spec_of(tables))
-    )
+    fits = isinstance(count, int) and count <= np.iinfo(ids.dtype).max
+    return fits and meshes.partitioning_mesh(tables, ids) is None
 
 
 def _define(name: str, reference: Form, by_slot: Form) -> Kernel:

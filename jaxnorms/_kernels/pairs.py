@@ -1,6 +1,7 @@
-"""Squared distances between all pairs of points, and the sums that their gradient needs.
+"""Distances between all pairs of points, and the sums that their gradient needs.
 
-Points are float32 or float64, of shapes `(..., n, d)` and `(..., m, d)` with equal leading axes.
+Points are real, of shapes `(..., n, d)` and `(..., m, d)` with equal leading axes. A metric is
+"squared_l2", "l2" or "l1".
 """
 
 import functools
@@ -13,53 +14,76 @@ from jax import Array, lax
 
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.axes import BatchAxes
-from jaxnorms._common.norm import choose_scale
+from jaxnorms._common.norm import Norm, choose_scale, safe_sqrt, scale_to_the
+from jaxnorms._kernels import norms
 from jaxnorms._kernels.primitive import Form, Kernel, batch_in_front
+from jaxnorms._kernels.splits import Split
 
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-def exact_distances(x: Array, y: Array) -> Array:
-    return distances_kernel.bind(x, y)[0]
+def exact_distances(x: Array, y: Array, metric: str) -> Array:
+    """They have the wide dtype of both sets."""
+    return distances_kernel.bind(x, y, metric=metric)[0]
 
 
-def exact_pulls(weights: Array, x: Array, y: Array) -> tuple[Array, Array]:
-    """The sums of `2 * weights[i, j] * (x[i] - y[j])` over `j`, and of their negatives over `i`."""
-    (on_x,) = pull_kernel.bind(weights, x, y, transposed=False)
-    (on_y,) = pull_kernel.bind(weights, y, x, transposed=True)
+def exact_pulls(weights: Array, x: Array, y: Array, *, signs: bool) -> tuple[Array, Array]:
+    """The sums of `weights[i, j] * (x[i] - y[j])` over `j`, and of their negatives over `i`.
+
+    With `signs`, those of the differences stand in for them. All three have one wide dtype.
+    """
+    (on_x,) = pull_kernel.bind(weights, x, y, signs=signs, transposed=False)
+    (on_y,) = pull_kernel.bind(weights, y, x, signs=signs, transposed=True)
     return on_x, on_y
 
 
-def matmul_distances(x: Array, y: Array) -> Array:
+def matmul_distances(x: Array, y: Array, metric: str) -> Array:
     """Each point is scaled so that its squares fit, and each pair is taken at the lesser scale."""
 
     def fitted(points: Array) -> tuple[Array, Array, Array]:
-        plain = lax.stop_gradient(jnp.square(points).sum(-1, keepdims=True))
-        scale = jnp.minimum(choose_scale(plain), 1)
+        points = floats.widen(points, floats.wide_dtype(x.dtype, y.dtype))
+        scale = choose_scale(lax.stop_gradient(jnp.square(points).sum(-1, keepdims=True)))
+        scale = scale if metric == "l2" else jnp.minimum(scale, 1)
         points = floats.pin(floats.times(points, scale))
         return points, jnp.square(points).sum(-1, keepdims=True), scale
 
     (x, x_squares, x_scale), (y, y_squares, y_scale) = fitted(x), fitted(y)
     scale = jnp.minimum(x_scale, y_scale.mT)
-    a, b = (jnp.where(own == scale, 1, scale) for own in (x_scale, y_scale.mT))
+    a, b = (scale * scale_to_the(own, -1) for own in (x_scale, y_scale.mT))
     scaled = x_squares * a * a + y_squares.mT * b * b - matmul(x, y.mT) * (2 * a * b)
     # Only the value is raised to zero. The derivative of the formula is right on either side.
     scaled -= lax.stop_gradient(jnp.minimum(scaled, 0))
-    return floats.times(scaled, *[jnp.maximum(1 / x_scale, 1 / y_scale.mT)] * 2)
+    back = jnp.maximum(scale_to_the(x_scale, -1), scale_to_the(y_scale.mT, -1))
+    return (
+        floats.times(safe_sqrt(scaled), back)
+        if metric == "l2"
+        else floats.times(scaled, back, back)
+    )
 
 
 def _differences(x: Array, y: Array) -> Array:
-    return x[..., :, None, :] - y[..., None, :, :]
+    return floats.widen(x, y.dtype)[..., :, None, :] - floats.widen(y, x.dtype)[..., None, :, :]
 
 
-def _distances(x: Array, y: Array) -> list[Array]:
-    return [jnp.square(_differences(x, y)).sum(-1)]
+def _term(offsets: Array, metric: str) -> Array:
+    return offsets * lax.sign(offsets) if metric == "l1" else jnp.square(offsets)
 
 
-def _pull(weights: Array, x: Array, y: Array, *, transposed: bool) -> list[Array]:
+def _distances(x: Array, y: Array, *, metric: str) -> list[Array]:
+    if metric == "l2":
+        x, y = floats.widen(x, y.dtype), floats.widen(y, x.dtype)
+        return [norms.norm(x[..., :, None, :], y[..., None, :, :], (x.ndim,)).value()]
+    return [_term(_differences(x, y), metric).sum(-1)]
+
+
+def _slope(offsets: Array, signs: bool) -> Array:
+    return lax.sign(offsets) if signs else offsets
+
+
+def _pull(weights: Array, x: Array, y: Array, *, signs: bool, transposed: bool) -> list[Array]:
     if transposed:
-        return [(weights[..., None] * (-2 * _differences(y, x))).sum(-3)]
-    return [(weights[..., None] * (2 * _differences(x, y))).sum(-2)]
+        return [(weights[..., None] * _slope(-_differences(y, x), signs)).sum(-3)]
+    return [(weights[..., None] * _slope(_differences(x, y), signs)).sum(-2)]
 
 
 # A GPU or TPU fuses the forms above into one loop. The CPU would write out all (n, m, d)
@@ -70,23 +94,46 @@ def _features(*points: Array) -> list[Array]:
     return [jnp.moveaxis(x, -1, 0)[..., None] for x in points]
 
 
-def distances_by_feature(x: Array, y: Array) -> list[Array]:
+def sum_by_feature(term: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    """`term` gets a column of `x` and a row of `y`, both wide."""
+
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add(total: Array, feature: list[Array]) -> tuple[Array, None]:
-        return total + jnp.square(feature[0] - feature[1].mT), None
+        column, row = (floats.widen(v, total.dtype) for v in feature)
+        return total + term(column, row.mT), None
 
-    (zeros,) = _distances(x[..., :0], y[..., :0])
-    return [lax.scan(add, zeros, _features(x, y), unroll=8)[0]]
+    return lax.scan(add, _differences(x[..., :0], y[..., :0]).sum(-1), _features(x, y), unroll=8)[0]
 
 
-def pull_by_feature(weights: Array, x: Array, y: Array, *, transposed: bool) -> list[Array]:
+def distances_by_feature(x: Array, y: Array, *, metric: str) -> list[Array]:
+    plain = lambda: sum_by_feature(lambda a, b: _term(a - b, metric), x, y)
+    if metric != "l2":
+        return [plain()]
+    scales = norms.scales(jnp.zeros((), floats.wide_dtype(x.dtype, y.dtype)))
+
+    def safe() -> Array:
+        terms = (lambda *pair, scale=scale: norms.squares(pair, scale) for scale in scales)
+        return Norm(*norms.pick(*(sum_by_feature(term, x, y) for term in terms))).value()
+
+    return [lax.cond(_is_tame(x) & _is_tame(y), lambda: jnp.sqrt(plain()), safe)]
+
+
+def _is_tame(x: Array) -> Array:
+    """Whether the square of any difference between such numbers is zero or in range."""
+    size = abs(floats.widen(x))
+    return ((size == 0) | (choose_scale(size * size) == 1)).all()
+
+
+def pull_by_feature(
+    weights: Array, x: Array, y: Array, *, signs: bool, transposed: bool
+) -> list[Array]:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def pull(feature: list[Array]) -> Array:
         if transposed:
-            return (weights * (feature[0].mT - feature[1])).sum(-2)
-        return (weights * (feature[0] - feature[1].mT)).sum(-1)
+            return (weights * _slope(feature[0].mT - feature[1], signs)).sum(-2)
+        return (weights * _slope(feature[0] - feature[1].mT, signs)).sum(-1)
 
-    return [2 * jnp.moveaxis(lax.map(pull, _features(x, y)), 0, -1)]
+    return [jnp.moveaxis(lax.map(pull, _features(x, y)), 0, -1)]
 
 
 def join_batch(x: Array, dim: int, axis: int) -> Array:
@@ -116,33 +163,64 @@ def batch_pairs(
     return None
 
 
-def _batch_distances(args: Sequence[Array], dims: BatchAxes) -> tuple[list[Array], list[int]]:
-    joined = batch_pairs(exact_distances, args, dims)
-    return joined or (distances_kernel.bind(*batch_in_front(args, dims)), [0])
+def _batch_distances(args: Sequence[Array], dims: BatchAxes, *, metric: str) -> Any:
+    joined = batch_pairs(functools.partial(exact_distances, metric=metric), args, dims)
+    return joined or (distances_kernel.bind(*batch_in_front(args, dims), metric=metric), [0])
 
 
-def _batch_pull(
-    args: Sequence[Array], dims: BatchAxes, *, transposed: bool
-) -> tuple[list[Array], list[int]]:
+def _batch_pull(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
     if dims[2] is not None:
-        return pull_kernel.bind(*batch_in_front(args, dims), transposed=transposed), [0]
+        return pull_kernel.bind(*batch_in_front(args, dims), **params), [0]
     # Here `x` is as large as the result, so only a copy of `y` would cost anything.
     weights, x = batch_in_front(args[:2], dims[:2])
-    joined = join_batch(weights, 0, -1 if transposed else -2), join_batch(x, 0, -2)
-    (out,) = pull_kernel.bind(*joined, args[2], transposed=transposed)
-    return split_batch(out, -2, _sizes(x, 0))
+    joined = join_batch(weights, 0, -1 if params["transposed"] else -2), join_batch(x, 0, -2)
+    return split_batch(*pull_kernel.bind(*joined, args[2], **params), -2, _sizes(x, 0))
 
 
 def _jvp(form: Form, operands: Sequence[Array], _: object, tangents: Any, **params: Any) -> Any:
     return jax.jvp(functools.partial(form, **params), tuple(operands), tuple(tangents))[1]
 
 
+def _distances_jvp(operands: Any, results: Sequence[Array], tangents: Any, *, metric: str) -> Any:
+    if metric != "l2":
+        return _jvp(distances_by_feature, operands, results, tangents, metric=metric)
+    (of_squares,) = _jvp(distances_by_feature, operands, results, tangents, metric="squared_l2")
+    return [of_squares * floats.inverse_or_zero(2 * results[0])]
+
+
+def _distances_on_mesh(x: Any, y: Any, *, metric: str) -> Form | None:
+    split = Split.of(x, y)
+    local = functools.partial(distances_kernel.bind, metric=metric)
+    return split and split.map(local, [split.x, split.y], [split.pairs])
+
+
+def _pull_on_mesh(weights: Any, x: Any, y: Any, *, signs: bool, transposed: bool) -> Form | None:
+    """Both pulls are split as the distances were, so their weights stay where they are."""
+    if not (split := Split.of(y, x) if transposed else Split.of(x, y)):
+        return None
+    own, other = (split.y, split.x) if transposed else (split.x, split.y)
+
+    def local(*shards: Array) -> list[Array]:
+        return lax.psum(
+            pull_kernel.bind(*shards, signs=signs, transposed=transposed), other[-2] or ()
+        )
+
+    return split.map(local, [split.pairs, own, other], [own])
+
+
 distances_kernel = Kernel(
     "pairwise",
     _distances,
+    types=lambda x, y, metric: [_differences(x, y).sum(-1)],
     batch=_batch_distances,
-    jvp=functools.partial(_jvp, distances_by_feature),
+    jvp=_distances_jvp,
+    on_mesh=_distances_on_mesh,
 )
 pull_kernel = Kernel(
-    "pull", _pull, batch=_batch_pull, jvp=functools.partial(_jvp, pull_by_feature), linear=True
+    "pull",
+    _pull,
+    batch=_batch_pull,
+    jvp=functools.partial(_jvp, pull_by_feature),
+    linear=True,
+    on_mesh=_pull_on_mesh,
 )

@@ -65,6 +65,8 @@ class Kernel:
             for a result that has none. By default that is `jax.jvp` of `reference`.
         linear: Whether it can be transposed, being linear in the operands that JAX would ask for.
         transpose: In place of that, maps the results' cotangents and the operands to theirs.
+        on_mesh: Maps the operands' types, in a program that XLA would partition, to a form that
+            sees their shardings, or to None.
         routes: Other ways to compute `reference`, by the names that the plans give them.
     """
 
@@ -75,6 +77,7 @@ class Kernel:
     jvp: Callable[..., Sequence[Array | None]] | None = None
     linear: bool = False
     transpose: Callable[..., Sequence[Array | None]] | None = None
+    on_mesh: Callable[..., Form | None] | None = None
     routes: dict[str, Form] = dataclasses.field(default_factory=dict)
 
     def route(self, name: str) -> Callable[[Form], Form]:
@@ -107,9 +110,12 @@ class Kernel:
         return jax.make_jaxpr(types)(*operands).out_avals
 
     def _lower(self, ctx: Any, *values: Any, **params: Any) -> Any:
+        local = _is_local(ctx.module_context)
+        partitioned = not (local or ctx.module_context.lowering_parameters.for_export)
+        if partitioned and self.on_mesh and (placed := self.on_mesh(*ctx.avals_in, **params)):
+            return mlir.lower_fun(placed)(ctx, *values)
         # The results' types are settled, so the forms can be written as if there were no mesh.
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
-        local = _is_local(ctx.module_context)
         origins = [origin_of(value, ctx.module_context.symbol_table) for value in values]
 
         def form(name: str) -> Form:

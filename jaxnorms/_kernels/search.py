@@ -1,85 +1,220 @@
-"""The index of each point's nearest code, without all the distances at once."""
+"""The `k` nearest points of each query, without all the distances at once.
 
+Queries are wide and `(*batch, ..., d)`, points are `(*batch, m, d)`, and their mask is
+`(*batch, m)`, or `(*batch, 0)` for none. Any axis of the batch may have size 1. A metric is one of
+`pairs.py`, or "cosine", which here is the squared distance to a point's direction, or
+"inner_product", which here is the negative. A place that no point takes has index -1 and an
+infinite distance.
+"""
+
+import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._common import floats
 from jaxnorms._common.axes import BatchAxes
-from jaxnorms._common.norm import choose_scale, scaled_difference
-from jaxnorms._kernels import pairs
-from jaxnorms._kernels.cpu.plan import codes_at_once
-from jaxnorms._kernels.primitive import Form, Kernel, batch_in_front
+from jaxnorms._kernels import clips, norms, pairs, sums
+from jaxnorms._kernels.cpu.plan import at_once
+from jaxnorms._kernels.primitive import Form, Kernel
+from jaxnorms._kernels.splits import Split
 
 
-def nearest_index(x: Array, codes: Array, *, exact: bool) -> Array:
-    """For points `(*batch, ..., d)` and codes `(*batch, m, d)`. NaN is farther than infinity."""
-    return kernel.bind(x, codes, exact=exact)[0]
+class Search(NamedTuple):
+    k: int
+    metric: str
+    exact: bool
 
 
-def _types(x: Array, codes: Array, *, exact: bool) -> list[Array]:
-    return [x.sum(-1).astype(np.int32)]
+def search(how: Search, x: Array, points: Array, mask: Array) -> list[Array]:
+    """The indices and distances, nearest first. They have no derivative."""
+    return kernel.bind(x, points, mask, how=how)
 
 
-def on_matrices(form: Callable[..., Array]) -> Form:
-    """Makes a route of `form`, which takes one matrix of points for each matrix of codes."""
+def _types(x: Array, points: Array, mask: Array, *, how: Search) -> list[Array]:
+    lead = points.ndim - 2
+    others = (points.sum((-2, -1)).astype(x.dtype), mask.any(-1).astype(x.dtype))
+    one = norms.add_all([x.sum(-1), *(lax.expand_dims(v, range(lead, x.ndim - 1)) for v in others)])
+    many = one[..., None] + jnp.zeros((1,) * one.ndim + (how.k,), x.dtype)
+    return [many.astype(np.int32), many]
 
-    def route(x: Array, codes: Array, *, exact: bool) -> list[Array]:
-        batch = codes.shape[:-2]
-        matrices = x.reshape(*batch, math.prod(x.shape[len(batch) : -1]), x.shape[-1])
-        return [form(matrices, codes, exact=exact).reshape(x.shape[:-1])]
+
+def on_matrices(form: Form) -> Form:
+    """Makes a route of `form`, which takes one matrix of queries for each matrix of points."""
+
+    def route(x: Array, points: Array, mask: Array, *, how: Search) -> list[Array]:
+        lead = points.ndim - 2
+        batch = jnp.broadcast_shapes(*(v.shape[:lead] for v in (x, points, mask)))
+        matrices = x.reshape(*x.shape[:lead], math.prod(x.shape[lead:-1]), x.shape[-1])
+        results = form(matrices, points, mask, how=how, batch=batch)
+        return [v.reshape(*batch, *x.shape[lead:-1], how.k) for v in results]
 
     return route
 
 
-def _in_blocks(x: Array, codes: Array, *, exact: bool) -> Array:
-    """Searches once, and again with scaled differences if a least distance is out of range."""
-    measure = pairs.exact_distances if exact else pairs.matmul_distances
-    indices = _search(x, codes, measure, codes_at_once(math.prod(x.shape[:-1])))
+def _in_blocks(
+    x: Array, points: Array, mask: Array, *, how: Search, batch: tuple[int, ...]
+) -> Sequence[Array]:
+    """Searches once, and again with scaled differences if the last distance is out of range."""
+    shape, sets = (*batch, x.shape[-2], how.k), math.prod(batch)
+    if points.shape[-2] == 0 or 0 in shape:
+        return [jnp.full(shape, -1, np.int32), jnp.full(shape, np.inf, x.dtype)]
+    size = jax.core.max_dim(how.k, at_once(sets * (x.shape[-2] + x.shape[-1]), least=16))
+    slots = at_once(sets * x.shape[-2] * x.shape[-1])
 
-    offsets = x - jnp.take_along_axis(codes, indices[..., None], -2, mode="clip")
-    scale = jnp.where(offsets.any(-1), choose_scale(jnp.square(offsets).sum(-1)), 1)[..., None]
+    def find(x: Array, points: Array, mask: Array, scale: Array | None = None) -> list[Array]:
+        measure = functools.partial(_measure, how, scale, x)
+        return _sorted(how, x, points, _scan(measure, x, points, mask, how.k, size), slots)
 
-    def scaled(x: Array, code: Array) -> Array:
-        return jnp.square(floats.pin(scaled_difference(x, code, scale))).sum(-1, keepdims=True)
+    *found, scale = _over_batch(find, x, points, mask)
+    if how.metric not in ("l2", "squared_l2"):
+        return found
+    again = lambda: _over_batch(find, x, points, mask, scale)[:2]
+    return lax.cond(jnp.all(scale == 1), lambda: found, again)
 
-    return lax.cond(jnp.all(scale == 1), lambda: indices, lambda: _search(x, codes, scaled, 1))
+
+def _over_batch(fun: Callable[..., list[Array]], *arrays: Array) -> list[Array]:
+    if arrays[0].ndim == 2:
+        return fun(*arrays)
+    dims = [None if x.shape[0] == 1 else 0 for x in arrays]
+    dims[0] = 0 if all(dim is None for dim in dims) else dims[0]
+    members = [x[0] if dim is None else x for x, dim in zip(arrays, dims, strict=True)]
+    return jax.vmap(functools.partial(_over_batch, fun), tuple(dims))(*members)
 
 
-def _search(x: Array, codes: Array, measure: Callable[[Array, Array], Array], size: int) -> Array:
-    """Goes through the codes `size` at a time."""
-    points, count = x.shape[:-1], codes.shape[-2]
+def _directions(points: Array) -> tuple[Array, Array]:
+    """Unit vectors, and what makes a zero one as far from any other as an orthogonal one is."""
+    units, size = clips.normalize(points, (points.ndim - 1,), jnp.zeros((), points.dtype))
+    return units, (size.root == 0).astype(points.dtype)
+
+
+def _measure(how: Search, scale: Array | None, x: Array, block: Array) -> Array:
+    block = block.astype(x.dtype)
+    if scale is not None:
+        return pairs.sum_by_feature(lambda *pair: norms.squares(pair, scale[:, None]), x, block)
+    if how.metric == "inner_product":
+        return -pairs.matmul(x, block.T)
+    finite = jnp.isfinite(x).all(1, keepdims=True)
+    extra = jnp.where(finite, 0, np.inf)  # an infinite query is equally far from everything
+    if how.metric == "cosine":
+        block, zeros = _directions(block)
+        extra += zeros[None]
+    form = pairs.exact_distances if how.exact else pairs.matmul_distances
+    return (
+        form(jnp.where(finite, x, 0), block, "l1" if how.metric == "l1" else "squared_l2") + extra
+    )
+
+
+def _scan(
+    measure: Callable[[Array], Array], x: Array, points: Array, mask: Array, k: int, size: Any
+) -> Array:
+    """The indices of the best `k`, from `size` points at a time."""
+    count = points.shape[0]
     size = jax.core.min_dim(size, count)
-    bits = np.dtype(f"u{x.dtype.itemsize}")
-    nan_key = np.array(np.inf, x.dtype).view(bits) + 1
+    largest = float(jnp.finfo(x.dtype).max)
 
-    def search(i: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+    def step(best: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
         first = jnp.minimum(i * size, count - size)  # the last block overlaps the one before
-        block = lax.dynamic_slice_in_dim(codes, first, size, axis=-2)
-        distances = measure(x, block)
-        # The bits of a distance order as the numbers do, and put NaN after infinity.
-        keys = jnp.minimum(abs(distances).view(bits), nan_key)
-        key, index = keys.min(-1), lax.argmin(keys, keys.ndim - 1, np.int32)
-        closer = key < best[0]
-        return jnp.where(closer, key, best[0]), jnp.where(closer, index + first, best[1])
+        block = lambda v: lax.dynamic_slice_in_dim(v, first, size)
+        distances = measure(block(points))
+        usable = first + lax.iota(np.int32, size) >= i * size
+        usable = (usable if mask.shape == (0,) else usable & block(mask))[None] & ~jnp.isnan(
+            distances
+        )
+        # An infinite distance beats an empty place, and zeros of both signs tie.
+        scores = jnp.where(distances == 0, 0, -jnp.minimum(distances, largest))
+        scores, places = _top(jnp.concatenate([best[0], jnp.where(usable, scores, -np.inf)], 1), k)
+        kept = jnp.take_along_axis(best[1], places, 1, mode="clip")
+        return (scores, jnp.where(places < k, kept, first + places - k)), None
 
-    start = jnp.full(points, nan_key), jnp.zeros(points, np.int32)
-    blocks = jnp.arange(-(-count // size), dtype=np.int32)
-    return lax.scan(lambda best, i: (search(i, best), None), start, blocks)[0][1]
-
-
-def _batch(args: Sequence[Array], dims: BatchAxes, *, exact: bool) -> tuple[list[Array], list[int]]:
-    x, codes = args
-    if dims[0] is not None and dims[1] is None:  # more points for the same codes
-        dim = codes.ndim - 2
-        return kernel.bind(jnp.moveaxis(x, dims[0], dim), codes, exact=exact), [dim]
-    return kernel.bind(*batch_in_front(args, dims), exact=exact), [0]
+    start = jnp.full((x.shape[0], k), -np.inf, x.dtype), jnp.full((x.shape[0], k), -1, np.int32)
+    return lax.scan(step, start, jnp.arange(-(-count // size), dtype=np.int32))[0][1]
 
 
-kernel = Kernel(
-    "nearest", on_matrices(_in_blocks), types=_types, batch=_batch, jvp=lambda *_, exact: [None]
-)
+def _top(scores: Array, k: int) -> Sequence[Array]:
+    if k > 1:
+        return lax.top_k(scores, k)
+    return scores.max(1, keepdims=True), lax.argmax(scores, 1, np.int32)[:, None]
+
+
+def _sorted(how: Search, x: Array, points: Array, indices: Array, slots: Any) -> list[Array]:
+    """The chosen points by their exact distances, and the scale that the last one's squares need."""
+
+    def one(indices: Array) -> list[Array]:
+        rows, axes = points.at[indices].get(mode="clip").astype(x.dtype), (1,)
+        if how.metric == "inner_product":
+            return [-(x * rows).sum(1)]
+        if how.metric == "l1":
+            return [sums.total_abs(x - rows, axes, x.dtype)]
+        if how.metric == "cosine":
+            units, extra = _directions(rows)
+            return [sums.total_squares(x, units, axes, x.dtype) + extra]
+        size = norms.norm(x, rows, axes)
+        value = size.value() if how.metric == "l2" else sums.total_squares(x, rows, axes, x.dtype)
+        return [value, jnp.where(size.root == 0, np.inf, size.scale), size.root]
+
+    measured = lax.map(one, indices.T, batch_size=min(slots, how.k))
+    distances, *size = (jnp.where(indices < 0, np.inf, part.T) for part in measured)
+    keys, scale = [indices < 0, distances], jnp.ones_like(distances[:, 0])
+    if size:  # distances that left the range tie, so their scaled roots decide
+        scale = jnp.where(jnp.isfinite(x).all(1) & (size[0] < np.inf).any(1), size[0].min(1), 1)
+        keys.append(jnp.where(size[0] == 1, 0, size[1]))
+    if how.k > 1:
+        _, distances, *_, indices = lax.sort([*keys, indices], 1, num_keys=len(keys) + 1)
+    return [indices, distances, scale]
+
+
+def _batch(args: Sequence[Array], dims: BatchAxes, *, how: Search) -> tuple[list[Array], list[int]]:
+    x, points, mask = args
+    if dims[0] is not None and dims[1] is None and dims[2] is None:  # more queries
+        dim = points.ndim - 2
+        return kernel.bind(jnp.moveaxis(x, dims[0], dim), points, mask, how=how), [dim, dim]
+    moved = (
+        v[None] if d is None else jnp.moveaxis(v, d, 0) for v, d in zip(args, dims, strict=True)
+    )
+    return kernel.bind(*moved, how=how), [0, 0]
+
+
+def _on_mesh(x: Any, points: Any, mask: Any, *, how: Search) -> Form | None:
+    """Points that are split are searched where they lie, and each shard's best are gathered."""
+    split = Split.of(x, points)
+    if not split or any(n not in (1, m) for n, m in zip(mask.shape[:-1], x.shape, strict=False)):
+        return None
+    lead, names = points.ndim - 2, split.y[-2]
+    batch = [a or b for a, b in zip(split.x[:lead], split.y[:lead], strict=True)]
+
+    def local(x: Array, points: Array, mask: Array) -> Sequence[Array]:
+        indices, distances = kernel.bind(x, points, mask, how=how)
+        if names is None:
+            return indices, distances
+        keys = [indices < 0, distances]
+        if how.metric in ("l2", "squared_l2"):
+            keys.append(_scaled_roots(x, points, indices))
+        keys.append(jnp.where(indices < 0, -1, indices + lax.axis_index(names) * points.shape[-2]))
+        keys = lax.all_gather(keys, names, axis=indices.ndim - 1, tiled=True, to="invarying")
+        _, distances, *_, indices = lax.sort(keys, num_keys=len(keys))
+        return indices[..., : how.k], distances[..., : how.k]
+
+    sizes = zip([*batch, names], mask.shape, strict=True)
+    of_mask = tuple(axes if size > 1 else None for axes, size in sizes)
+    return split.map(local, [split.x, split.y, of_mask], [(*batch, *split.x[lead:])] * 2)
+
+
+def _scaled_roots(x: Array, points: Array, indices: Array) -> Array:
+    """What orders the distances that tie because they left the range, and 0 for the others."""
+    lead = points.ndim - 2
+
+    def one(slot: Array) -> Array:
+        flat = slot.reshape(*slot.shape[:lead], math.prod(slot.shape[lead:]), 1)
+        rows = jnp.take_along_axis(points, flat, -2, mode="clip").reshape(*slot.shape, x.shape[-1])
+        size = norms.norm(rows.astype(x.dtype), x, (x.ndim - 1,))
+        return jnp.where(size.scale == 1, 0, size.root)
+
+    return jnp.moveaxis(lax.map(one, jnp.moveaxis(indices, -1, 0)), 0, -1)
+
+
+kernel = Kernel("nearest", on_matrices(_in_blocks), types=_types, batch=_batch, on_mesh=_on_mesh)

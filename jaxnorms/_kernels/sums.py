@@ -23,6 +23,7 @@ class Term(enum.IntEnum):
     ABS = 1
     SQUARE = 2
     LARGEST = 3  # of `abs(x)`, in place of their sum
+    PRODUCT = 4  # for the native loops alone
 
 
 class Sum(NamedTuple):

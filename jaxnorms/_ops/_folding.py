@@ -35,7 +35,9 @@ def folding(name: str, fold: Callable[..., Folded]) -> Callable[..., list[Array]
         results = jax.vmap(functools.partial(run, how=how, **params), tuple(dims))(*args)
         return results, [0] * len(results)
 
-    kernel = Kernel(name, run, batch=batch)
+    kernel = Kernel(
+        name, run, batch=batch, on_mesh=lambda *_, **params: functools.partial(run, **params)
+    )
     return lambda rule, how, *arrays: kernel.bind(
         *arrays, rule=rule, how=how, twin=in_forward_mode()
     )

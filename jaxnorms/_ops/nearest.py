@@ -3,18 +3,15 @@
 import functools
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._common import floats, meshes
+from jaxnorms._common import meshes
 from jaxnorms._common.checks import Checks
-from jaxnorms._kernels.bags import spread
-from jaxnorms._kernels.search import nearest_index
-from jaxnorms._kernels.sums import total_squares
-from jaxnorms._ops._points import call_on_points, is_exact, point_arguments
-from jaxnorms._ops._rules import defvjp
+from jaxnorms._kernels.search import Search
+from jaxnorms._ops._neighbours import neighbours
+from jaxnorms._ops._points import is_exact, point_arguments
 
 
 def nearest(
@@ -49,38 +46,17 @@ def nearest(
         (Array([1, 0], dtype=int32), Array([1., 4.], dtype=float32))
     """
     check = Checks("nearest")
-    dtype, x, codes = point_arguments(
-        check, x, codebook, dtype, y_name="codebook", x_is_matrix=False
-    )
+    how = Search(1, "squared_l2", is_exact(check, method, "squared_l2"))
+    dtype, x, codes = point_arguments(check, x, codebook, dtype, how.metric, "codebook", False)
     if codes.shape[0] == 0:
         raise check.value_error(
             f"`codebook` of shape {codes.shape} is empty. Pass at least one code."
         )
-    indices, distances = call_on_points(_nearest, is_exact(check, method), x, codes)
-    return indices, distances.astype(dtype)
+    return meshes.around_reduced(functools.partial(_only, dtype), *neighbours(how, x, codes, None))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _nearest(exact: bool, x: Array, codes: Array) -> tuple[Array, Array]:
-    return _forward(exact, x, codes)[0]
-
-
-def _forward(
-    exact: bool, x: Array, codes: Array
-) -> tuple[tuple[Array, Array], tuple[Array, Array, Array]]:
-    indices = nearest_index(x, codes, exact=exact)
-    distances = total_squares(x, meshes.take_rows(codes, indices), (x.ndim - 1,), x.dtype)
-    return (indices, distances), (x, codes, indices)
-
-
-def _backward(
-    exact: bool, saved: tuple[Array, Array, Array], cotangents: tuple[Array, Array]
-) -> tuple[Array, Array]:
-    x, codes, indices = saved
-    dout, offsets = cotangents[1][..., None], x - meshes.take_rows(codes, indices)
-    # A point that the loss leaves out adds nothing, even if it is not finite.
-    dx = floats.times(jnp.where((dout == 0) & ~jnp.isfinite(offsets), 0, offsets), 2 * dout)
-    return dx, spread(codes, indices[..., None], dx, -jnp.ones_like(dout))
-
-
-defvjp(_nearest, _forward, _backward)
+def _only(dtype: DTypeLike, indices: Array, distances: Array) -> tuple[Array, Array]:
+    """A point that holds NaN, or finds no code that does not, gets the first, at a NaN distance."""
+    indices, distances = indices[..., 0], distances[..., 0]
+    distances -= lax.stop_gradient(jnp.where(indices < 0, distances, 0))
+    return jnp.where(jnp.isnan(distances), 0, indices), distances.astype(dtype)

@@ -215,20 +215,29 @@ def _clipped_sum(max_norm: Array, where: Array, *xs: Array, summed: int) -> list
     return [root, scale, *totals]
 
 
+def _metric(metric: str) -> dict[str, Any]:
+    term = {"l1": Term.ABS, "inner_product": Term.PRODUCT}.get(metric, Term.SQUARE)
+    return {"term": np.int64(term), "root": metric == "l2"}
+
+
 @pairs.distances_kernel.route("native")
-def _pairwise(x: Array, y: Array) -> list[Array]:
-    return _call("pairwise", [jax.ShapeDtypeStruct((*x.shape[:-1], y.shape[-2]), x.dtype)], x, y)
+def _pairwise(x: Array, y: Array, *, metric: str) -> list[Array]:
+    shape, dtype = (*x.shape[:-1], y.shape[-2]), floats.wide_dtype(x.dtype, y.dtype)
+    return _call("pairwise", [jax.ShapeDtypeStruct(shape, dtype)], x, y, **_metric(metric))
 
 
 @pairs.pull_kernel.route("native")
-def _pull(weights: Array, x: Array, y: Array, *, transposed: bool) -> list[Array]:
-    return _call("pull", [x], weights, x, y, transposed=transposed)
+def _pull(weights: Array, x: Array, y: Array, *, signs: bool, transposed: bool) -> list[Array]:
+    term = np.int64(Term.ABS if signs else Term.SQUARE)
+    return _call("pull", [x], weights, x, y, term=term, transposed=transposed)
 
 
 @search.kernel.route("native")
 @search.on_matrices
-def _nearest(x: Array, codes: Array, *, exact: bool) -> Array:
-    return _call("nearest", [jax.ShapeDtypeStruct(x.shape[:-1], np.int32)], x, codes)[0]
+def _nearest(x: Array, *rest: Array, how: search.Search, batch: tuple[int, ...]) -> list[Array]:
+    shape = (*batch, x.shape[-2], how.k)
+    results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in (np.int32, x.dtype)]
+    return _call("nearest", results, x, *rest, unit=how.metric == "cosine", **_metric(how.metric))
 
 
 @merge.kernel.route("native")

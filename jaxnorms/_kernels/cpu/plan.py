@@ -139,21 +139,36 @@ def _clipped_sum(call: Call, max_norm: Any, where: Any, *xs: Any, summed: int) -
     return "in_pieces" if call.local else "reference"
 
 
-def _pairs(call: Call, *operands: Any, **_: Any) -> str:
-    x, y = operands[-2:]
-    if not _known(operands):
+def _pairwise(call: Call, x: Any, y: Any, *, metric: str) -> str:
+    if not _known([x, y]):
+        return "by_feature"
+    if x.size * y.shape[-2] < CALL_OPERATIONS:
+        return "reference"
+    sizes = x.shape[-2], y.shape[-2]
+    if call.native and _takes_points(x, y) and (max(sizes) >= PANEL_POINTS or metric == "l2"):
+        return "native"
+    return "by_feature" if min(sizes) >= PANEL_POINTS else "reference"
+
+
+def _pull(call: Call, weights: Any, x: Any, y: Any, **_: Any) -> str:
+    if not _known([x, y]):
         return "by_feature"
     if x.size * y.shape[-2] < CALL_OPERATIONS:
         return "reference"
     if min(x.shape[-2], y.shape[-2]) >= PANEL_POINTS:
         return "native" if call.native else "by_feature"
     # With few points XLA's vectors run along the features, unless those are few too.
-    panels = (y if call.kernel == "pairwise" else x).shape[-2] >= PANEL_POINTS
-    return "native" if call.native and panels and x.shape[-1] < 4 * PANEL_POINTS else "reference"
+    panels = x.shape[-2] >= PANEL_POINTS and x.shape[-1] < 4 * PANEL_POINTS
+    return "native" if call.native and panels else "reference"
 
 
-def _nearest(call: Call, *_: Any, exact: bool) -> str:
-    return "native" if call.native and exact else "reference"
+def _nearest(call: Call, x: Any, points: Any, mask: Any, **_: Any) -> str:
+    """The native search is exact, and no slower than one by a matrix product."""
+    return "native" if call.native and _takes_points(points) else "reference"
+
+
+def _takes_points(*sets: Any) -> bool:
+    return all(_is_native(x.dtype) for x in sets)
 
 
 def _merge(call: Call, rows: Any, values: Any, *, height: int) -> str:
@@ -198,8 +213,8 @@ _DECIDERS: dict[str, Callable[..., str]] = {
     "layer": _layer,
     "layer_backward": _layer_backward,
     "clipped_sum": _clipped_sum,
-    "pairwise": _pairs,
-    "pull": _pairs,
+    "pairwise": _pairwise,
+    "pull": _pull,
     "nearest": _nearest,
     "merge": _merge,
     "scatter": _scatter,
@@ -317,8 +332,9 @@ def natively_scaled(xs: Sequence[Any]) -> list[int]:
     return [i for i, x in enumerate(xs) if _bytes([x]) <= limit]
 
 
-def codes_at_once(points: Any) -> int:
-    return max(16, HELD_VALUES // max(1, points) if isinstance(points, int) else 0)
+def at_once(values: Any, least: int = 1) -> int:
+    """How many items of that many values an XLA form takes at a time."""
+    return max(least, HELD_VALUES // max(1, values) if isinstance(values, int) else 0)
 
 
 def examples_at_once(x: Any) -> int:

@@ -2,6 +2,7 @@
 // subtraction before each multiply-add so that close points far from the origin do not cancel.
 #pragma once
 
+#include "loops.h"
 #include "simd.h"
 
 namespace jaxnorms {
@@ -13,120 +14,99 @@ constexpr int64_t kPanelWidth = 2 * kLanes<T>;
 // Twelve sums, two vectors of the panel and two temporaries fill AVX2's sixteen registers.
 constexpr int kTileRows = 6;
 
-// How many features are summed in registers at a time, which bounds the rounding error.
-constexpr int64_t kDepthRun = 256;
-
-template <class T, int kRows>
-struct Tile {
-  Vector<T> sums[kRows][2];
-};
-
-template <int kRows, class T>
-JAXNORMS_INLINE Tile<T, kRows> TileRun(const T* x, int64_t stride, const T* panel, int64_t depth,
-                                       int64_t first) {
-  Tile<T, kRows> tile{};
-  for (int64_t d = first, end = Min(depth, first + kDepthRun); d < end; ++d) {
-    const Vector<T> low = Many::Load(panel + d * kPanelWidth<T>);
-    const Vector<T> high = Many::Load(panel + d * kPanelWidth<T> + kLanes<T>);
+// The distances from kRows rows of x to the points in the first kVectors vectors of a panel, of
+// which `columns` are written.
+template <Term kTerm, int kRows, int kVectors, class T>
+JAXNORMS_INLINE void Tile(const T* x, int64_t stride, const T* panel, int64_t columns,
+                          int64_t depth, bool add, T* out, int64_t out_stride) {
+  Vector<T> sums[kRows][kVectors] = {};
+  for (int64_t d = 0; d < depth; ++d) {
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      const Vector<T> a = low - x[i * stride + d], b = high - x[i * stride + d];
-      tile.sums[i][0] += a * a;
-      tile.sums[i][1] += b * b;
+      for (int k = 0; k < kVectors; ++k) {
+        const Vector<T> points = Many::Load(panel + (2 * d + k) * kLanes<T>);
+        const Vector<T> offset = points - x[i * stride + d];
+        if constexpr (kTerm == Term::kSquare) sums[i][k] += offset * offset;
+        else if constexpr (kTerm == Term::kAbs) sums[i][k] += Abs(offset);
+        else sums[i][k] -= points * x[i * stride + d];
+      }
     }
   }
-  return tile;
-}
-
-// The squared distances from kRows rows of x to the points of one panel.
-template <int kRows, class T>
-JAXNORMS_INLINE Tile<T, kRows> TileDistances(const T* x, const T* panel, int64_t depth) {
-  Tile<T, kRows> tile = TileRun<kRows>(x, depth, panel, depth, 0);
-  for (int64_t first = kDepthRun; first < depth; first += kDepthRun) {
-    const Tile<T, kRows> more = TileRun<kRows>(x, depth, panel, depth, first);
-    for (int i = 0; i < kRows; ++i) {
-      for (int k = 0; k < 2; ++k) tile.sums[i][k] += more.sums[i][k];
-    }
-  }
-  return tile;
-}
-
-template <int kRows, class T>
-void DistanceRows(const T* x, int64_t x_stride, const T* panels, int64_t columns, int64_t depth,
-                  bool add, T* out, int64_t out_stride) {
-  for (int64_t j = 0; j < columns; j += kPanelWidth<T>) {
-    const auto tile = TileRun<kRows>(x, x_stride, panels + j * depth, depth, 0);
 #pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i) {
-      T* row = out + i * out_stride + j;
-      if (j + kPanelWidth<T> <= columns) {
-        for (int k = 0; k < 2; ++k, row += kLanes<T>) {
-          Write(row, add ? Many::Load(row) + tile.sums[i][k] : tile.sums[i][k]);
-        }
+  for (int i = 0; i < kRows; ++i) {
+    for (int k = 0; k < kVectors; ++k) {
+      T* const to = out + i * out_stride + k * kLanes<T>;
+      if ((k + 1) * kLanes<T> <= columns) {
+        Write(to, add ? Many::Load(to) + sums[i][k] : sums[i][k]);
       } else {
-        T last[kPanelWidth<T>];
-        Write(last, tile.sums[i][0]);
-        Write(last + kLanes<T>, tile.sums[i][1]);
-        for (int64_t k = 0; k < columns - j; ++k) row[k] = add ? row[k] + last[k] : last[k];
+        T last[kLanes<T>];
+        Write(last, sums[i][k]);
+        for (int64_t j = 0; j < columns - k * kLanes<T>; ++j)
+          to[j] = add ? to[j] + last[j] : last[j];
       }
     }
   }
 }
 
-// For a depth of up to kDepthRun.
-template <class T>
-void Distances(const T* x, int64_t rows, int64_t x_stride, const T* panels, int64_t columns,
-               int64_t depth, bool add, T* out, int64_t out_stride) {
+template <Term kTerm, class T>
+void Tiles(const T* x, int64_t rows, int64_t x_stride, const T* panels, int64_t columns,
+           int64_t depth, bool add, T* out, int64_t out_stride) {
+  const auto across = [&](auto count, int64_t i) {
+    int64_t j = 0;
+    for (; j + kLanes<T> < columns; j += kPanelWidth<T>) {
+      Tile<kTerm, count, 2>(x + i * x_stride, x_stride, panels + j * depth, columns - j, depth, add,
+                            out + i * out_stride + j, out_stride);
+    }
+    if (j < columns) {
+      Tile<kTerm, count, 1>(x + i * x_stride, x_stride, panels + j * depth, columns - j, depth, add,
+                            out + i * out_stride + j, out_stride);
+    }
+  };
   int64_t i = 0;
-  for (; i + kTileRows <= rows; i += kTileRows) {
-    DistanceRows<kTileRows>(x + i * x_stride, x_stride, panels, columns, depth, add,
-                            out + i * out_stride, out_stride);
-  }
-  for (; i < rows; ++i) {
-    DistanceRows<1>(x + i * x_stride, x_stride, panels, columns, depth, add, out + i * out_stride,
-                    out_stride);
-  }
+  for (; i + kTileRows <= rows; i += kTileRows) across(std::integral_constant<int, kTileRows>{}, i);
+  for (; i < rows; ++i) across(std::integral_constant<int, 1>{}, i);
 }
 
-// The best code so far for each point of a panel. Distances are compared by their bits, which
-// order as the numbers do and put NaN after infinity.
+template <class T, class... Args>
+void Distances(Term term, const T* x, Args... args) {
+  if (term == Term::kSquare) Tiles<Term::kSquare>(x, args...);
+  else if (term == Term::kAbs) Tiles<Term::kAbs>(x, args...);
+  else Tiles<Term::kProduct>(x, args...);
+}
+
 template <class T>
-struct Best {
+uint32_t Below(const T* tile, int64_t rows, const T* bounds, uint32_t* lanes) {
+  const Vector<T> low = Many::Load(bounds), high = Many::Load(bounds + kLanes<T>);
+  uint32_t any = 0;
+  for (int64_t i = 0; i < rows; ++i, tile += kPanelWidth<T>) {
+    any |= lanes[i] = LanesBelow(Many::Load(tile), low) |
+                      LanesBelow(Many::Load(tile + kLanes<T>), high) << kLanes<T>;
+  }
+  return any;
+}
+
+template <class T>
+void Least(const T* tile, int64_t rows, int64_t first, T* least, int32_t* found) {
   using Integers = Vector<Bits<T>>;
-  Integers keys[2], indices[2] = {};
-
-  Best() { keys[0] = keys[1] = BitCast<Bits<T>>(static_cast<T>(__builtin_inf())) + 1 + Integers{}; }
-
-  template <int kRows>
-  JAXNORMS_INLINE void Update(const Tile<T, kRows>& tile, int64_t first_code) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i) {
-      const Integers code = static_cast<Bits<T>>(first_code + i) + Integers{};
-      for (int k = 0; k < 2; ++k) {
-        const auto key = BitCast<Integers>(Abs(tile.sums[i][k]));
-        indices[k] = key < keys[k] ? code : indices[k];
-        keys[k] = key < keys[k] ? key : keys[k];
-      }
+  Vector<T> keys[2] = {Many::Load(least), Many::Load(least + kLanes<T>)};
+  Integers at[2] = {Integers{} - 1, Integers{} - 1};
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int k = 0; k < 2; ++k) {
+      const Vector<T> key = Many::Load(tile + (2 * i + k) * kLanes<T>);
+      const auto keep = (key >= keys[k]) | (key != key);
+      at[k] = keep ? at[k] : Integers{} + static_cast<Bits<T>>(first + i);
+      keys[k] = keep ? keys[k] : key;
     }
   }
-};
-
-template <class T>
-void Nearest(const T* panel, int64_t count, const T* codes, int64_t num_codes, int64_t depth,
-             int32_t* indices, T* least) {
-  Best<T> best;
-  int64_t i = 0;
-  for (; i + kTileRows <= num_codes; i += kTileRows) {
-    best.Update(TileDistances<kTileRows>(codes + i * depth, panel, depth), i);
-  }
-  for (; i < num_codes; ++i) best.Update(TileDistances<1>(codes + i * depth, panel, depth), i);
-  for (int64_t j = 0; j < count; ++j) {
-    indices[j] = static_cast<int32_t>(best.indices[j / kLanes<T>][j % kLanes<T>]);
-    least[j] = BitCast<T>(Bits<T>{best.keys[j / kLanes<T>][j % kLanes<T>]});
+  for (int k = 0; k < 2; ++k, found += kLanes<T>) {
+    using Found = Vector<int32_t, 4 * kLanes<T>>;
+    const Found index = __builtin_convertvector(at[k], Found);
+    Write(least + k * kLanes<T>, keys[k]);
+    Write(found, index < 0 ? Read<Found>(found) : index);
   }
 }
 
-template <int kFeatures, class T>
+template <Term kTerm, int kFeatures, class T>
 JAXNORMS_INLINE void PullFeatures(const T* panel, const T* others, const T* weights, int64_t rows,
                                   int64_t stride, T* out) {
   Vector<T> points[kFeatures][2], sums[kFeatures][2] = {};
@@ -138,7 +118,9 @@ JAXNORMS_INLINE void PullFeatures(const T* panel, const T* others, const T* weig
     for (int d = 0; d < kFeatures; ++d) {
       for (int k = 0; k < 2; ++k) {
         const Vector<T> weight = Many::Load(weights + (2 * i + k) * kLanes<T>);
-        sums[d][k] += weight * (points[d][k] - others[i * stride + d]);
+        Vector<T> slope = points[d][k] - others[i * stride + d];
+        if constexpr (kTerm == Term::kAbs) slope = slope > 0 ? 1 : slope < 0 ? -1 : slope;
+        sums[d][k] += weight * slope;
       }
     }
   }
@@ -150,17 +132,22 @@ JAXNORMS_INLINE void PullFeatures(const T* panel, const T* others, const T* weig
   }
 }
 
-template <class T>
-void Pull(const T* panel, const T* others, int64_t stride, const T* weights, int64_t rows,
-          int64_t depth, T* out) {
+template <Term kTerm, class T>
+void PullAll(const T* panel, const T* others, int64_t stride, const T* weights, int64_t rows,
+             int64_t depth, T* out) {
   constexpr int64_t width = kPanelWidth<T>;
   int64_t d = 0;
   for (; d + 3 <= depth; d += 3) {
-    PullFeatures<3>(panel + d * width, others + d, weights, rows, stride, out + d * width);
+    PullFeatures<kTerm, 3>(panel + d * width, others + d, weights, rows, stride, out + d * width);
   }
   for (; d < depth; ++d) {
-    PullFeatures<1>(panel + d * width, others + d, weights, rows, stride, out + d * width);
+    PullFeatures<kTerm, 1>(panel + d * width, others + d, weights, rows, stride, out + d * width);
   }
+}
+
+template <class T, class... Args>
+void Pull(Term term, const T* panel, Args... args) {
+  term == Term::kAbs ? PullAll<Term::kAbs>(panel, args...) : PullAll<Term::kSquare>(panel, args...);
 }
 
 }  // namespace

@@ -33,6 +33,7 @@ void WithTerms(const Block& block, F f) {
       f(Terms<T, Term::kIdentity, false, true>(block));
     else if (block.term == Term::kIdentity) plain(element);
     else if (block.term == Term::kProduct) f(Terms<T, Term::kProduct, false, true>(block));
+    else if (block.term == Term::kAbs && block.y) f(Terms<T, Term::kAbs, true, false>(block));
     else if (block.term == Term::kAbs) f(Terms<T, Term::kAbs, false, false>(block));
     else if (block.term == Term::kLargest) f(Terms<T, Term::kLargest, false, false>(block));
     else if (block.y && block.scale) f(Terms<T, Term::kSquare, true, true>(block));
@@ -128,8 +129,22 @@ void AnyBackward(Type type, const Backward& rows) {
   });
 }
 
+template <class To>
+void AnyWiden(Type type, const void* from, int64_t size, To* out) {
+  WithType(type, [&](auto element) {
+    using T = decltype(element);
+    const T* const x = static_cast<const T*>(from);
+    int64_t i = 0;
+    if constexpr (std::is_same_v<To, Wide<T>>) {
+      for (; i + kLanes<T> <= size; i += kLanes<T>) Write(out + i, Many::Load(x + i));
+    }
+    for (; i < size; ++i) out[i] = One::Load(x + i);
+  });
+}
+
 template <class T>
-constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Nearest<T>, Pull<T>};
+constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Below<T>,
+                                             Least<T>,       Pull<T>,      AnyWiden<T>};
 
 }  // namespace
 

@@ -8,15 +8,15 @@ namespace jaxnorms {
 // Loops compute in double for kF64, and in float for the other floats. Integers are only summed.
 enum class Type { kF16, kBF16, kF32, kF64, kS8, kU8, kS16, kU16, kS32, kU32 };
 
-// What is summed. The first four are those of `Term` in sums.py. The "sum" of kLargest is the
+// What is summed. These are those of `Term` in sums.py. The "sum" of kLargest is the
 // largest abs(x), or NaN if one is.
 enum class Term : int64_t { kIdentity, kAbs, kSquare, kLargest, kProduct };
 
 // The most sums that one call of `sum_columns` can take.
 constexpr int64_t kMaxColumns = 4096;
 
-// A matrix of terms: term(x), x * scale, ((x - y) * scale)^2, or with kProduct x * scale^2 * y.
-// Strides count elements.
+// A matrix of terms: term(x), x * scale, abs(x - y), ((x - y) * scale)^2, or with kProduct x *
+// scale^2 * y. Strides count elements.
 struct Block {
   Type type;
   Term term;
@@ -36,20 +36,29 @@ struct Example {
   double a, b;
 };
 
-// A panel holds `panel_width` points feature by feature, so that a vector spans several points.
+// A panel holds `panel_width` points feature by feature, so that a vector spans several points. A
+// distance is the sum of kSquare or kAbs of the differences, or the negative sum of kProduct.
 template <class T>
 struct DistanceLoops {
   int64_t panel_width;
-  // out[i * out_stride + j] = |x[i * x_stride] - point j of the panels|^2, or with `add`, +=.
-  void (*distances)(const T* x, int64_t rows, int64_t x_stride, const T* panels, int64_t columns,
-                    int64_t depth, bool add, T* out, int64_t out_stride);
-  // The index of the nearest code and its distance, for each of the panel's first `count` points.
-  void (*nearest)(const T* panel, int64_t count, const T* codes, int64_t num_codes, int64_t depth,
-                  int32_t* indices, T* least);
-  // out[d][j] += sum over i of weights[i][j] * (panel[d][j] - others[i * stride + d]).
-  void (*pull)(const T* panel, const T* others, int64_t stride, const T* weights, int64_t rows,
-               int64_t depth, T* out);
+  // out[i * out_stride + j] = the distance from x[i * x_stride] to point j of the panels, or with
+  // `add`, +=. The depth is at most kDepthRun.
+  void (*distances)(Term term, const T* x, int64_t rows, int64_t x_stride, const T* panels,
+                    int64_t columns, int64_t depth, bool add, T* out, int64_t out_stride);
+  // These two read a tile of distances that is one panel wide. Bit j of lanes[i] is set unless
+  // tile[i][j] >= bounds[j], and the result is those bits for all the rows together.
+  uint32_t (*below)(const T* tile, int64_t rows, const T* bounds, uint32_t* lanes);
+  // Lowers least[j], which may be NaN, to tile[i][j], and then sets found[j] to first + i.
+  void (*least)(const T* tile, int64_t rows, int64_t first, T* least, int32_t* found);
+  // out[d][j] += sum over i of weights[i][j] * (panel[d][j] - others[i * stride + d]), or with kAbs
+  // of the weights times the differences' signs.
+  void (*pull)(Term term, const T* panel, const T* others, int64_t stride, const T* weights,
+               int64_t rows, int64_t depth, T* out);
+  void (*widen)(Type type, const void* x, int64_t size, T* out);
 };
+
+// How many features are summed in registers at a time, which bounds the rounding error.
+constexpr int64_t kDepthRun = 256;
 
 // What `Moments` in layers.py holds, for each row. Only a centred layer has the last two.
 struct Moments {

@@ -233,6 +233,22 @@ JAXNORMS_INLINE T AddLanes(Vector<T, kBytes> v) {
   }
 }
 
+// Bit i is set unless a[i] >= b[i].
+template <class V>
+JAXNORMS_INLINE uint32_t LanesBelow(V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof a[0] == 4) return _mm512_cmp_ps_mask(a, b, _CMP_NGE_UQ);
+  else return _mm512_cmp_pd_mask(a, b, _CMP_NGE_UQ);
+#elif defined(__AVX2__)
+  if constexpr (sizeof a[0] == 4) return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NGE_UQ));
+  else return _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_NGE_UQ));
+#else
+  uint32_t bits = 0;
+  for (unsigned i = 0; i < sizeof a / sizeof a[0]; ++i) bits |= uint32_t{!(a[i] >= b[i])} << i;
+  return bits;
+#endif
+}
+
 // Zeroes all but the last `count` lanes.
 template <class T>
 JAXNORMS_INLINE Vector<T> KeepLast(Vector<T> v, int64_t count) {

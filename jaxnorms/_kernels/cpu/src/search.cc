@@ -1,0 +1,308 @@
+// The k nearest points of each query. A task takes a block of queries through a stretch of the
+// points, a tile at a time, and picks from each tile's distances while they are in cache.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <tuple>
+
+#include "parallel.h"
+#include "points.h"
+
+namespace jaxnorms {
+namespace {
+
+constexpr int64_t kQueryBytes = 256 << 10;  // a block of queries stays in the L2 cache
+constexpr int64_t kMostQueries = 256;
+constexpr int64_t kTileBytes = 32 << 10;  // of points
+constexpr int64_t kMostTileRows = 96;
+constexpr int64_t kTasksPerThread = 4;
+
+template <class Key>
+struct Candidate {
+  Key key;
+  int32_t index;
+
+  // A place that nothing has taken yet comes last.
+  static constexpr Candidate None() {
+    return {std::numeric_limits<Key>::infinity(), std::numeric_limits<int32_t>::max()};
+  }
+  bool Taken() const { return index != None().index; }
+  bool operator<(const Candidate& other) const {
+    return key < other.key || (key == other.key && index < other.index);
+  }
+};
+
+// Puts `entry` in place of the worst of a heap of k, if it is better. A NaN key never is.
+template <class Key>
+void Offer(Candidate<Key>* heap, int64_t k, Candidate<Key> entry) {
+  if (!(entry < heap[0])) return;
+  int64_t at = 0;
+  for (int64_t child; (child = 2 * at + 1) < k; at = child) {
+    child += child + 1 < k && heap[child] < heap[child + 1];
+    if (!(entry < heap[child])) break;
+    heap[at] = heap[child];
+  }
+  heap[at] = entry;
+}
+
+// The set of `x` that goes with set `b` of `out`. Any of its leading axes may be broadcast.
+int64_t SetOf(const ffi::AnyBuffer& x, const ffi::AnyBuffer& out, int64_t b) {
+  int64_t set = 0;
+  for (int64_t axis = Rank(out) - 3, stride = 1; axis >= 0; --axis) {
+    set += b % x.dimensions()[axis] * stride;
+    stride *= x.dimensions()[axis], b /= out.dimensions()[axis];
+  }
+  return set;
+}
+
+struct Arguments {
+  ffi::AnyBuffer queries, points, mask, indices, distances;
+  Term term;
+  bool root, unit;
+};
+
+template <class T>
+class Search {
+ public:
+  using Entry = Candidate<T>;
+
+  explicit Search(const Arguments& args) : a_(args), queries_(args.queries), points_(args.points) {
+    const int64_t rank = Rank(a_.indices);
+    sets_ = Extent(a_.indices, 0, rank - 2), k_ = Extent(a_.indices, rank - 1, rank);
+    Require(Rank(a_.queries) == rank && Rank(a_.points) == rank && Rank(a_.mask) == rank - 1,
+            "the operands' ranks differ");
+    for (int64_t axis = 0; axis < rank - 2; ++axis) {
+      for (const auto& x : {a_.queries, a_.points, a_.mask}) {
+        const int64_t size = x.dimensions()[axis];
+        Require(size == 1 || size == a_.indices.dimensions()[axis], "the operands' shapes differ");
+      }
+    }
+    masked_ = Extent(a_.mask, rank - 2, rank - 1) > 0;
+    Require(a_.mask.element_type() == ffi::PRED && a_.indices.element_type() == ffi::S32 &&
+                queries_.type == kTypeOf<T>,
+            "a buffer has the wrong dtype");
+    Require(points_.depth == depth_ && Extent(a_.indices, rank - 2, rank - 1) == n_ &&
+                (!masked_ || Extent(a_.mask, rank - 2, rank - 1) == m_),
+            "a buffer has the wrong size");
+    Require(m_ < Entry::None().index, "there are too many points for int32 indices");
+    Checked<T>(a_.distances, sets_ * n_ * k_);
+    along_ = depth_ >= 16 && (m_ < kFewPoints || n_ < 4 || (n_ < width_ && depth_ > 4096));
+  }
+
+  // Ties go by index, so unlike a sum the result does not depend on how the work is cut.
+  void Run(Pool pool) const {
+    if (sets_ * n_ * k_ == 0) return;
+    const int64_t work = sets_ * m_ * (n_ * (depth_ + 4) + depth_ * 4) + a_.queries.size_bytes();
+    const int64_t tasks = std::clamp<int64_t>(
+        work / kBytesPerThread, 1, std::max<int64_t>(1, pool->num_threads()) * kTasksPerThread);
+    const int64_t query_bytes = depth_ * sizeof(T) + k_ * sizeof(Entry);
+    const int64_t most =
+        std::min(kMostQueries, CeilDiv(kQueryBytes, query_bytes * width_) * width_);
+    // A stretch of points is worth its own heaps only if it is far longer than they are.
+    const int64_t stretches =
+        std::clamp<int64_t>(m_ / (256 * k_), 1, CeilDiv(tasks, sets_ * CeilDiv(n_, most)));
+    const int64_t wanted = std::max(CeilDiv(n_, most), CeilDiv(tasks, sets_ * stretches));
+    const int64_t block = std::min(n_, CeilDiv(n_, wanted * width_) * width_),
+                  blocks = CeilDiv(n_, block);
+    const int64_t items = sets_ * blocks * stretches, some = ItemsPerTask(work / items);
+    const auto parts = Scratch<Entry>(stretches > 1 ? sets_ * n_ * stretches * k_ : 0);
+
+    ParallelFor(pool, CeilDiv(items, some), work, [&](int64_t task) {
+      Room room(*this, block);
+      for (int64_t item = task * some; item < std::min(items, (task + 1) * some); ++item) {
+        const int64_t stretch = item % stretches, b = item / stretches / blocks;
+        const int64_t first = item / stretches % blocks * block,
+                      count = std::min(block, n_ - first);
+        const Set set = SetAt(b);
+        Scan(set, first, count, m_ * stretch / stretches, m_ * (stretch + 1) / stretches, room);
+        for (int64_t i = 0; i < count; ++i) {
+          Entry* const heap = &room.heaps[i * k_];
+          if (!parts) Finish(set, first + i, heap, k_, room);
+          else std::copy_n(heap, k_, &parts[((b * n_ + first + i) * stretches + stretch) * k_]);
+        }
+      }
+    });
+    if (!parts) return;
+    ParallelFor(pool, sets_ * blocks, sets_ * n_ * stretches * k_ * 256, [&](int64_t item) {
+      Room room(*this, 0);
+      const int64_t b = item / blocks, first = item % blocks * block;
+      for (int64_t i = first; i < std::min(n_, first + block); ++i) {
+        Finish(SetAt(b), i, &parts[(b * n_ + i) * stretches * k_], stretches * k_, room);
+      }
+    });
+  }
+
+ private:
+  struct Set {
+    const T* queries;
+    int64_t first_point, first_result;
+    const bool* mask;  // or null
+  };
+
+  struct Room {
+    ScratchArray<T> panels, points;
+    ScratchArray<Entry> heaps;
+    T extra[kMostTileRows];              // for each point of the tile, what to add to its distances
+    alignas(64) T bounds[kMostQueries];  // the worst distance of each heap, or NaN until it is full
+    int32_t found[kMostQueries];
+
+    Room(const Search& s, int64_t block)
+        : panels(Scratch<T>(s.along_ ? 0 : CeilDiv(block, s.width_) * s.width_ * s.depth_)),
+          points(s.a_.unit ? Scratch<T>(s.rows_ * s.depth_) : s.points_.Room(s.rows_ * s.depth_)),
+          heaps(Scratch<Entry>(block * s.k_)) {}
+  };
+
+  Set SetAt(int64_t b) const {
+    const auto first = [&](const auto& x, int64_t size) { return SetOf(x, a_.indices, b) * size; };
+    return {queries_.Read(first(a_.queries, n_), n_, nullptr), first(a_.points, m_), b * n_,
+            masked_ ? Data<bool>(a_.mask) + first(a_.mask, m_) : nullptr};
+  }
+
+  // A masked point's distances become NaN. With `unit`, a zero point is as far as an orthogonal
+  // one.
+  const T* ReadTile(const Set& set, int64_t first, int64_t rows, Room& room) const {
+    const T* const tile = points_.Read(set.first_point + first, rows, room.points.get());
+    for (int64_t i = 0; i < rows; ++i) room.extra[i] = set.mask && !set.mask[first + i] ? kNaN : 0;
+    if (!a_.unit) return tile;
+    T a[kMostTileRows], b[kMostTileRows];
+    for (int64_t i = 0; i < rows; ++i) {
+      const Squares size(tile + i * depth_, static_cast<const T*>(nullptr), depth_);
+      std::tie(a[i], b[i]) = UnitFactors<T>(std::sqrt(size.sum), size.scale, 0, 1, 0);
+      room.extra[i] += size.sum == 0;
+    }
+    for (int64_t i = 0; i < rows; ++i) {
+      T* const row = room.points.get() + i * depth_;
+      for (int64_t d = 0; d < depth_; ++d) row[d] = row[d] * a[i] * b[i];
+    }
+    return tile;
+  }
+
+  // Fills the heaps of `count` queries from the points [begin, end).
+  void Scan(const Set& set, int64_t first, int64_t count, int64_t begin, int64_t end,
+            Room& room) const {
+    const T* const queries = set.queries + first * depth_;
+    std::fill_n(room.heaps.get(), count * k_, Entry::None());
+    for (int64_t j = 0; !along_ && j < count; j += width_) {
+      Pack(queries + j * depth_, depth_, 1, std::min(width_, count - j), depth_, width_,
+           room.panels.get() + j * depth_);
+      std::fill_n(room.bounds + j, width_, kNaN);
+      std::fill_n(room.found + j, width_, Entry::None().index);
+    }
+    for (int64_t point = begin; point < end; point += rows_) {
+      const int64_t rows = std::min(rows_, end - point);
+      const T* const tile = ReadTile(set, point, rows, room);
+      for (int64_t j = 0; along_ && j < count; ++j) {
+        double sums[kMostTileRows];
+        Along(a_.term, tile, rows, queries + j * depth_, depth_, sums);
+        for (int64_t i = 0; i < rows; ++i) {
+          Offer<T>(&room.heaps[j * k_], k_, {T(sums[i]) + room.extra[i], int32_t(point + i)});
+        }
+      }
+      for (int64_t j = 0; !along_ && j < count; j += width_) {
+        ScanPanel(tile, point, rows, j, std::min(width_, count - j), room);
+      }
+    }
+    for (int64_t j = 0; !along_ && InRegisters() && j < count; ++j) {
+      Offer<T>(&room.heaps[j], 1, {room.bounds[j], room.found[j]});
+    }
+  }
+
+  bool InRegisters() const { return k_ == 1 && !masked_ && !a_.unit; }
+
+  void ScanPanel(const T* tile, int64_t point, int64_t rows, int64_t first, int64_t count,
+                 Room& room) const {
+    alignas(64) T sums[kMostTileRows * kMaxPanelWidth];
+    const int64_t columns = 2 * count <= width_ ? width_ / 2 : width_;
+    if (columns < width_) std::fill_n(sums, rows * width_, T{0});
+    for (int64_t d = 0; d < depth_ || d == 0; d += kDepthRun) {
+      loops_.distances(a_.term, tile + d, rows, depth_,
+                       room.panels.get() + first * depth_ + d * width_, columns,
+                       std::min(kDepthRun, depth_ - d), d > 0, sums, width_);
+    }
+    T* const bounds = room.bounds + first;
+    if (InRegisters()) return loops_.least(sums, rows, point, bounds, room.found + first);
+    uint32_t lanes[kMostTileRows];
+    const uint32_t real = ~uint32_t{0} >> (32 - count);
+    if (!(loops_.below(sums, rows, bounds, lanes) & real)) return;
+    for (int64_t i = 0; i < rows; ++i) {
+      if (!(lanes[i] & real) || std::isnan(room.extra[i])) continue;
+      for (uint32_t left = lanes[i] & real; left; left &= left - 1) {
+        const int j = __builtin_ctz(left);
+        Entry* const heap = &room.heaps[(first + j) * k_];
+        Offer<T>(heap, k_, {sums[i * width_ + j] + room.extra[i], int32_t(point + i)});
+        if (heap->Taken()) bounds[j] = heap->key;
+      }
+    }
+  }
+
+  // Writes the best k of a query's `count` candidates.
+  void Finish(const Set& set, int64_t query, Entry* entries, int64_t count, Room& room) const {
+    if (count > k_) std::nth_element(entries, entries + k_, entries + count);
+    std::sort(entries, entries + k_);
+    const T* const x = set.queries + query * depth_;
+    const auto point = [&](int64_t i) {
+      return points_.Read(set.first_point + i, 1, room.points.get());
+    };
+    // Other points may have tied with one whose squares left the range.
+    const auto doubtful = [&](const Entry& entry) {
+      return Range(kTypeOf<T>).Outside(entry.key) && entry.Taken() &&
+             !std::equal(x, x + depth_, point(entry.index));
+    };
+    if (a_.term != Term::kSquare || a_.unit || std::none_of(entries, entries + k_, doubtful) ||
+        !std::all_of(x, x + depth_, [](T value) { return std::isfinite(value); })) {
+      return Write(set.first_result + query, entries);
+    }
+    const auto heap = Scratch<Candidate<long double>>(k_);
+    std::fill_n(heap.get(), k_, Candidate<long double>::None());
+    for (int32_t i = 0; i < m_; ++i) {
+      if (!set.mask || set.mask[i])
+        Offer(heap.get(), k_, {Squares(x, point(i), depth_).Value(), i});
+    }
+    std::sort(heap.get(), heap.get() + k_);
+    Write(set.first_result + query, heap.get());
+  }
+
+  template <class Key>
+  void Write(int64_t row, const Candidate<Key>* sorted) const {
+    for (int64_t i = 0; i < k_; ++i) {
+      Data<int32_t>(a_.indices)[row * k_ + i] = sorted[i].Taken() ? sorted[i].index : -1;
+      Data<T>(a_.distances)[row * k_ + i] = a_.root ? std::sqrt(sorted[i].key) : sorted[i].key;
+    }
+  }
+
+  static constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
+
+  const Arguments& a_;
+  const DistanceLoops<T>& loops_ = PanelLoops<T>();
+  const Points<T> queries_, points_;
+  const int64_t n_ = queries_.count, m_ = points_.count, depth_ = queries_.depth;
+  const int64_t width_ = loops_.panel_width;
+  // The rows of a tile, which the loops take six at a time.
+  const int64_t rows_ =
+      std::min({kMostTileRows, m_ + 1, CeilDiv(kTileBytes, 12 * sizeof(T) * depth_ + 1) * 12});
+  int64_t sets_, k_;
+  bool masked_, along_;
+};
+
+// The results are (..., queries, k), and a place that no point takes has index -1. The mask is
+// (..., points), or empty for none. With `unit`, each point is scaled to length 1.
+void Nearest(Pool pool, ffi::AnyBuffer queries, ffi::AnyBuffer points, ffi::AnyBuffer mask,
+             ffi::Result<ffi::AnyBuffer> indices, ffi::Result<ffi::AnyBuffer> distances,
+             int64_t term, bool root, bool unit) {
+  const Arguments args{queries, points, mask, *indices, *distances, PairTermOf(term), root, unit};
+  WithWide(TypeOf(queries), [&](auto zero) { Search<decltype(zero)>(args).Run(pool); });
+}
+
+}  // namespace
+
+JAXNORMS_HANDLER(jaxnorms_nearest, Nearest,
+                 .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Arg<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Ret<ffi::AnyBuffer>()
+                     .Attr<int64_t>("term")
+                     .Attr<bool>("root")
+                     .Attr<bool>("unit"));
+
+}  // namespace jaxnorms

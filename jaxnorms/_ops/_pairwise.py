@@ -1,0 +1,77 @@
+"""The rule for distances between all pairs of points."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxnorms._common import floats, meshes
+from jaxnorms._common.axes import BatchAxes
+from jaxnorms._common.checks import Checks
+from jaxnorms._kernels import pairs
+from jaxnorms._ops._folding import Folded, folding
+from jaxnorms._ops._points import is_exact, point_arguments
+from jaxnorms._ops._rules import cotangent, defvjp
+from jaxnorms._ops.l2_normalize import l2_normalize
+
+
+class Measure(NamedTuple):
+    metric: str
+    exact: bool
+
+
+def pairwise(
+    check: Checks, x: Any, y: Any, metric: str, method: Any, dtype: DTypeLike | None
+) -> Array:
+    exact = is_exact(check, method, metric)
+    dtype, x, others = point_arguments(check, x, x if y is None else y, dtype, metric, "y", True)
+    # Every point meets every other, so on an Explicit mesh only one of the sets can stay split.
+    others = meshes.unshard(others, 0) if any(meshes.spec_of(x)) else others
+    if metric != "cosine":
+        (found,) = _call(_pairwise, Measure(metric, exact), x, others)
+    else:
+        # Unlike one less their product, this keeps its digits for directions that are close.
+        x, others = l2_normalize(x), l2_normalize(others.astype(x.dtype))
+        (found,) = _call(_pairwise, Measure("squared_l2", exact), x, others)
+        zero = (x == 0).all(1)[:, None] | (others == 0).all(1)[None]
+        found = jnp.where(zero & ~jnp.isnan(found), 1, jnp.minimum(found / 2, 2))
+    if y is None and metric == "l2" and not exact:  # a root would magnify the rounding
+        found = jnp.where(jnp.eye(len(found), dtype=bool), 0 * found, found)
+    return found.astype(dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _pairwise(how: Measure, x: Array, y: Array) -> Array:
+    return (pairs.exact_distances if how.exact else pairs.matmul_distances)(x, y, how.metric)
+
+
+def _forward(how: Measure, x: Array, y: Array) -> tuple[Array, Any]:
+    found = _pairwise.fun(how, x, y)
+    return found, (x, y, found if how.metric == "l2" else None)
+
+
+def _backward(how: Measure, saved: Any, dout: Array) -> tuple[Array, Array]:
+    x, narrow, found = saved
+    y = narrow.astype(x.dtype)
+    weights = dout if found is None else dout * floats.inverse_or_zero(found)
+    if how.exact:
+        dx, dy = pairs.exact_pulls(weights, x, y, signs=how.metric == "l1")
+    else:
+        dx = x * weights.sum(1)[:, None] - meshes.auto_sharded(pairs.matmul, x)(weights, y)
+        dy = y * weights.sum(0)[:, None] - meshes.auto_sharded(pairs.matmul, y)(weights.T, x)
+    factor = 2 if how.metric == "squared_l2" else 1
+    return cotangent(factor * dx, x), cotangent(factor * dy, narrow)
+
+
+defvjp(_pairwise, _forward, _backward)
+
+
+def _fold(again: Any, how: Measure, args: Sequence[Array], dims: BatchAxes) -> Folded:
+    return pairs.batch_pairs(lambda x, y: again(how, x, y)[0], args, dims)
+
+
+_call = folding("pairs", _fold)
