@@ -8,6 +8,7 @@ nav:
   - numerics.md
   - training.md
   - sparse.md
+  - search.md
   - private.md
   - transforms.md
   - performance.md

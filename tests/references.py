@@ -115,25 +115,6 @@ REFERENCES = [
         lambda x: _unit(x, None),
     ),
     _of_x(
-        "leaf_norms",
-        lambda m, x: m.leaf_norms([x, x[0]])[0],
-        lambda x: _norm(x, None)[0, 0],
-        lambda x: _unit(x, None),
-    ),
-    *map(_lp_norm, (1.25, 3)),
-    _of_x(
-        "max_norm",
-        lambda m, x: m.lp_norm(x, np.inf, 1),
-        lambda x: abs(x).max(1),
-        lambda x: np.sign(x) * _ties(x) / _ties(x).sum(1, keepdims=True),
-    ),
-    _of_x(
-        "weighted_mean",
-        lambda m, x: m.reduce_mean(abs(x), 1, weights=np.float32([3e38, 0, 1e38])),
-        lambda x: abs(x) @ [0.75, 0, 0.25],
-        lambda x: np.where(x < 0, -1, 1) * [0.75, 0, 0.25],
-    ),
-    _of_x(
         "reduce_mean",
         lambda m, x: m.reduce_mean(abs(x), 1),
         lambda x: abs(x).mean(1),
@@ -194,5 +175,24 @@ REFERENCES = [
         _pairs,
         _pairs_pullback,
         "points",
+    ),
+    _of_x(
+        "leaf_norms",
+        lambda m, x: m.leaf_norms([x, x[0]])[0],
+        lambda x: _norm(x, None)[0, 0],
+        lambda x: _unit(x, None),
+    ),
+    *map(_lp_norm, (1.25, 3)),
+    _of_x(
+        "max_norm",
+        lambda m, x: m.lp_norm(x, np.inf, 1),
+        lambda x: abs(x).max(1),
+        lambda x: np.sign(x) * _ties(x) / _ties(x).sum(1, keepdims=True),
+    ),
+    _of_x(
+        "weighted_mean",
+        lambda m, x: m.reduce_mean(abs(x), 1, weights=np.float32([3e38, 0, 1e38])),
+        lambda x: abs(x) @ [0.75, 0, 0.25],
+        lambda x: np.where(x < 0, -1, 1) * [0.75, 0, 0.25],
     ),
 ]

@@ -200,7 +200,7 @@ def test_lazy_names_what_it_cannot_wrap():
     table, grads = jnp.ones((3, 2)), SelectedRows(np.array([1]), np.ones((1, 2)), 3)
     with pytest.raises(ValueError, match=r"optim.lazy: .*joined or reshaped the sparse table"):
         step(optim.lazy(optax.flatten(optax.adam(0.1))), table, grads)
-    with pytest.raises(ValueError, match=r"optim.lazy: .*not elementwise"):
+    with pytest.raises(ValueError, match=r"optim.lazy: .*mixes rows"):
         step(optim.lazy(optax.flatten(optax.sgd(0.1))), table, grads)
     with pytest.raises(ValueError, match=r"optim.lazy: lookahead"):
         step(

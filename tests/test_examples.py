@@ -42,10 +42,10 @@ def test_the_quickstart_follows_plain_jax(backend):
 
 
 def test_sparse_training_on_movielens():
-    seen, held_out = movielens.ratings()
-    runs = {name: movielens.train(seen, *run, epochs=4) for name, run in movielens.RUNS.items()}
-    np.testing.assert_allclose(runs["sparse SGD"][1], runs["dense SGD"][1], rtol=1e-4)
-    assert movielens.rmse(runs["lazy Adam"][0], *held_out) < 0.9 * held_out[2].std()
+    runs = {name: movielens.train(*run, steps=300) for name, run in movielens.RUNS.items()}
+    dense, lazy = (runs[f"{kind} row-wise Adagrad"][1] for kind in ("dense", "lazy"))
+    np.testing.assert_allclose(lazy, dense, rtol=1e-4)
+    assert movielens.recall_of(runs["lazy Adam"][0]) > 1.2 * movielens.recall_of_the_most_popular()
 
 
 PUBLIC = {

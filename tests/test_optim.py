@@ -265,14 +265,14 @@ def test_extra_arguments_and_no_params(rng):
         (clipped_adam(optim.clip_by_global_norm), "before lazy"),
         (optax.MultiSteps(optax.sgd(0.1), 2), r"a \+ b"),
         (optax.apply_every(2), r"a \+ b"),
-        (optax.scale(np.ones((5, 1))), "whole table"),
+        (optax.scale(np.ones((5, 1))), "to all of"),
         (leafwise(lambda g: g[::-1]), "rev"),
         (leafwise(lambda g: g.cumsum(0)), "cumsum"),
         (leafwise(lambda g: jnp.roll(g, 1, 0)), "mixes rows"),
         (leafwise(lambda g: g.T.reshape(g.shape)), "reshape"),
         (leafwise(lambda g: jaxnorms.l2_normalize(g, 0)), "mixes rows"),
         (leafwise(lambda g: g + jnp.zeros_like(g).at[0].set(1)), "mixes rows"),
-        (optax.add_noise(0.1, 0.5, 0), "whole table"),
+        (optax.add_noise(0.1, 0.5, 0), "to all of"),
     ],
 )
 def test_what_cannot_be_lazy_is_an_error(inner, cause, rng):

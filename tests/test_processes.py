@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -131,7 +132,8 @@ print(json.dumps([np.asarray(x).tolist() for x in results]))
     uncached = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     processes = [start_python(code, address, i, ROOT / "tests", **uncached) for i in range(2)]
     try:
-        outputs = [finish(process) for process in processes]
+        with ThreadPoolExecutor(2) as pool:  # each waits for the other, so no pipe may fill up
+            outputs = list(pool.map(finish, processes))
     finally:
         for process in processes:
             process.kill()

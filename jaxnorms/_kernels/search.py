@@ -142,7 +142,7 @@ def _top(scores: Array, k: int) -> Sequence[Array]:
 
 
 def _sorted(how: Search, x: Array, points: Array, indices: Array, slots: Any) -> list[Array]:
-    """The chosen points by their exact distances, and the scale that the last one's squares need."""
+    """The chosen points by their exact distances, and the scale for the last one's squares."""
 
     def one(indices: Array) -> list[Array]:
         rows, axes = points.at[indices].get(mode="clip").astype(x.dtype), (1,)

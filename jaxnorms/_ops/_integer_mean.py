@@ -26,7 +26,7 @@ def integer_mean(
 ) -> Array:
     """The mean of `x`, truncated toward zero."""
     if names:  # no collective sums exactly, so the shards are gathered
-        x, mask = lax.all_gather((x, mask), names, to="invarying")
+        x, mask = jax.tree.map(functools.partial(_gathered, names), (x, mask))
         over_all = how._replace(axes=(0, *(axis + 1 for axis in how.axes)))
         empty = empty[None] if how.keepdims and empty is not None else empty
         result = integer_mean(check, over_all, x, mask, empty, ())
@@ -49,6 +49,13 @@ def integer_mean(
     if mask is None or empty is None:
         return result
     return jnp.where(mask.any(how.axes, keepdims=how.keepdims), result, empty)
+
+
+def _gathered(names: tuple[Hashable, ...], x: Array) -> Array:
+    """Before JAX 0.12, an `all_gather` whose result does not vary fails for a `vmap` axis."""
+    own = lax.iota(np.int32, lax.axis_size(names)) == lax.axis_index(names)
+    slots = jnp.where(lax.expand_dims(own, range(1, x.ndim + 1)), x[None], jnp.zeros((), x.dtype))
+    return lax.psum(slots, names).astype(x.dtype)
 
 
 @functools.partial(inline_jit, static_argnums=(0, 1))

@@ -37,11 +37,15 @@ def pairwise(
         # Unlike one less their product, this keeps its digits for directions that are close.
         x, others = l2_normalize(x), l2_normalize(others.astype(x.dtype))
         (found,) = _call(_pairwise, Measure("squared_l2", exact), x, others)
-        zero = (x == 0).all(1)[:, None] | (others == 0).all(1)[None]
-        found = jnp.where(zero & ~jnp.isnan(found), 1, jnp.minimum(found / 2, 2))
+        found = meshes.around_reduced(_cosine_distances, found, x, others)
     if y is None and metric == "l2" and not exact:  # a root would magnify the rounding
-        found = jnp.where(jnp.eye(len(found), dtype=bool), 0 * found, found)
+        found = jnp.where(jnp.eye(found.shape[0], dtype=bool), 0 * found, found)
     return found.astype(dtype)
+
+
+def _cosine_distances(squares: Array, x: Array, y: Array) -> Array:
+    zero = (x == 0).all(1)[:, None] | (y == 0).all(1)[None]
+    return jnp.where(zero & ~jnp.isnan(squares), 1, jnp.minimum(squares / 2, 2))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

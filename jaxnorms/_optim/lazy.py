@@ -175,6 +175,6 @@ def _check_rows_apart(step: Callable[..., Any], args: Any, names: dict[int, str]
             raise
     if mixing:
         raise check.value_error(
-            f"the optimizer applies `{mixing[1]}` to the whole table of {names[mixing[0]]}, which "
+            f"the optimizer applies `{mixing[1]}` to all of {names[mixing[0]]}, which "
             f"mixes rows and so cannot be done on some rows alone. {_WAY_OUT}"
         )

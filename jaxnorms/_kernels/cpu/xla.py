@@ -67,7 +67,8 @@ def _unrolled_sum(*operands: Array, how: sums.Sum) -> list[Array]:
 
 @means.kernel.route("unrolled")
 def _unrolled_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
-    total, of_shrunk = (_unrolled(term, [x], axes) for term in (floats.widen, means.shrunk))
+    shrunk = lambda v: floats.pin(means.shrunk(v))  # or XLA would add first, and then scale
+    total, of_shrunk = (_unrolled(term, [x], axes) for term in (floats.widen, shrunk))
     by = means.divisor(x, *count, axes=axes, dtype=floats.wide_dtype(x.dtype))
     return means.from_sums(total, of_shrunk, by, dtype)
 
