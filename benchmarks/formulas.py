@@ -177,7 +177,8 @@ def _lookup(rng: np.random.Generator, size: int) -> Case:
 
 def _bag(rng: np.random.Generator, size: int) -> Case:
     shape = draw_shape(rng, size, 2)
-    ids = rng.integers(-1, shape[0], draw_shape(rng, log_uniform(rng, 2, min(shape[0], 1e4)), 2))
+    bags = draw_shape(rng, log_uniform(rng, 2, min(shape[0], 1e4)), 2)
+    ids = rng.integers(-1, shape[0], bags, np.int32)
     plain = lambda x: jnp.where(ids[..., None] < 0, 0, x[ids]).sum(1)
     return Case(shape, lambda x: jaxnorms.embedding_bag(x, ids), [plain], (), f"{ids.shape} ids")
 

@@ -103,7 +103,9 @@ def recall(users, films):
     """The mean share of a user's held-out films among the `TOP` unseen ones of highest score."""
     seen, held_out, _ = data()
     unseen = np.array([np.bincount(ids, minlength=FILMS) == 0 for ids in seen])
-    best = lambda user, where: jaxnorms.k_nearest(user, films, TOP, metric="inner_product", where=where)
+    best = lambda user, where: jaxnorms.k_nearest(
+        user, films, TOP, metric="inner_product", where=where
+    )
     found = np.asarray(jax.vmap(best)(users, unseen)[0])
     return np.mean([np.isin(*pair).mean() for pair in zip(held_out, found, strict=True)])
 

@@ -125,7 +125,8 @@ def _on_shards(form: Form) -> Form:
 
 def _sum_by_slot(table: Array, ids: Array, weights: Array) -> list[Array]:
     add = lambda total, slot: (total + _sum(table, *slot)[0], None)
-    return [lax.scan(add, *_sum(table, ids[..., :0], weights[..., :0]), _slots(ids, weights))[0]]
+    (zeros,) = _sum(table, ids[..., :0], weights[..., :0])
+    return [lax.scan(add, zeros, _slots(ids, weights))[0]]
 
 
 def _dot_by_slot(table: Array, ids: Array, values: Array) -> list[Array]:

@@ -27,13 +27,13 @@ def exact_distances(x: Array, y: Array, metric: str) -> Array:
     return distances_kernel.bind(x, y, metric=metric)[0]
 
 
-def exact_pulls(weights: Array, x: Array, y: Array, *, signs: bool) -> tuple[Array, Array]:
-    """The sums of `weights[i, j] * (x[i] - y[j])` over `j`, and of their negatives over `i`.
+def exact_pulls(weights: Array, x: Array, y: Array, *, metric: str) -> tuple[Array, Array]:
+    """The sums of `weights[i, j] * slope(x[i] - y[j])` over `j`, and of their negatives over `i`.
 
-    With `signs`, those of the differences stand in for them. All three have one wide dtype.
+    For "l2" the weights hold the division by the distance. All three have one wide dtype.
     """
-    (on_x,) = pull_kernel.bind(weights, x, y, signs=signs, transposed=False)
-    (on_y,) = pull_kernel.bind(weights, y, x, signs=signs, transposed=True)
+    (on_x,) = pull_kernel.bind(weights, x, y, metric=metric, transposed=False)
+    (on_y,) = pull_kernel.bind(weights, y, x, metric=metric, transposed=True)
     return on_x, on_y
 
 
@@ -76,14 +76,14 @@ def _distances(x: Array, y: Array, *, metric: str) -> list[Array]:
     return [_term(_differences(x, y), metric).sum(-1)]
 
 
-def _slope(offsets: Array, signs: bool) -> Array:
-    return lax.sign(offsets) if signs else offsets
+def _slope(offsets: Array, metric: str) -> Array:
+    return lax.sign(offsets) if metric == "l1" else offsets if metric == "l2" else 2 * offsets
 
 
-def _pull(weights: Array, x: Array, y: Array, *, signs: bool, transposed: bool) -> list[Array]:
+def _pull(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> list[Array]:
     if transposed:
-        return [(weights[..., None] * _slope(-_differences(y, x), signs)).sum(-3)]
-    return [(weights[..., None] * _slope(_differences(x, y), signs)).sum(-2)]
+        return [(weights[..., None] * _slope(-_differences(y, x), metric)).sum(-3)]
+    return [(weights[..., None] * _slope(_differences(x, y), metric)).sum(-2)]
 
 
 # A GPU or TPU fuses the forms above into one loop. The CPU would write out all (n, m, d)
@@ -125,13 +125,13 @@ def _is_tame(x: Array) -> Array:
 
 
 def pull_by_feature(
-    weights: Array, x: Array, y: Array, *, signs: bool, transposed: bool
+    weights: Array, x: Array, y: Array, *, metric: str, transposed: bool
 ) -> list[Array]:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def pull(feature: list[Array]) -> Array:
         if transposed:
-            return (weights * _slope(feature[0].mT - feature[1], signs)).sum(-2)
-        return (weights * _slope(feature[0] - feature[1].mT, signs)).sum(-1)
+            return (weights * _slope(feature[0].mT - feature[1], metric)).sum(-2)
+        return (weights * _slope(feature[0] - feature[1].mT, metric)).sum(-1)
 
     return [jnp.moveaxis(lax.map(pull, _features(x, y)), 0, -1)]
 
@@ -174,7 +174,8 @@ def _batch_pull(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
     # Here `x` is as large as the result, so only a copy of `y` would cost anything.
     weights, x = batch_in_front(args[:2], dims[:2])
     joined = join_batch(weights, 0, -1 if params["transposed"] else -2), join_batch(x, 0, -2)
-    return split_batch(*pull_kernel.bind(*joined, args[2], **params), -2, _sizes(x, 0))
+    (pull,) = pull_kernel.bind(*joined, args[2], **params)
+    return split_batch(pull, -2, _sizes(x, 0))
 
 
 def _jvp(form: Form, operands: Sequence[Array], _: object, tangents: Any, **params: Any) -> Any:
@@ -194,7 +195,7 @@ def _distances_on_mesh(x: Any, y: Any, *, metric: str) -> Form | None:
     return split and split.map(local, [split.x, split.y], [split.pairs])
 
 
-def _pull_on_mesh(weights: Any, x: Any, y: Any, *, signs: bool, transposed: bool) -> Form | None:
+def _pull_on_mesh(weights: Any, x: Any, y: Any, *, metric: str, transposed: bool) -> Form | None:
     """Both pulls are split as the distances were, so their weights stay where they are."""
     if not (split := Split.of(y, x) if transposed else Split.of(x, y)):
         return None
@@ -202,7 +203,7 @@ def _pull_on_mesh(weights: Any, x: Any, y: Any, *, signs: bool, transposed: bool
 
     def local(*shards: Array) -> list[Array]:
         return lax.psum(
-            pull_kernel.bind(*shards, signs=signs, transposed=transposed), other[-2] or ()
+            pull_kernel.bind(*shards, metric=metric, transposed=transposed), other[-2] or ()
         )
 
     return split.map(local, [split.pairs, own, other], [own])

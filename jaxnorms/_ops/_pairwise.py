@@ -63,12 +63,12 @@ def _backward(how: Measure, saved: Any, dout: Array) -> tuple[Array, Array]:
     y = narrow.astype(x.dtype)
     weights = dout if found is None else dout * floats.inverse_or_zero(found)
     if how.exact:
-        dx, dy = pairs.exact_pulls(weights, x, y, signs=how.metric == "l1")
+        dx, dy = pairs.exact_pulls(weights, x, y, metric=how.metric)
     else:
         dx = x * weights.sum(1)[:, None] - meshes.auto_sharded(pairs.matmul, x)(weights, y)
         dy = y * weights.sum(0)[:, None] - meshes.auto_sharded(pairs.matmul, y)(weights.T, x)
-    factor = 2 if how.metric == "squared_l2" else 1
-    return cotangent(factor * dx, x), cotangent(factor * dy, narrow)
+        dx, dy = (2 * dx, 2 * dy) if how.metric == "squared_l2" else (dx, dy)
+    return cotangent(dx, x), cotangent(dy, narrow)
 
 
 defvjp(_pairwise, _forward, _backward)

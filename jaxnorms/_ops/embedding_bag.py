@@ -59,18 +59,19 @@ def embedding_bag(
     ids = check_ids(check, "ids", ids, table.shape[0])
     if ids.ndim == 0:
         raise check.value_error("`ids` is a scalar. Pass an array of shape (..., L).")
-    if weights is not None and (weights := check.real("weights", weights)).shape != ids.shape:
+    given = None if weights is None else check.real("weights", weights)
+    if given is not None and given.shape != ids.shape:
         raise check.value_error(
-            f"`weights` has shape {weights.shape}. Pass one for each id, of shape {ids.shape}."
+            f"`weights` has shape {given.shape}. Pass one for each id, of shape {ids.shape}."
         )
     real, dtype = (ids >= 0) & (ids < table.shape[0]), floats.wide_dtype(table.dtype)
-    shares = meshes.around_reduced(lambda *xs: _shares(*xs, mode, dtype), real, weights)
+    shares = meshes.around_reduced(functools.partial(_shares, mode, dtype), real, given)
     if table.shape[0] == 0:
         return jnp.zeros(ids.shape[:-1] + table.shape[1:], table.dtype)
     return meshes.placed(_call(_bag, None, table, ids, shares)[0].astype(table.dtype), out_sharding)
 
 
-def _shares(real: Array, weights: Any, mode: str, dtype: Any) -> Array:
+def _shares(mode: str, dtype: Any, real: Array, weights: Array | None) -> Array:
     """What each row is multiplied by."""
     if weights is None:
         shares = real.astype(dtype)

@@ -112,11 +112,11 @@ def lazy_update(
     for i, table in tables.items():
         stored = [k for k in places[i] if k < len(slots)]
         if counts[i] == 1:
-            found = [scatter_rows(arrays[k], rows[i], new[k], add=False) for k in stored]
+            after = [scatter_rows(arrays[k], rows[i], new[k], add=False) for k in stored]
         else:
             own, one = [arrays[k] for k in places[i]], functools.partial(run_one, i)
-            updates[i], found = sharded.step(one, rows[i], values[i], own, len(stored), counts[i])
-        for k, x in zip(stored, found, strict=True):
+            updates[i], after = sharded.step(one, rows[i], values[i], own, len(stored), counts[i])
+        for k, x in zip(stored, after, strict=True):
             new[k] = written(arrays[k], x)
         updates[i] = with_parts(table, table.rows, _weak(with_values(table, updates[i]).values))
     return treedef.unflatten(updates), state_def.unflatten(new)

@@ -107,7 +107,8 @@ class Interpreter:
         if fill and fill == fill:  # only zero and NaN are sure to be the same in every dtype
             (result,) = _bind(eqn, operands)
         elif rows.weights is not None:  # a bag's sums are wide, whatever the casts
-            result = _bind(eqn, [table.value, *indices])[0].astype(eqn.outvars[0].aval.dtype)
+            summed: Any = eqn.outvars[0].aval
+            result = _bind(eqn, [table.value, *indices])[0].astype(summed.dtype)
         else:
             result = table.cast(*_bind(eqn, [table.value, *indices]))
         read = Read(rows.ids, rows.weights, result, table.index, rows.row_axes)

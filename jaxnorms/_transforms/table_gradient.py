@@ -31,7 +31,7 @@ def rows_of(
     height = table.shape[0]
     parts = [_part(table, read, gradient, size, after) for read, gradient in reads]
     if size is not None and len(reads) == 1 and reads[0][0].weights is not None:
-        return as_merged(*parts[0], height).astype(table.dtype)
+        return as_merged(parts[0][0], parts[0][1], height).astype(table.dtype)
     nothing = jnp.zeros(0, int), meshes.replicate(table[:0])
     rows, values = zip(*(parts or [nothing]), strict=True)
     if size is None:

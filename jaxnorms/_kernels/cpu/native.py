@@ -227,9 +227,10 @@ def _pairwise(x: Array, y: Array, *, metric: str) -> list[Array]:
 
 
 @pairs.pull_kernel.route("native")
-def _pull(weights: Array, x: Array, y: Array, *, signs: bool, transposed: bool) -> list[Array]:
-    term = np.int64(Term.ABS if signs else Term.SQUARE)
-    return _call("pull", [x], weights, x, y, term=term, transposed=transposed)
+def _pull(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> list[Array]:
+    term = _metric(metric)["term"]
+    (pull,) = _call("pull", [x], weights, x, y, term=term, transposed=transposed)
+    return [2 * pull if metric == "squared_l2" else pull]
 
 
 @search.kernel.route("native")
