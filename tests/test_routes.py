@@ -69,11 +69,13 @@ ROUTES = {
     "layer_backward": dict.fromkeys(["reference", "native", "native_in_place"], LAYERS)
     | {"three_scales": LAYERS[:1]},
     "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
+    "clipped_sums": dict.fromkeys(["reference", "one_by_one"], ("clipped_sum",)),
     "pairwise": dict.fromkeys(
-        ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
+        ["reference", "by_feature", "float64", "native"], ("pairwise", "pairwise_distance")
     ),
     "pull": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")),
-    "nearest": dict.fromkeys(["reference", "native"], ("nearest", "k_nearest", "k_most_similar")),
+    "nearest": dict.fromkeys(["reference", "native"], ("nearest", "k_nearest", "k_most_similar"))
+    | {"float64": ["nearest", "k_nearest"]},
     "bag": dict.fromkeys(["reference", "by_slot", "native"], ("embedding_bag",)),
     "bag_dot": dict.fromkeys(["reference", "by_slot"], ("embedding_bag",)),
     "bag_merge": dict.fromkeys(["reference", "native"], ("sparse_bags",)),

@@ -157,6 +157,21 @@ def test_what_is_left_out_has_no_gradient(metric):
     assert_close([dx, dy], [np.pad(right[0], ((0, 1), (0, 0))), np.pad(right[1], ((1, 0), (0, 0)))])
 
 
+@pytest.mark.parametrize("metric", ["l1", "l2", "squared_l2"])
+@pytest.mark.parametrize("operations", [0, 4096], ids=["in tiles", "at once"])
+def test_a_small_search(operations, metric, monkeypatch):
+    monkeypatch.setattr(plan, "CALL_OPERATIONS", operations)
+    y = np.float32([[np.nan], [5], [4e25], [3e25], [2e-25], [1e-25], [1e-25], [np.inf]])
+    x, where = np.float32([[0], [2.9e25], [np.nan]]), np.arange(8) != 1
+    for k in (1, 2, 7):
+        indices, distances = searcher(k, metric)(x, y, where)
+        assert indices[0].tolist() == [5, 6, 4, 3, 2, 7, -1][:k]
+        assert indices[1, :2].tolist() == [3, 2][:k]
+        assert indices[2].tolist() == [2, 3, 4, 5, 6, 7, -1][:k]
+        assert np.isnan(distances[2]).tolist() == [*[True] * 6, False][:k]
+        assert_values(distances[0, 0], 0 if metric == "squared_l2" else 1e-25)
+
+
 def test_edges():
     x = jnp.ones((2, 3))
     assert jn.k_nearest(x, x[:0], 2)[0].tolist() == [[-1, -1]] * 2

@@ -1,5 +1,6 @@
 """The sum over examples, each first scaled down to a bound on its norm over several arrays."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._common import floats
+from jaxnorms._common.axes import BatchAxes
 from jaxnorms._common.norm import Norm
 from jaxnorms._kernels.norms import joint_norm
 from jaxnorms._kernels.primitive import Kernel
@@ -64,4 +66,16 @@ def _types(max_norm: Array, where: Array, *xs: Array, summed: int) -> list[Array
     return [root, scale, *(by_type[jax.typeof(x)] for x in xs[:summed])]
 
 
-kernel = Kernel("clipped_sum", reference, types=_types)
+def _batch(args: Sequence[Array], dims: BatchAxes, *, summed: int) -> tuple[list[Array], list[int]]:
+    moved = (x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True))
+    results = batched_kernel.bind(*moved, batched=tuple(d is not None for d in dims), summed=summed)
+    return results, [0] * len(results)
+
+
+def _batched(*operands: Array, batched: tuple[bool, ...], summed: int) -> list[Array]:
+    dims = tuple(0 if b else None for b in batched)
+    return jax.vmap(functools.partial(reference, summed=summed), dims)(*operands)
+
+
+kernel = Kernel("clipped_sum", reference, types=_types, batch=_batch)
+batched_kernel = Kernel("clipped_sums", _batched)

@@ -4,7 +4,7 @@ Queries are wide and `(*batch, ..., d)`, points are `(*batch, m, d)`, and their 
 `(*batch, m)`, or `(*batch, 0)` for none. Any axis of the batch may have size 1. A metric is one of
 `pairs.py`, or "cosine", which here is the squared distance to a point's direction, or
 "inner_product", which here is the negative. A place that no point takes has index -1 and an
-infinite distance.
+infinite distance. A query that holds NaN gets the first usable points, at NaN.
 """
 
 import functools
@@ -94,19 +94,19 @@ def _directions(points: Array) -> tuple[Array, Array]:
 
 def _measure(how: Search, scale: Array | None, x: Array, block: Array) -> Array:
     block = block.astype(x.dtype)
-    if scale is not None:
-        return pairs.sum_by_feature(lambda *pair: norms.squares(pair, scale[:, None]), x, block)
     if how.metric == "inner_product":
         return -pairs.matmul(x, block.T)
     finite = jnp.isfinite(x).all(1, keepdims=True)
-    extra = jnp.where(finite, 0, np.inf)  # an infinite query is equally far from everything
+    # A query that is not finite is equally far from everything.
+    x, extra = jnp.where(finite, x, 0), jnp.where(finite, 0, np.inf)
+    if scale is not None:
+        squares = lambda *pair: norms.squares(pair, scale[:, None])
+        return pairs.sum_by_feature(squares, x, block) + extra
     if how.metric == "cosine":
         block, zeros = _directions(block)
         extra += zeros[None]
     form = pairs.exact_distances if how.exact else pairs.matmul_distances
-    return (
-        form(jnp.where(finite, x, 0), block, "l1" if how.metric == "l1" else "squared_l2") + extra
-    )
+    return form(x, block, "l1" if how.metric == "l1" else "squared_l2") + extra
 
 
 def _scan(

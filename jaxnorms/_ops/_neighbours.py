@@ -32,6 +32,9 @@ def _neighbours(how: Search, x: Array, points: Array, mask: Array) -> tuple[Arra
 
 
 def _find(how: Search, x: Array, points: Array, mask: Array) -> tuple[Array, Array]:
+    if how.metric not in ("inner_product", "cosine"):
+        indices, found = search(how, x, points, mask)
+        return indices, found
     axes = (x.ndim - 1,)
     top = sums.largest(x, axes)[..., None]
     if how.metric == "inner_product":
@@ -40,7 +43,7 @@ def _find(how: Search, x: Array, points: Array, mask: Array) -> tuple[Array, Arr
         size = lax.reduce_precision(jnp.clip(top, info.tiny, 1 / info.tiny), info.nexp, 0)
         indices, found = search(how, jnp.where(jnp.isnan(top), 0, x / size), points, mask)
         found = floats.times(-found, jnp.where(indices < 0, 1, size))
-    elif how.metric == "cosine":
+    else:
         # All points are equally far from an infinite query, as they are to be from a zero one.
         units = norms.norm(x, None, axes).expand(axes).direction(x)
         indices, found = search(
@@ -48,8 +51,6 @@ def _find(how: Search, x: Array, points: Array, mask: Array) -> tuple[Array, Arr
         )
         found = jnp.where(indices < 0, found, jnp.where(top == 0, 1, jnp.minimum(found / 2, 2)))
         top = 0 * top  # an infinite query has no direction
-    else:
-        indices, found = search(how, jnp.where(jnp.isnan(top), jnp.inf, x), points, mask)
     return indices, jnp.where(jnp.isnan(top) & (indices >= 0), top, found)
 
 

@@ -139,11 +139,19 @@ def _clipped_sum(call: Call, max_norm: Any, where: Any, *xs: Any, summed: int) -
     return "in_pieces" if call.local else "reference"
 
 
+def _clipped_sums(call: Call, *xs: Any, batched: Sequence[bool], summed: int) -> str:
+    """XLA would write out a clipped copy of the whole batch."""
+    if not (call.local and _known(xs)):
+        return "reference"
+    values = sum(math.prod(x.shape[b:]) for x, b in zip(xs, batched, strict=True))
+    return "one_by_one" if values >= CALL_OPERATIONS else "reference"
+
+
 def _pairwise(call: Call, x: Any, y: Any, *, metric: str) -> str:
     if not _known([x, y]):
         return "by_feature"
     if x.size * y.shape[-2] < CALL_OPERATIONS:
-        return "reference"
+        return "float64" if metric == "l2" and _below_float64([x, y]) else "reference"
     sizes = x.shape[-2], y.shape[-2]
     if call.native and _takes_points(x, y) and (max(sizes) >= PANEL_POINTS or metric == "l2"):
         return "native"
@@ -162,9 +170,14 @@ def _pull(call: Call, weights: Any, x: Any, y: Any, **_: Any) -> str:
     return "native" if call.native and panels else "reference"
 
 
-def _nearest(call: Call, x: Any, points: Any, mask: Any, **_: Any) -> str:
+def _nearest(call: Call, x: Any, points: Any, mask: Any, *, how: Any) -> str:
     """The native search is exact, and no slower than one by a matrix product."""
-    return "native" if call.native and _takes_points(points) else "reference"
+    native = call.native and _takes_points(points)
+    if _known([x, points]) and _below_float64([x]) and how.metric in ("l1", "l2", "squared_l2"):
+        few = 0 < x.size * math.prod(points.shape[:-1]) < CALL_OPERATIONS
+        if few and how.k <= (1 if native else points.shape[-2]):
+            return "float64"
+    return "native" if native else "reference"
 
 
 def _takes_points(*sets: Any) -> bool:
@@ -213,6 +226,7 @@ _DECIDERS: dict[str, Callable[..., str]] = {
     "layer": _layer,
     "layer_backward": _layer_backward,
     "clipped_sum": _clipped_sum,
+    "clipped_sums": _clipped_sums,
     "pairwise": _pairwise,
     "pull": _pull,
     "nearest": _nearest,

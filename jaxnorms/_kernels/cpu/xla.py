@@ -24,6 +24,7 @@ from jaxnorms._kernels import (
     norms,
     pairs,
     projection,
+    search,
     sums,
 )
 from jaxnorms._kernels.cpu import plan
@@ -77,6 +78,41 @@ def _unrolled_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list
 def _unrolled_norm(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array]:
     squares = lambda *xs: norms.squares([floats.widen(x, np.float64) for x in xs])
     return _narrowed(_unrolled(squares, operands, axes[0]))
+
+
+def _pairs_in_float64(x: Array, y: Array, metric: str) -> Array:
+    """Spelled out for few features, so that a loop around it compiles as one kernel."""
+    term = lambda a, b: (abs if metric == "l1" else jnp.square)(a.astype(np.float64) - b)
+    operands = x[..., :, None, :], y[..., None, :, :].astype(np.float64)
+    few = 0 < x.shape[-1] <= plan.UNROLLED_TERMS
+    total = _unrolled(term, operands, (x.ndim,)) if few else term(*operands).sum(-1)
+    return jnp.sqrt(total) if metric == "l2" else total
+
+
+@pairs.distances_kernel.route("float64")
+def _distances_in_float64(x: Array, y: Array, *, metric: str) -> list[Array]:
+    return [_pairs_in_float64(x, y, metric).astype(np.float32)]
+
+
+@search.kernel.route("float64")
+@search.on_matrices
+def _search_in_float64(
+    x: Array, points: Array, mask: Array, *, how: search.Search, batch: tuple[int, ...]
+) -> list[Array]:
+    """For at least `k` points. No distance leaves the range of float64."""
+    distances, top = _pairs_in_float64(x, points, how.metric), np.finfo(np.float64).max
+    undefined = jnp.isnan(x).any(-1, keepdims=True)
+    usable = ~jnp.isnan(distances) | undefined & ~jnp.isnan(points).any(-1)[..., None, :]
+    usable = usable & mask[..., None, :] if mask.shape[-1] else usable
+    keys = jnp.where(usable, jnp.where(distances < top, distances, top), np.inf)
+    places = lax.broadcasted_iota(np.int32, keys.shape, keys.ndim - 1)
+    if how.k == 1:
+        least = keys.min(-1, keepdims=True)
+        first = jnp.where(keys == least, places, keys.shape[-1]).min(-1, keepdims=True)
+    else:
+        least, first = (v[..., : how.k] for v in lax.sort([keys, places]))
+    found = jnp.where(undefined & (least < np.inf), np.nan, least).astype(x.dtype)
+    return [jnp.where(least < np.inf, first, -1), found]
 
 
 @integers.mean_kernel.route("unrolled")
@@ -212,6 +248,15 @@ def _sum_in_pieces(*arrays: Array) -> Array:
 
 
 examples.kernel.route("in_pieces")(functools.partial(examples.reference, add=_sum_in_pieces))
+
+
+@examples.batched_kernel.route("one_by_one")
+def _clipped_sums(*operands: Array, batched: tuple[bool, ...], summed: int) -> Sequence[Array]:
+    def one(members: list[Array | None]) -> list[Array]:
+        own = (x if m is None else m for x, m in zip(operands, members, strict=True))
+        return examples.kernel.bind(*own, summed=summed)
+
+    return lax.map(one, [x if b else None for x, b in zip(operands, batched, strict=True)])
 
 
 def exact_sums(rounded: Array, x: Array, axes: Axes) -> Array:

@@ -243,6 +243,15 @@ class Search {
     const auto point = [&](int64_t i) {
       return points_.Read(set.first_point + i, 1, room.points.get());
     };
+    const auto has_nan = [&](const T* v) {
+      return std::any_of(v, v + depth_, [](T value) { return std::isnan(value); });
+    };
+    if (!entries->Taken() && has_nan(x)) {  // it gets the first usable points
+      for (int32_t i = 0, taken = 0; i < m_ && taken < k_; ++i) {
+        if ((!set.mask || set.mask[i]) && !has_nan(point(i))) entries[taken++] = {kNaN, i};
+      }
+      return Write(set.first_result + query, entries);
+    }
     // Other points may have tied with one whose squares left the range.
     const auto doubtful = [&](const Entry& entry) {
       return Range(kTypeOf<T>).Outside(entry.key) && entry.Taken() &&
