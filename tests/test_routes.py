@@ -47,6 +47,9 @@ ROUTES = {
     "mean": dict.fromkeys(
         ["reference", "by_axis", "float64", "checked", "unrolled", "native"], MEANS
     ),
+    "weighted_mean": dict.fromkeys(
+        ["reference", "float64", "checked", "unrolled"], ("weighted_mean",)
+    ),
     "count": dict.fromkeys(["reference", "native"], MEANS[1:]),
     "integer_mean": dict.fromkeys(
         ["reference", "int64", "float64", "unrolled", "native"], ("integer_mean",)

@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import DTYPES, assert_close, assert_values, isas, make_mesh, normal, wide
+from helpers import (
+    DTYPES,
+    accelerator_form,
+    assert_close,
+    assert_values,
+    isas,
+    make_mesh,
+    normal,
+    wide,
+)
 from jax.sharding import PartitionSpec as P
 
 import jaxnorms as jn
@@ -146,11 +155,21 @@ def test_a_bound_for_each_slice(rng):
 
 
 @pytest.mark.parametrize("size", [1e-36, 1, 1e37])
-@pytest.mark.parametrize("weight", [1e-36, 1, 1e37])
-def test_weighted_means_at_every_size(size, weight, rng):
-    x, w = (np.float32(rng.uniform(1, 3, (3, 200)) * s) for s in (size, weight))
-    right = np.average(wide(x), 1, wide(w))
-    assert_close(jax.jit(lambda x, w: jn.reduce_mean(x, 1, weights=w))(x, w), right)
+@pytest.mark.parametrize("length", [200, 2000])
+def test_weighted_means_at_every_size(size, length, rng):
+    mean = lambda x, w: jn.reduce_mean(x, 1, weights=w)
+    both = lambda x, w: (mean(x, w), jax.grad(lambda *xs: mean(*xs).sum(), (0, 1))(x, w))
+    for program in jax.jit(both), jax.jit(accelerator_form(both)):
+        for weight in (1e-36, 1, 1e37):
+            x, w = (np.float32(rng.uniform(1, 3, (3, length)) * s) for s in (size, weight))
+            w[:, 0] = 0
+            right, total = np.average(wide(x), 1, wide(w)), wide(w).sum(1, keepdims=True)
+            value, (dx, dw) = program(x, w)
+            assert_close([value, dx], [right, w / total])
+            if size >= 1 and 1e-30 < size / weight < 1e38:  # its differences are in range
+                assert_close(dw + right[:, None] / total, x / total)
+            x[:, 0] = np.nan
+            assert_close(program(x, w)[0], right)
 
 
 def test_a_weight_of_zero_masks():

@@ -1,4 +1,4 @@
-"""The mean of floats over some axes, even where their sum overflows."""
+"""The mean of floats over some axes, with or without weights, even where their sum overflows."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes, BatchAxes, batch_in_place
-from jaxnorms._common.norm import step
+from jaxnorms._common.norm import Norm, step
 from jaxnorms._kernels.primitive import Kernel
-from jaxnorms._kernels.sums import sum_axis_by_axis, sum_together
+from jaxnorms._kernels.sums import largest, sum_axis_by_axis, sum_together, total
 
 
 def mean(x: Array, count: Array | None, axes: Axes, dtype: np.dtype) -> Array:
@@ -36,8 +36,8 @@ def plain(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
 def _reference(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
     """Takes the sum at two scales in one read, and uses the smaller only if it must."""
     by = divisor(x, *count, axes=axes, dtype=floats.wide_dtype(x.dtype))
-    total, of_shrunk = sum_together([floats.widen(x), shrunk(x)], axes)
-    return from_sums(total, of_shrunk, by, dtype)
+    whole, of_shrunk = sum_together([floats.widen(x), shrunk(x)], axes)
+    return from_sums(whole, of_shrunk, by, dtype)
 
 
 def shrunk(x: Array) -> Array:
@@ -45,9 +45,9 @@ def shrunk(x: Array) -> Array:
     return floats.times(x, jnp.asarray(1 / step(wide), wide))
 
 
-def from_sums(total: Array, of_shrunk: Array, by: Array, dtype: np.dtype) -> list[Array]:
-    fits, up = jnp.isfinite(total), jnp.asarray(step(by.dtype), by.dtype)
-    result = floats.divide(jnp.where(fits, total, of_shrunk), by)
+def from_sums(whole: Array, of_shrunk: Array, by: Array, dtype: np.dtype) -> list[Array]:
+    fits, up = jnp.isfinite(whole), jnp.asarray(step(by.dtype), by.dtype)
+    result = floats.divide(jnp.where(fits, whole, of_shrunk), by)
     return [floats.times(result, jnp.where(fits, 1, up)).astype(dtype)]
 
 
@@ -63,3 +63,44 @@ def _jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **para
 
 
 kernel = Kernel("mean", _reference, types=plain, batch=_batch, jvp=_jvp, linear=True)
+
+
+def weighted(x: Array, weights: Array, axes: Axes) -> list[Array]:
+    """The wide weighted mean, and the sum of the weights as a number and a positive unit.
+
+    Where that sum is zero, the weighted sum stands in for the mean.
+    """
+    return weighted_kernel.bind(x, weights, axes=axes)
+
+
+def counted(x: Array, weights: Array) -> Array:
+    """A finite element of weight 0 stays, since the weight's gradient depends on it."""
+    return jnp.where((weights == 0) & ~jnp.isfinite(x), 0, x)
+
+
+def weight_sum(x: Array, weights: Array, axes: Axes) -> Array:
+    """Each weight counts as often as it is broadcast against `x`."""
+    repeated = tuple(axis for axis in axes if weights.shape[axis] == 1)
+    return total(weights, axes) * divisor(x, axes=repeated, dtype=weights.dtype)
+
+
+def _weighted(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
+    """With a largest weight of 1, no product or sum of them overflows."""
+    dtype = floats.wide_dtype(x.dtype)
+    top = largest(lax.stop_gradient(weights), axes)
+    top = jnp.where(top == 0, 1, top)
+    weights = Norm.of(top).expand(axes).direction(weights).astype(dtype)
+    terms, count = floats.times(counted(x, weights), weights), weight_sum(x, weights, axes)
+    by = lax.stop_gradient(jnp.where(count == 0, 1, count))
+    result = mean(terms, lax.expand_dims(by, axes), axes, terms.dtype)
+    # The factor is 1 unless the weights cancel. It carries the derivative of their sum.
+    factor = jnp.where(count == 0, top.astype(dtype), by / jnp.where(count == 0, 1, count))
+    return list(jnp.broadcast_arrays(floats.times(result, factor), count, top))
+
+
+def _batch_weighted(args: Sequence[Array], dims: BatchAxes, *, axes: Axes) -> Any:
+    (x, weights), axes, dim = batch_in_place(args, dims, axes)
+    return weighted(x, weights, axes), [dim] * 3
+
+
+weighted_kernel = Kernel("weighted_mean", _weighted, batch=_batch_weighted)

@@ -1,7 +1,6 @@
 """The mean with weights, over shards too."""
 
 import functools
-import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,8 +12,7 @@ from jaxnorms._common import floats, meshes
 from jaxnorms._common.axes import Axes
 from jaxnorms._common.jaxprs import inline_jit
 from jaxnorms._common.norm import Norm
-from jaxnorms._kernels import sums
-from jaxnorms._kernels.means import mean
+from jaxnorms._kernels import means, sums
 from jaxnorms._ops._reduction import Reduction
 from jaxnorms._ops._rules import compiled, cotangent, defvjp, in_forward_mode
 
@@ -38,47 +36,48 @@ def _mean(
 ) -> Array:
     """The collectives stay outside the rule, so that JAX transposes them as their axes need."""
     axes, dtype = how.axes, floats.wide_dtype(x.dtype)
-    if weights.dtype != bool:  # with a largest weight of 1, no product or sum of them overflows
-        top = sums.largest(lax.stop_gradient(weights), axes)
-        weights = Norm.of(lax.pmax(top, names) if names else top).expand(axes).direction(weights)
-    weights = weights.astype(dtype)
-    repeats: Any = math.prod(x.shape[a] for a in axes if weights.shape[a] == 1)
-    repeats = jnp.asarray(float(repeats) if isinstance(repeats, int) else repeats, dtype)
-    total = lax.psum(sums.total(weights, axes) * repeats, names)
-    nothing, total = total == 0, jnp.where(total == 0, 1, total)
-
-    divisor = lax.stop_gradient(total)
-    share = compiled(_weighted_sum, twin)(axes, x, weights, lax.expand_dims(divisor, axes))
-    # The factor is 1. It carries the derivative of the weights' sum.
-    result = how.finish(floats.times(lax.psum(share, names), divisor / total))
-    nothing = lax.expand_dims(nothing, axes) if how.keepdims else nothing
+    weights = weights.astype(dtype) if weights.dtype == bool else weights
+    if names:  # with a largest weight of 1, the shards' sums cannot overflow
+        top = lax.pmax(sums.largest(lax.stop_gradient(weights), axes), names)
+        weights = Norm.of(top).expand(axes).direction(weights)
+    result, total = compiled(_weighted_mean, twin)(axes, x, weights)
+    if names:
+        own, total = jnp.where(total == 0, 1, total), lax.psum(total, names)
+        result = lax.psum(floats.times(result, own / jnp.where(total == 0, 1, total)), names)
+    nothing = lax.expand_dims(total == 0, axes) if how.keepdims else total == 0
     if empty is None:
         empty = (0 / (~nothing).astype(dtype)).astype(how.dtype)
-    return jnp.where(nothing, empty, result)
+    return jnp.where(nothing, empty, how.finish(result))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _weighted_sum(axes: Axes, x: Array, weights: Array, divisor: Array) -> Array:
-    """`sum(weights * x) / divisor`, for a constant `divisor`."""
-    terms = floats.times(_counted(x, weights), weights)
-    return mean(terms, divisor, axes, terms.dtype)
+def _weighted_mean(axes: Axes, x: Array, weights: Array) -> tuple[Array, Array]:
+    """As `means.weighted`, with the sum of the weights as one number."""
+    return _forward(axes, x, weights)[0]
 
 
-def _counted(x: Array, weights: Array) -> Array:
-    """A finite element of weight 0 stays, since the weight's gradient depends on it."""
-    return jnp.where((weights == 0) & ~jnp.isfinite(x), 0, x)
+def _forward(axes: Axes, x: Array, weights: Array) -> tuple[tuple[Array, Array], Any]:
+    result, count, unit = means.weighted(x, weights, axes)
+    return (result, floats.times(count, unit)), (x, weights, result, count, unit)
 
 
-def _forward(axes: Axes, *arrays: Array) -> tuple[Array, tuple[Array, ...]]:
-    return _weighted_sum.fun(axes, *arrays), arrays
+def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    x, weights = saved[:2]
+    result, count, unit, dout, dtotal = (
+        lax.expand_dims(v, axes) for v in (*saved[2:], *cotangents)
+    )
+    centre, count, unit = (
+        jnp.where(count == 0, *pair) for pair in [(0, result), (1, count), (1, unit)]
+    )
+    size = Norm.of(unit)
+    shares = floats.divide(size.direction(weights), count)
+    dx = floats.times(means.counted(dout, shares), shares)
+    offsets = floats.widen(means.counted(x, weights)) - centre
+    dweights = floats.times(
+        floats.real_product(offsets, floats.divide(dout, count)), *size.reciprocal()
+    )
+    dweights += dtotal.astype(dweights.dtype)
+    return cotangent(dx + jnp.zeros_like(x, dx.dtype), x), cotangent(dweights, weights)
 
 
-def _backward(axes: Axes, saved: tuple[Array, ...], dout: Array) -> tuple[Array, Array, None]:
-    x, weights, divisor = saved
-    share = floats.divide(lax.expand_dims(dout, axes), divisor)
-    dx = floats.times(_counted(share, weights), weights)
-    dweights = floats.real_product(_counted(x, weights), share)
-    return cotangent(dx + jnp.zeros_like(x, dx.dtype), x), cotangent(dweights, weights), None
-
-
-defvjp(_weighted_sum, _forward, _backward)
+defvjp(_weighted_mean, _forward, _backward)

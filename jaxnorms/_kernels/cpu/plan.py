@@ -65,6 +65,12 @@ def _mean(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
     return "by_axis" if _known([x]) and _origin(call) == Origin.UNKNOWN else _in_range(call)
 
 
+def _weighted_mean(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
+    if floats.is_complex(x.dtype) or not (call.local and _below_float64([x, weights])):
+        return "reference"
+    return "float64" if is_tiny([x]) else "unrolled" if _is_short([x], axes) else "checked"
+
+
 def _norm(call: Call, *xs: Any, axes: Sequence[Axes], subtract: bool) -> str:
     if len(axes) == 1 and _is_short(xs, axes[0]) and _below_float64(xs):
         return "unrolled"
@@ -216,6 +222,7 @@ _DECIDERS: dict[str, Callable[..., str]] = {
     "sum": _sum,
     "each": _each,
     "mean": _mean,
+    "weighted_mean": _weighted_mean,
     "norm": _norm,
     "count": _count,
     "integer_mean": _integer_mean,

@@ -149,6 +149,37 @@ def _checked_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Seque
     return [plain.astype(dtype)]
 
 
+@means.weighted_kernel.route("float64")
+def _weighted_in_float64(
+    x: Array, weights: Array, *, axes: Axes, short: bool = False
+) -> list[Array]:
+    x, weights = (v.astype(np.float64) for v in jnp.broadcast_arrays(x, weights))
+    terms = [jnp.where(weights == 0, 0, x * weights), weights]
+    whole, count = (
+        [_unrolled(jnp.asarray, [v], axes) for v in terms]
+        if short
+        else sums.sum_together(terms, axes)
+    )
+    unit = jnp.where(count == 0, 1, 1 / choose_scale(count * count, np.float32))
+    return [
+        v.astype(np.float32) for v in (whole / jnp.where(count == 0, 1, count), count / unit, unit)
+    ]
+
+
+means.weighted_kernel.route("unrolled")(functools.partial(_weighted_in_float64, short=True))
+
+
+@means.weighted_kernel.route("checked")
+def _checked_weighted(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array]:
+    wide = floats.widen(weights)
+    whole = sum_axis_by_axis(floats.widen(x) * wide, axes)
+    count = jnp.broadcast_to(means.weight_sum(x, wide, axes), whole.shape)
+    sizes = [jnp.where((count == 0) & (whole == 0), 1, abs(v)) for v in (whole, count)]
+    plain = [whole / jnp.where(count == 0, 1, count), count, jnp.ones_like(count)]
+    retry = functools.partial(_weighted_in_float64, axes=axes)
+    return retry_unless(all_in_range(jnp.stack(sizes)), plain, retry, x, weights)
+
+
 # Jitted so that the leaves of a tree that share a shape are traced once.
 @functools.partial(inline_jit, static_argnums=(1, 2))
 def _sum_of_squares(xs: Sequence[Array], axes: Axes, dtype: type) -> Array:
