@@ -135,6 +135,29 @@ def _torch_step(name: str, table: Any, ids: np.ndarray, targets: Any) -> Callabl
     return step
 
 
+def _fbgemm_step(table: Any, ids: np.ndarray, targets: Any) -> Callable[[], Any]:
+    """Its backward pass applies row-wise Adagrad, so it holds no gradient and cannot clip one."""
+    import torch
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
+
+    flat, targets = torch.tensor(ids[ids >= 0]).long(), torch.tensor(np.array(targets))
+    offsets = torch.tensor(np.cumsum([0, *(ids >= 0).sum(1)]))
+    bag = ops.SplitTableBatchedEmbeddingBagsCodegen(
+        [(*table.shape, ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU)],
+        optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
+        learning_rate=0.01,
+        eps=1e-10,
+    )
+    (weights,) = bag.split_embedding_weights()
+    weights.copy_(torch.tensor(np.array(table)))
+
+    def step() -> Any:
+        ((bag(flat, offsets) - targets) ** 2).mean().backward()
+        return weights.numpy()
+
+    return step
+
+
 INNERS = {
     "Adam": optax.adam(0.01, eps=1e-8 / 0.001**0.5),  # as PyTorch's first step adds it
     "Adagrad": optax.adagrad(0.01, 0.0, 1e-20),
@@ -152,6 +175,8 @@ def bag_step() -> Iterator[Row]:
         contenders = {key: stepping(steps[key], state, *batch) for key in ("ours", "padded")}
         if importlib.util.find_spec("torch") and not name.startswith("row"):
             contenders["PyTorch"] = _torch_step(name, table, ids, targets)
+        if importlib.util.find_spec("fbgemm_gpu") and name.startswith("row"):
+            contenders["FBGEMM"] = _fbgemm_step(table, ids, targets)
         native_scratch()
         moved = [np.asarray(step()[hit] - table[hit]) for step in contenders.values()]
         check_relative(moved[1:], moved[:1] * (len(moved) - 1), np.float32)
