@@ -175,11 +175,15 @@ def _lookup(rng: np.random.Generator, size: int) -> Case:
     return Case(shape, ours, [lambda x: x[ids]], (), f"{len(ids)} ids")
 
 
+def plain_bag(table: Any, ids: Any) -> Any:
+    return jnp.where(ids[..., None] < 0, 0, table[ids]).sum(1)
+
+
 def _bag(rng: np.random.Generator, size: int) -> Case:
     shape = draw_shape(rng, size, 2)
     bags = draw_shape(rng, log_uniform(rng, 2, min(shape[0], 1e4)), 2)
     ids = rng.integers(-1, shape[0], bags, np.int32)
-    plain = lambda x: jnp.where(ids[..., None] < 0, 0, x[ids]).sum(1)
+    plain = lambda x: plain_bag(x, ids)
     return Case(shape, lambda x: jaxnorms.embedding_bag(x, ids), [plain], (), f"{ids.shape} ids")
 
 

@@ -44,7 +44,17 @@ SUITES = {
 
 
 def machine() -> dict[str, Any]:
-    wanted = {"faiss-cpu", "fbgemm_gpu_cpu", "jax", "numpy", "optax", "paddlepaddle", "scikit-learn", "scipy", "torch"}
+    wanted = {
+        "faiss-cpu",
+        "fbgemm_gpu_cpu",
+        "jax",
+        "numpy",
+        "optax",
+        "paddlepaddle",
+        "scikit-learn",
+        "scipy",
+        "torch",
+    }
     versions = {d.name: d.version for d in importlib.metadata.distributions() if d.name in wanted}
     return {
         "device": jax.devices()[0].device_kind,

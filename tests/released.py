@@ -34,11 +34,16 @@ def signatures():
     }
 
 
-OPTIMIZER = optax.chain(
+_CLIPS_AND_ADAM = optax.chain(
     jaxnorms.optim.clip_by_global_norm(9.0),
     jaxnorms.optim.clip_by_global_norm(1.0, record_norm=True),
     jaxnorms.optim.lazy(optax.adam(0.1)),
 )
+_GUARDED = jaxnorms.optim.guard(
+    jaxnorms.optim.lazy(jaxnorms.optim.rowwise_adagrad(0.1)), 1.0, spike=50, window=3
+)
+# What each release stored. Together they have every state that jaxnorms defines.
+OPTIMIZERS = {"0.1.0": _CLIPS_AND_ADAM, "0.2.0": _GUARDED}
 
 
 def _gradient(params, step):
@@ -46,28 +51,33 @@ def _gradient(params, step):
     return jaxnorms.sparse_grad(loss, {"table": True, "head": False})(params)
 
 
-def start():
+def start(version):
     params = {"table": jnp.cos(jnp.arange(12.0)).reshape(6, 2), "head": jnp.array([1.0, -2.0])}
-    return {"params": params, "state": OPTIMIZER.init(params), "pending": _gradient(params, 0)}
+    return {
+        "params": params,
+        "state": OPTIMIZERS[version].init(params),
+        "pending": _gradient(params, 0),
+    }
 
 
-def train(run, steps):
+def train(version, run, steps):
     """A gradient is left pending, so that what is stored holds a `SelectedRows`."""
     for step in steps:
-        updates, state = OPTIMIZER.update(run["pending"], run["state"], run["params"])
+        updates, state = OPTIMIZERS[version].update(run["pending"], run["state"], run["params"])
         params = optax.apply_updates(run["params"], updates)
         run = {"params": params, "state": state, "pending": _gradient(params, step)}
     return run
 
 
 if __name__ == "__main__":
-    folder = DATA / jaxnorms.__version__
+    version = jaxnorms.__version__
+    folder = DATA / version
     folder.mkdir()
     lines = [f" {json.dumps(name)}: {json.dumps(x)}" for name, x in signatures().items()]
     (folder / "signatures.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    halfway = train(start(), [1, 2])
+    halfway = train(version, start(version), [1, 2])
     (folder / "run.pickle").write_bytes(pickle.dumps(jax.device_get(halfway)))
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
         checkpointer.save(folder / "checkpoint", jax.device_get(halfway))
     (folder / "checkpoint/commit_success.txt").write_text("")  # it holds this machine's path
-    np.savez(folder / "trained.npz", *jax.tree.leaves(train(halfway, [3, 1])))
+    np.savez(folder / "trained.npz", *jax.tree.leaves(train(version, halfway, [3, 1])))

@@ -34,7 +34,7 @@ def test_a_stored_run_trains_on_to_the_same_result(folder, form):
         run = pickle.loads((folder / "run.pickle").read_bytes())
     else:
         with ocp.StandardCheckpointer() as checkpointer:
-            run = checkpointer.restore(folder / "checkpoint", released.start())
-    assert jax.tree.structure(run) == jax.tree.structure(released.start())
+            run = checkpointer.restore(folder / "checkpoint", released.start(folder.name))
+    assert jax.tree.structure(run) == jax.tree.structure(released.start(folder.name))
     with np.load(folder / "trained.npz") as trained:
-        assert_close(released.train(run, [3, 1]), list(trained.values()), 1e-5)
+        assert_close(released.train(folder.name, run, [3, 1]), list(trained.values()), 1e-5)

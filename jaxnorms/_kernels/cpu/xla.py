@@ -149,24 +149,10 @@ def _checked_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Seque
     return [plain.astype(dtype)]
 
 
-@means.weighted_kernel.route("float64")
-def _weighted_in_float64(
-    x: Array, weights: Array, *, axes: Axes, short: bool = False
-) -> list[Array]:
-    x, weights = (v.astype(np.float64) for v in jnp.broadcast_arrays(x, weights))
-    terms = [jnp.where(weights == 0, 0, x * weights), weights]
-    whole, count = (
-        [_unrolled(jnp.asarray, [v], axes) for v in terms]
-        if short
-        else sums.sum_together(terms, axes)
-    )
-    unit = jnp.where(count == 0, 1, 1 / choose_scale(count * count, np.float32))
-    return [
-        v.astype(np.float32) for v in (whole / jnp.where(count == 0, 1, count), count / unit, unit)
-    ]
-
-
-means.weighted_kernel.route("unrolled")(functools.partial(_weighted_in_float64, short=True))
+@means.weighted_kernel.route("unrolled")
+def _unrolled_weighted(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
+    add = lambda terms, axes: [_unrolled(jnp.asarray, [v], axes) for v in terms]
+    return means.weighted_in_float64(x, weights, axes=axes, add=add)
 
 
 @means.weighted_kernel.route("checked")
@@ -176,7 +162,7 @@ def _checked_weighted(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array
     count = jnp.broadcast_to(means.weight_sum(x, wide, axes), whole.shape)
     sizes = [jnp.where((count == 0) & (whole == 0), 1, abs(v)) for v in (whole, count)]
     plain = [whole / jnp.where(count == 0, 1, count), count, jnp.ones_like(count)]
-    retry = functools.partial(_weighted_in_float64, axes=axes)
+    retry = functools.partial(means.weighted_in_float64, axes=axes)
     return retry_unless(all_in_range(jnp.stack(sizes)), plain, retry, x, weights)
 
 
