@@ -36,10 +36,17 @@ HEADLINES = {
     "drawn": "programs drawn at random, against `jax.numpy`",
     "normalisation": "`rms_norm` and `layer_norm` with their VJPs, against `jax.numpy`",
     "private_gradient": "`clipped_grad`, against optax at its best microbatch size",
-    "global_clip": "the global clip of 148 leaves, alone and in an update, against optax",
+    "guard": "a guarded step of AdamW, against optax",
     "sparse_step": "a sparse training step, against a gather and scatter by hand",
-    "pairwise": "exact pairwise distances, against the matrix-product form",
+    "bags": "a training step on bags of ids, against PyTorch",
+    "k_nearest": "the 10 nearest points, against the faster of FAISS and scikit-learn",
 }
+
+
+def load() -> dict[str, list[Row]]:
+    results = json.loads(RESULTS.read_text())
+    bags = [row for row in results["bag_step beside PyTorch"] if "over PyTorch" in row]
+    return results | {"bags": [{"ratio": row["over PyTorch"]} for row in bags]}
 
 
 def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
@@ -62,6 +69,7 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
                 "those of them on a stored operand": [
                     row for row in large if row["operand"] in ("nothing", "reshape")
                 ],
+                "all, with `JAXNORMS_BACKEND=xla`": results["drawn on xla"],
             }.items()
         ],
         "grid": _groups(
@@ -103,6 +111,26 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
             | {k: v for k, v in row.items() if k != "length"}
             for row in results["sequence_length"]
         ],
+        "training": [
+            {"work": f"`{name}`"} | row for name in ("guard", "leaf_norms") for row in results[name]
+        ],
+        "bag_step": columns(
+            "bag_step beside PyTorch",
+            *("optimizer", "ms", "temporaries MB", "over padded", "over PyTorch", "over FBGEMM"),
+        ),
+        "bag_heights": [
+            {"rows": "over dense"}
+            | {f"{row['height']:,}": row["over dense"] for row in results["bag_heights"]}
+        ],
+        "k_nearest": [
+            {key: value for key, value in ten.items() if key != "ratio"}
+            | {"k = 100, over the faster": hundred["ratio"]}
+            | {"XLA backend: over top_k": xla["over top_k"], "its MB": xla["MB"]}
+            for ten, hundred, xla in zip(
+                *(results[name] for name in ("k_nearest", "hundred_nearest", "k_nearest on xla")),
+                strict=True,
+            )
+        ],
         "pairwise": [
             {"work": label} | row
             for name, label in [("pairwise", "distances"), ("pairwise_gradient", "with gradients")]
@@ -115,7 +143,7 @@ def plot(results: dict[str, list[Row]], path: Path) -> None:
     """One dot for each cell, and a bar at the geometric mean."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8.5, 3), layout="constrained")
+    figure = Figure(figsize=(8.5, 3.3), layout="constrained")
     axes = figure.subplots()
     for y, name in enumerate(HEADLINES):
         ratios = [row["ratio"] for row in results[name]]
@@ -131,7 +159,7 @@ def plot(results: dict[str, list[Row]], path: Path) -> None:
 
 
 def main() -> None:
-    results = json.loads(RESULTS.read_text())
+    results = load()
     found = tables(results)
     fill = lambda match: f"<!-- {match[1]} -->\n\n{table(found[match[1]])}\n\n<!-- end -->"
     for page in (ROOT / "README.md", ROOT / "docs/performance.md"):
