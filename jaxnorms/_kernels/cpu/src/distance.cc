@@ -12,6 +12,7 @@ namespace {
 constexpr int64_t kTaskRows = 384;         // enough to hide the time that packing takes
 constexpr int64_t kPanelBytes = 64 << 10;  // the panels of a task stay in the L2 cache
 constexpr int64_t kWeightRows = 64;
+constexpr int64_t kRootRun = 128;  // a zero, as on a diagonal, slows only this many roots
 
 template <class T>
 struct Pairs {
@@ -67,20 +68,20 @@ struct Pairs {
 
   // Measures a pair again if its squares have left the range.
   void TakeRoots(const Part& part) const {
+    const auto& loops = PanelLoops<T>();
     const Range range(kTypeOf<T>);
-    const T low = range.low, high = range.high;
     const auto x_room = x.Room(depth), y_room = y.Room(depth);
     for (int64_t i = 0; i < part.rows; ++i) {
       T* const row = part.out + i * m;
-      int outside = 0;
-      for (int64_t j = 0; j < part.columns; ++j) outside |= (row[j] < low) | (row[j] > high);
-      for (int64_t j = 0; !outside && j < part.columns; ++j) row[j] = std::sqrt(row[j]);
-      if (!outside) continue;
-      const T* const point = x.Read(part.x_row + i, 1, x_room.get());
-      for (int64_t j = 0; j < part.columns; ++j) {
-        row[j] = range.Outside(row[j])
-                     ? Squares(point, y.Read(part.y_row + j, 1, y_room.get()), depth).Root()
-                     : std::sqrt(row[j]);
+      for (int64_t first = 0; first < part.columns; first += kRootRun) {
+        const int64_t end = std::min(first + kRootRun, part.columns);
+        if (loops.roots(row + first, end - first)) continue;
+        const T* const point = x.Read(part.x_row + i, 1, x_room.get());
+        for (int64_t j = first; j < end; ++j) {
+          row[j] = range.Outside(row[j])
+                       ? Squares(point, y.Read(part.y_row + j, 1, y_room.get()), depth).Root()
+                       : std::sqrt(row[j]);
+        }
       }
     }
   }

@@ -75,6 +75,16 @@ void Distances(Term term, const T* x, Args... args) {
 }
 
 template <class T>
+bool Roots(T* sums, int64_t count) {
+  Bits<T> outside = 0;
+  for (int64_t j = 0; j < count; ++j) outside |= (sums[j] < T(kLow<T>)) | (sums[j] > T(kHigh<T>));
+  if (outside) return false;
+  for (int64_t j = 0; j < count; ++j)
+    sums[j] = sizeof(T) == 8 ? T(__builtin_sqrt(sums[j])) : __builtin_sqrtf(sums[j]);
+  return true;
+}
+
+template <class T>
 uint32_t Below(const T* tile, int64_t rows, const T* bounds, uint32_t* lanes) {
   const Vector<T> low = Many::Load(bounds), high = Many::Load(bounds + kLanes<T>);
   uint32_t any = 0;

@@ -100,10 +100,8 @@ JAXNORMS_INLINE S& At(const void* array, int64_t i) {
 template <class T, bool kCentred>
 void ForwardRows(const Forward& f) {
   using S = Wide<T>;
-  // As in range.h, which loops.cc cannot include.
-  constexpr double low = sizeof(S) == 8 ? 0x1p-544 : 0x1p-68,
-                   high = sizeof(S) == 8 ? 0x1p800 : 0x1p100;
-  constexpr S step = sizeof(S) == 8 ? S(0x1p672) : S(0x1p84);
+  constexpr double low = kLow<S>, high = kHigh<S>;
+  constexpr S step = kStep<S>;
   const int64_t columns = f.columns,
                 at_once = Min(kRowsAtOnce, kRowBytesAtOnce / (columns * sizeof(T)) + 1);
   const double share = 1.0 / columns;

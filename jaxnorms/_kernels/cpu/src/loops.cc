@@ -143,8 +143,8 @@ void AnyWiden(Type type, const void* from, int64_t size, To* out) {
 }
 
 template <class T>
-constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Below<T>,
-                                             Least<T>,       Pull<T>,      AnyWiden<T>};
+constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Below<T>,   Least<T>,
+                                             Pull<T>,        Roots<T>,     AnyWiden<T>};
 
 }  // namespace
 

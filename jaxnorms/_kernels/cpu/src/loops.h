@@ -54,8 +54,19 @@ struct DistanceLoops {
   // of the weights times the differences' signs.
   void (*pull)(Term term, const T* panel, const T* others, int64_t stride, const T* weights,
                int64_t rows, int64_t depth, T* out);
+  // Takes the roots of sums of squares, and says so, unless one of them is out of range.
+  bool (*roots)(T* sums, int64_t count);
   void (*widen)(Type type, const void* x, int64_t size, T* out);
 };
+
+// A sum of squares is in range from kLow to kHigh. Otherwise its terms are multiplied or divided by
+// kStep. norm.py explains them.
+template <class T>
+constexpr double kLow = sizeof(T) == 8 ? 0x1p-544 : 0x1p-68;
+template <class T>
+constexpr double kHigh = sizeof(T) == 8 ? 0x1p800 : 0x1p100;
+template <class T>
+constexpr double kStep = sizeof(T) == 8 ? 0x1p672 : 0x1p84;
 
 // How many features are summed in registers at a time, which bounds the rounding error.
 constexpr int64_t kDepthRun = 256;

@@ -1,4 +1,4 @@
-// Keeps a sum in range by scaling its terms. norm.py explains the constants.
+// Keeps a sum in range by scaling its terms.
 #pragma once
 
 #include <cmath>
@@ -16,10 +16,10 @@ struct Range {
   explicit Range(Type type, Term term = Term::kSquare)
       : squares(term == Term::kSquare),
         low(!squares             ? 0
-            : type == Type::kF64 ? 0x1p-544
-                                 : 0x1p-68),
-        high(type == Type::kF64 ? 0x1p800 : 0x1p100),
-        step(type == Type::kF64 ? 0x1p672 : 0x1p84) {}
+            : type == Type::kF64 ? kLow<double>
+                                 : kLow<float>),
+        high(type == Type::kF64 ? kHigh<double> : kHigh<float>),
+        step(type == Type::kF64 ? kStep<double> : kStep<float>) {}
 
   // Infinities of both signs on the way make a plain sum NaN.
   bool Outside(double sum) const { return (std::fabs(sum) < low) | !(std::fabs(sum) <= high); }
