@@ -164,10 +164,12 @@ def temporaries(fun, *shapes, dtype=np.float32):
     return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-BIG, POINTS, CODES = (3000, 2100), (4096, 64), (1024, 64)
+BIG, POINTS, CODES, TABLE = (3000, 2100), (4096, 64), (1024, 64), (100_000, 64)
 _norm = lambda x, axis=None: jnp.sqrt(jnp.sum(x * x, axis))
 _least = lambda x, codes: jax.vmap(jn.nearest, (0, None))(x, codes)[1].sum()
 _pairwise = lambda point, y: jn.pairwise_squared_l2_distance(point[None], y)
+_BAGS = np.arange(200).reshape(20, 10) * 7
+_bags = lambda table: table[_BAGS].sum(1)
 CORNERS = {
     "difference": (lambda a, b: jn.l2_norm(a - b), lambda a, b: _norm(a - b), BIG, BIG),
     "ravel": (lambda a, b: jn.l1_norm((a - b).ravel()), lambda a, b: abs(a - b).sum(), BIG, BIG),
@@ -184,6 +186,14 @@ CORNERS = {
         lambda x, y: _norm(x[:, None] - y[None], -1),
         POINTS,
         CODES,
+    ),
+    "cast_table": (lambda a: jn.embedding_bag(a.astype(jnp.bfloat16), _BAGS), _bags, TABLE),
+    "helper_table": (lambda a: jax.jit(jn.embedding_bag)(a.T, _BAGS), _bags, TABLE[::-1]),
+    "bag_weights": (
+        jax.grad(lambda w, a: jn.embedding_bag(2 * a, _BAGS, weights=w).sum()),
+        lambda w, a: _bags(a),
+        _BAGS.shape,
+        TABLE,
     ),
     "shared_codes": (jax.grad(_least, (0, 1)), lambda x, y: x, POINTS, CODES),
     "shared_gradient": (

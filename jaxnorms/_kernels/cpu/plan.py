@@ -201,7 +201,7 @@ def _scatter(call: Call, table: Any, rows: Any, values: Any, *, add: bool) -> st
 
 
 def _bag(call: Call, table: Any, ids: Any, other: Any, *, shards: int) -> str:
-    if _few_rows(table, ids) and shards == 1:
+    if shards == 1 and (_few_rows(table, ids) or _spares_table(call.origins[0], table, ids)):
         return "reference"
     return "native" if call.kernel == "bag" and _takes_bags(call, table, other) else "by_slot"
 
@@ -258,6 +258,14 @@ def _has_rows(call: Call, x: Any, axes: Axes) -> bool:
 
 def _few_rows(table: Any, ids: Any) -> bool:
     return _known([table, ids]) and ids.size * math.prod(table.shape[1:]) < CALL_OPERATIONS
+
+
+def _spares_table(origin: Origin, table: Any, ids: Any) -> bool:
+    """Whether to write out the rows that are read, where a call or a loop would need the table."""
+    if origin == Origin.STORED or not _known([table, ids]) or _bytes([table]) <= CACHED_BYTES:
+        return False
+    # A table that is passed to a function is likely a parameter, so the risk must be greater.
+    return ids.size * (16 if origin == Origin.UNKNOWN else 1) < table.shape[0]
 
 
 def _takes_bags(call: Call, rows: Any, weights: Any) -> bool:
