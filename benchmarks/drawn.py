@@ -112,12 +112,12 @@ def measure(program: Program, rounds: int = 5) -> Row:
     found = jax.block_until_ready(compiled[0](*args))
     scratch = native_scratch()
     try:
-        check_relative(found, right, program.dtype)
+        check_relative(compiled[1](*args), right, program.dtype)
     except AssertionError:
-        # XLA sums the gradient of a 16-bit broadcast in 16 bits, whichever op follows it.
-        if (program.producer, program.setting) != ("broadcast", "grad"):
-            raise
-        check_relative(found, compiled[1](*args), program.dtype)
+        # Around any op, 16 bits may round a sum for a broadcast's gradient, or tie two maxima.
+        if np.dtype(program.dtype).itemsize == 2 and program.setting == "grad":
+            right = compiled[1](*args)
+    check_relative(found, right, program.dtype)
 
     ours, *peers = race(
         {i: functools.partial(f, *args) for i, f in enumerate(compiled)}, rounds
