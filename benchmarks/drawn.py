@@ -2,7 +2,7 @@
 
     python benchmarks/drawn.py SEED [NUMBER or OP ...]   some or all of one seed's programs
 
-Seeds below 107 are for tuning. Report on others.
+Seeds below 110 are for tuning. Report on others.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ from timing import (
 )
 
 PROGRAMS = 150
-SEEDS = (107, 108, 109)
+SEEDS = (110, 111, 112)
 DTYPES = [jnp.float32] * 6 + [jnp.bfloat16] * 3 + [jnp.float16]
 SETTINGS = ["alone", "grad", "vmap", "scan", "helper"]
 DEPTH = 24
@@ -112,12 +112,13 @@ def measure(program: Program, rounds: int = 5) -> Row:
     found = jax.block_until_ready(compiled[0](*args))
     scratch = native_scratch()
     try:
-        check_relative(compiled[1](*args), right, program.dtype)
+        check_relative(found, right, program.dtype)
     except AssertionError:
-        # Around any op, 16 bits may round a sum for a broadcast's gradient, or tie two maxima.
-        if np.dtype(program.dtype).itemsize == 2 and program.setting == "grad":
-            right = compiled[1](*args)
-    check_relative(found, right, program.dtype)
+        # Whichever op follows a 16-bit producer, its gradient may be summed in 16 bits, and its
+        # rounding may tie two maxima.
+        if np.dtype(program.dtype).itemsize != 2 or program.setting != "grad":
+            raise
+        check_relative(found, compiled[1](*args), program.dtype)
 
     ours, *peers = race(
         {i: functools.partial(f, *args) for i, f in enumerate(compiled)}, rounds

@@ -106,7 +106,16 @@ def _power(x: Array, exponent: float) -> Array:
     """It is 0 at 0, and so are its derivatives."""
     if exponent.is_integer() and 1 <= exponent <= 16:
         return x ** int(exponent)
-    return jnp.where(x == 0, 0, jnp.where(x == 0, 1, x) ** exponent)
+    return _real_power(x, exponent)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _real_power(x: Array, exponent: float) -> Array:
+    # XLA's CPU backend vectorises a power only inside a sum, with no `where` between them.
+    return x**exponent if exponent > 0 else jnp.where(x == 0, 0, x**exponent)
+
+
+_real_power.defjvp(lambda e, xs, dxs: (_real_power(*xs, e), e * _power(*xs, e - 1) * dxs[0]))
 
 
 def _powers(x: Array, top: Array, exponent: float) -> Array:
