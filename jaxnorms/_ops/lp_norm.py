@@ -115,7 +115,9 @@ def _real_power(x: Array, exponent: float) -> Array:
     return x**exponent if exponent > 0 else jnp.where(x == 0, 0, x**exponent)
 
 
-_real_power.defjvp(lambda e, xs, dxs: (_real_power(*xs, e), e * _power(*xs, e - 1) * dxs[0]))
+@_real_power.defjvp
+def _real_power_jvp(exponent: float, xs: tuple[Array], dxs: tuple[Array]) -> tuple[Array, Array]:
+    return _real_power(xs[0], exponent), exponent * _power(xs[0], exponent - 1) * dxs[0]
 
 
 def _powers(x: Array, top: Array, exponent: float) -> Array:
