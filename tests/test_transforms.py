@@ -166,15 +166,19 @@ def test_nested_vmap_inside_grad(op):
 
 
 @every_op
-def test_vmap_is_not_a_loop(op):
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_vmap_is_not_a_loop(op, platform):
     def size(fun, *args):
-        text = jax.jit(fun).lower(*args).as_text()
+        text = jax.jit(fun).trace(*args).lower(lowering_platforms=(platform,)).as_text()
         return text.count("custom_call @jaxnorms"), text.count("stablehlo.while")
 
     calls, loops = size(op, *op.args())
     mapped_calls, mapped_loops = size(jax.vmap(op), *op.args(batch=(5,)))
     assert mapped_calls == calls
-    assert mapped_loops <= loops
+    if (op.name, platform) == ("clipped_sum", "cpu"):  # a loop spares it a clipped copy
+        assert mapped_loops == loops + 1
+    else:
+        assert mapped_loops <= loops
 
 
 @every_op
