@@ -146,6 +146,14 @@ def test_ties_masks_and_nan(depth, metric, rng):
         assert (distances[:, usable:] == (-np.inf if metric == "inner_product" else np.inf)).all()
 
 
+@pytest.mark.parametrize("metric", ["l1", "l2", "squared_l2"])
+def test_an_infinite_query_passes_over_a_point_at_the_same_infinity(metric):
+    x, y = np.float32([[0, -np.inf]]), np.float32([[1, -np.inf], [1, np.inf], [3, 3]])
+    indices, distances = jn.k_nearest(x, y, 3, metric=metric)
+    assert indices.tolist() == [[1, 2, -1]]
+    assert np.isposinf(distances).all()
+
+
 @pytest.mark.parametrize("metric", METRICS)
 def test_what_is_left_out_has_no_gradient(metric):
     x, y = jnp.array([[1.0, 2.0], [np.nan, 1.0]]), jnp.array([[np.nan, 0.0], [3.0, 1.0]])

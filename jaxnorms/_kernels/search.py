@@ -96,9 +96,9 @@ def _measure(how: Search, scale: Array | None, x: Array, block: Array) -> Array:
     block = block.astype(x.dtype)
     if how.metric == "inner_product":
         return -pairs.matmul(x, block.T)
-    finite = jnp.isfinite(x).all(1, keepdims=True)
-    # A query that is not finite is equally far from everything.
-    x, extra = jnp.where(finite, x, 0), jnp.where(finite, 0, np.inf)
+    # A query that the form cannot measure is equally far from everything.
+    sound = (~jnp.isnan(x) if how.exact else jnp.isfinite(x)).all(1, keepdims=True)
+    x, extra = jnp.where(sound, x, 0), jnp.where(sound, 0, np.inf)
     if scale is not None:
         squares = lambda *pair: norms.squares(pair, scale[:, None])
         return pairs.sum_by_feature(squares, x, block) + extra
