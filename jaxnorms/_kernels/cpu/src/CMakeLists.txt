@@ -8,8 +8,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-trapping-math)
-if(JAXNORMS_SANITIZE)
-  add_compile_options(-fsanitize=${JAXNORMS_SANITIZE} -fno-sanitize-recover=all -g -O1)
+if(JAXNORMS_SANITIZE)  # optimising the instrumented loops takes longer than it saves in the tests
+  add_compile_options(-fsanitize=${JAXNORMS_SANITIZE} -fno-sanitize-recover=all -g1 -O0)
   add_link_options(-fsanitize=${JAXNORMS_SANITIZE})
 endif()
 
