@@ -327,6 +327,7 @@ def test_no_gradient_is_held_for_each_example(name):
 @pytest.mark.parametrize("microbatch_size", [None, 6])
 @pytest.mark.parametrize("axis", [None, "model", "data"])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.slow
 def test_on_a_mesh(kind, axis, microbatch_size, rng):
     def loss(p, x, i):
         h = jnp.tanh(x @ p["w"] + p["b"])

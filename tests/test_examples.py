@@ -41,6 +41,7 @@ def test_the_quickstart_follows_plain_jax(backend):
     assert ("@jaxnorms_sum" in program) == (backend == "native")
 
 
+@pytest.mark.slow
 def test_sparse_training_on_movielens():
     runs = {name: movielens.train(*run, steps=300) for name, run in movielens.RUNS.items()}
     dense, lazy = (runs[f"{kind} row-wise Adagrad"][1] for kind in ("dense", "lazy"))

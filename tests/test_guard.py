@@ -107,6 +107,7 @@ def check_run(run, start):
 
 @pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "lazy"])
+@pytest.mark.slow
 def test_a_language_model_survives(kind, sparse):
     guard = optim.guard((optim.lazy if sparse else lambda x: x)(optax.adamw(1e-2)), 1.0, spike=5)
     step, params = lm.make_step(guard, SPARSE if sparse else jax.grad), lm.initial_params()

@@ -201,6 +201,7 @@ def densify(grad):
 
 @pytest.mark.parametrize("shards", [None, 5])
 @pytest.mark.parametrize("name", LAZY)
+@pytest.mark.slow
 def test_lazy_is_the_dense_optimizer_when_every_row_is_hit(name, shards, rng):
     params, grads = model(rng), [gradient(rng, [0, 1, 2, 3, 4, 2, -1, 8]) for _ in range(4)]
     if "finite" in name:

@@ -59,6 +59,7 @@ def test_bad_settings_are_errors():
     assert "JAXNORMS_BACKEND is 'fast'. Set it to one of auto, xla, native" in error
 
 
+@pytest.mark.slow
 def test_the_compilation_cache_serves_both_backends(tmp_path, native_only):
     code = """
 import jax, jaxnorms, numpy as np
@@ -76,6 +77,7 @@ print(jax.jit(lambda x: jaxnorms.l1_norm(x) + jaxnorms.l2_norm(x))(x))
     assert 0 < entries[0] < entries[1] == entries[3]
 
 
+@pytest.mark.slow
 def test_an_exported_program_runs_without_jaxnorms(tmp_path):
     def program(form):
         return jax.jit(lambda: [jax.value_and_grad(scalar(form(op)))(*op.args()) for op in OPS])
@@ -92,6 +94,7 @@ print(json.dumps([x.tolist() for x in jax.tree.leaves(results)]))
     assert_close(results, program(lambda op: op.plain)(), 2e-5)
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_one_process_result(default_promotion):
     code = """
 import json, sys, jax

@@ -87,6 +87,7 @@ def test_empty(name):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128])
 @pytest.mark.parametrize("name", [*NAMES, "clip_by_norm", "l2_normalize"])
+@pytest.mark.slow
 def test_two_orders_against_finite_differences(name, dtype, rng, x64):
     args = [normal(rng, (3, 199), dtype)]
     args += [normal(rng, (1, 199), dtype)] if name in NORM_OF else []

@@ -66,6 +66,7 @@ def test_each_way_to_read(read, row, rng):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_random_models(seed):
     rng = np.random.default_rng(seed)
     dtype = [jnp.float32, jnp.bfloat16][seed % 2]

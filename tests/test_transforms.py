@@ -20,12 +20,18 @@ import jaxnorms
 pytestmark = pytest.mark.usefixtures("beyond_tiny")
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 # No plain formula has the two modes of `clip_gradient`, which test_cases.py checks.
-forward_ops = pytest.mark.parametrize(
-    "op", [op for op in OPS if op.name != "clip_gradient"], ids=lambda op: op.name
-)
+FORWARD_OPS = [op for op in OPS if op.name != "clip_gradient"]
+CORE = ("l1_norm", "squared_l2_distance", "reduce_mean", "clip_by_norm", "clip_selected_rows")
 
 # Both sides are float32, and second derivatives subtract terms of like size.
 TOL = 2e-5
+
+
+def slow_beyond_the_core(ops):
+    marks = lambda op: () if op.name in CORE else pytest.mark.slow
+    return pytest.mark.parametrize(
+        "op", [pytest.param(op, id=op.name, marks=marks(op)) for op in ops]
+    )
 
 
 def grads(fun):
@@ -80,7 +86,7 @@ def test_backend_in_the_lowered_program(op, backend):
     assert ("custom_call @jaxnorms_" in jax.jit(op).lower(*op.args()).as_text()) == native
 
 
-@every_op
+@slow_beyond_the_core(OPS)
 def test_higher_order(op):
     args, tangents = op.args(), op.args(seed=1)
     argnums = tuple(range(len(args)))
@@ -102,7 +108,7 @@ def test_higher_order(op):
     assert_close(result, (jacobian, hessian, right), TOL)
 
 
-@forward_ops
+@slow_beyond_the_core(FORWARD_OPS)
 def test_forward_mode(op):
     def derivatives(fun, jit=jax.jit):
         def run(*args):
@@ -124,7 +130,7 @@ def test_forward_mode(op):
     )
 
 
-@forward_ops
+@pytest.mark.parametrize("op", FORWARD_OPS, ids=lambda op: op.name)
 def test_forward_mode_agrees_at_zero(op):
     zeros = [jnp.zeros_like(x) if x.ndim else x for x in op.args()]
     forward = jax.jit(jax.jacfwd(functools.partial(op.call, jaxnorms.forward)))(*zeros)
@@ -132,7 +138,7 @@ def test_forward_mode_agrees_at_zero(op):
     assert_close(forward, jax.jit(jax.jacrev(op))(*zeros))
 
 
-@every_op
+@slow_beyond_the_core(OPS)
 def test_vmap_over_any_axis_of_any_arguments(op):
     batched, single = op.args(seed=2, batch=(2,)), op.args()
     count = len(single)
@@ -181,7 +187,7 @@ def test_vmap_is_not_a_loop(op, platform):
         assert mapped_loops <= loops
 
 
-@every_op
+@slow_beyond_the_core(OPS)
 def test_control_flow(op):
     @jax.jit
     def flows(batch, args):
@@ -229,7 +235,7 @@ def test_mesh(op, kind):
         assert x.sharding.is_equivalent_to(NamedSharding(mesh, spec(x)), x.ndim)
 
 
-@every_op
+@slow_beyond_the_core(OPS)
 def test_explicit_mesh_with_no_context_and_under_vmap(op):
     mesh = make_mesh(kind=AxisType.Explicit)
     args = [jax.device_put(x, NamedSharding(mesh, spec(x))) for x in op.args()]
@@ -268,7 +274,7 @@ def test_shard_map_with_replicated_and_varying_arguments(op):
         assert_close(jax.jit(both(sharded))(*args), (out, gradients), TOL)
 
 
-@every_op
+@slow_beyond_the_core(OPS)
 def test_export_with_a_symbolic_batch(op):
     (batch,) = jax.export.symbolic_shape("batch")
     args = op.args()
@@ -303,7 +309,7 @@ def test_float32_stays_float32_under_x64(op):
     assert_close(result, right, TOL)
 
 
-@every_op
+@slow_beyond_the_core(OPS)
 def test_disable_jit_and_debug_nans(op):
     zeros = [jnp.zeros_like(x) if x.ndim else x for x in op.args()]
     with jax.debug_nans(True), jax.disable_jit():
@@ -312,13 +318,13 @@ def test_disable_jit_and_debug_nans(op):
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(at_zero))
 
 
-@every_op
+@slow_beyond_the_core(OPS)
 def test_second_derivatives_are_finite_at_zero(op):
     zeros = [jnp.zeros_like(x) if x.ndim else x for x in op.args()]
     assert all(np.isfinite(x).all() for x in jax.jit(grads(grads(op)))(*zeros))
 
 
-@every_op
+@slow_beyond_the_core(OPS)
 def test_reduced_arguments_get_unreduced_gradients(op):
     if jax.__version_info__[:2] == (0, 11) and op.name in ("clip_rows", "clipped_sum"):
         pytest.skip("this JAX's compiler and runtime disagree on the result's sharding")
