@@ -4,6 +4,7 @@ import functools
 import math
 import re
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -314,3 +315,17 @@ def test_a_batch_hard_triplet_loss_trains_on_the_digits(default_promotion, rng):
         w, state, finite = step(w, state, images[batch], labels[batch])
         assert finite
     assert accuracy(w) > max(0.85, accuracy(start) + 0.05)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize("n, m, d", [(8, 4, 3), (0, 8, 3), (8, 0, 3), (8, 4, 0)])
+def test_empty_operands_on_a_mesh(n, m, d, kind, rng):
+    def run(x, y):
+        total = lambda x, y: jn.pairwise_distance(x, y).sum()
+        return jn.k_nearest(x, y, 2), jax.value_and_grad(total, (0, 1))(x, y)
+
+    x, y = (rng.normal(size=(size, d)).astype(np.float32) for size in (n, m))
+    right = jax.tree.map(np.asarray, jax.jit(run)(x, y))
+    with jax.set_mesh(make_mesh(kind=kind)):
+        found = jax.jit(run)(jax.device_put(x, P("data")), jax.device_put(y, P()))
+    chex.assert_trees_all_close(found, right, rtol=1e-5, atol=1e-5)
