@@ -55,3 +55,14 @@ def test_out_sharding_and_dense_gradients(op, spec, kind, rng):
         sparse = jax.jit(jn.sparse_grad(lambda t, i: op(t, i).var(), True, max_rows=8))(*args)
         assert_close([*found, sparse.to_dense()], [*right, right[1]], 1e-5)
     assert found[0].sharding.spec[0] == "y"
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize("bags, length, width", [(0, 3, 4), (8, 0, 4), (8, 3, 0)])
+def test_empty_bags_on_a_mesh(bags, length, width, kind):
+    table, ids = np.ones((64, width), np.float32), np.ones((bags, length), np.int32)
+    grad = jax.jit(jn.sparse_grad(lambda t, i: jn.embedding_bag(t, i).sum(), True, max_rows=8))
+    with jax.set_mesh(make_mesh(kind=kind)):
+        found = grad(jax.device_put(table, P()), jax.device_put(ids, P("data")))
+        assert_close(found.to_dense(), np.zeros(table.shape))
+    assert set(found.rows.tolist()) & set(range(64)) == set(ids.ravel().tolist())

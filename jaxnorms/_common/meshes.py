@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -136,11 +136,30 @@ def replicate(x: Array) -> Array:
     return unshard(x, *range(x.ndim))
 
 
+def shard_map(
+    fun: Callable[..., T], mesh: AbstractMesh, in_specs: Sequence[PartitionSpec], out_specs: Any
+) -> Callable[..., T]:
+    """`jax.shard_map`, but each device makes its own empty operands, which crash jaxlib 0.11."""
+
+    def empty_shard(x: Array, spec: PartitionSpec) -> Array:
+        return jnp.zeros(NamedSharding(mesh, spec).shard_shape(x.shape), x.dtype)
+
+    def mapped(*arrays: Array) -> T:
+        def local(*shards: Array | None) -> T:
+            operands = zip(shards, arrays, in_specs, strict=True)
+            return fun(*(empty_shard(x, spec) if s is None else s for s, x, spec in operands))
+
+        given = (None if 0 in x.shape else x for x in arrays)
+        return jax.shard_map(local, mesh=mesh, in_specs=(*in_specs,), out_specs=out_specs)(*given)
+
+    return mapped
+
+
 def on_each_device(fun: Callable[..., T], *args: Array) -> T:
     """Calls `fun` on whole copies of `args`, so that XLA does not partition it."""
     if (mesh := partitioning_mesh(*args)) is None:
         return fun(*args)
-    return jax.shard_map(fun, mesh=mesh, in_specs=PartitionSpec(), out_specs=PartitionSpec())(*args)
+    return shard_map(fun, mesh, [PartitionSpec()] * len(args), PartitionSpec())(*args)
 
 
 def auto_sharded(fun: Callable[..., Array], like: Array) -> Callable[..., Array]:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -58,19 +57,9 @@ class Split(NamedTuple):
     ) -> Callable[..., list[Array]]:
         """`fun` on each device's shards."""
         ins, outs = ([PartitionSpec(*spec) for spec in specs] for specs in (operands, results))
-        shardings = [jax.NamedSharding(self.mesh, spec) for spec in ins]
-
-        def mapped(*arrays: Array) -> list[Array]:
-            def local(*shards: Array | None) -> list[Array]:
-                whole = [
-                    jnp.zeros(sharding.shard_shape(x.shape), x.dtype) if shard is None else shard
-                    for x, shard, sharding in zip(arrays, shards, shardings, strict=True)
-                ]
-                return list(fun(*meshes.vary_together(whole)))
-
-            placed = map(jax.reshard, arrays, shardings) if self.mesh.explicit_axes else arrays
-            # An empty operand of `shard_map` crashes the compiler of jaxlib 0.11.
-            given = (None if 0 in x.shape else x for x in placed)
-            return jax.shard_map(local, mesh=self.mesh, in_specs=tuple(ins), out_specs=outs)(*given)
-
-        return mapped
+        local = lambda *shards: list(fun(*meshes.vary_together(shards)))
+        mapped = meshes.shard_map(local, self.mesh, ins, outs)
+        if not self.mesh.explicit_axes:
+            return mapped
+        place = lambda x, spec: jax.reshard(x, jax.NamedSharding(self.mesh, spec))
+        return lambda *arrays: mapped(*map(place, arrays, ins))
