@@ -92,15 +92,16 @@ def guard(
 ) -> optax.GradientTransformationExtraArgs:
     """Clips by the global norm and runs `inner`, or skips the step, all from that one norm.
 
-    A step is skipped if its norm is not finite, or is a spike. It then gives zero updates, and
-    leaves the state of `inner` bit for bit. Around `lazy`, that costs only the rows that were hit.
+    A step is skipped if its norm is not finite or is a spike, or if its merged and clipped gradient
+    does not fit its dtype. It then gives zero updates, and leaves the state of `inner` bit for bit.
+    Around `lazy`, that costs only the rows that were hit.
 
     Args:
         inner: The optimizer. It is traced, as under `jax.jit`. Extra arguments are passed on to it.
         max_norm: As for `jaxnorms.clip_by_norm`. `math.inf` skips without clipping.
         spike: A number above 1. A norm above this many times the median of the last `window`
-            accepted ones is a spike, once there are 10 or the window is full. None means that no
-            finite norm is.
+            accepted ones is a spike, once there are 10 or the window is full. Norms of zero are
+            left out of those. None means that no finite norm is a spike.
         window: How many norms to keep.
         max_skips: After this many spikes in a row, the next is accepted and the history starts
             again. A norm that is not finite is never accepted, and does not count as a spike.
@@ -132,7 +133,8 @@ def guard(
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         clipped, norm = forward.clip_by_global_norm(updates, max_norm, axis_name=axis_name)
-        state = spikes.judge(state, norm, spike, max_skips)
+        fits = _merged_rows_fit(clipped, check.mesh_axes(axis_name))
+        state = spikes.judge(state, norm, fits, spike, max_skips)
         step = lambda inner_state: inner.update(clipped, inner_state, params, **extra_args)
         updates, inner_state = unless(state.skipped, step, state.inner_state)
         return updates, state._replace(inner_state=inner_state)
@@ -235,6 +237,17 @@ def rowwise_adagrad(
 
     rate = optax.scale_by_learning_rate(learning_rate)
     return optax.chain(optax.GradientTransformation(init, update), rate)
+
+
+def _merged_rows_fit(clipped: Any, mesh_axes: tuple[Hashable, ...]) -> Array:
+    """Repeated rows of 16 bits can add up to more than their dtype holds, with a finite norm."""
+    leaves = jax.tree.leaves(clipped, is_whole)
+    merged = [x.values if is_sparse(x) else x.data for x in leaves if is_whole(x)]
+    narrow = [x for x in merged if x.dtype.itemsize < 4]
+    if not narrow:
+        return jnp.array(True)
+    overflows = sum((~jnp.isfinite(floats.rounded(x))).any().astype(np.int32) for x in narrow)
+    return lax.psum(overflows, mesh_axes) == 0
 
 
 def _check_inner(check: Checks, inner: Any) -> optax.GradientTransformationExtraArgs:

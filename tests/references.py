@@ -15,6 +15,8 @@ class Reference:
     value: Callable
     pullback: Callable  # takes `x`, `y` and the cotangent
     y: str = "threshold"  # or "array", "points" (an array that cannot be a scalar), or "unused"
+    # Whether `x` and `y` lead to a subnormal number on the way, which may be flushed to zero.
+    flushes: Callable = lambda x, y: False
 
 
 def _norm(x, axis=1):
@@ -80,6 +82,12 @@ def _clipping(name, call, axis):
     )
 
 
+def _has_subnormal_means(x, eps):
+    """An `eps` that is in range keeps a row from being scaled up, however small the row is."""
+    smallest = np.where(x == 0, np.inf, abs(x)).min()
+    return eps >= 2.0**-68 and smallest / x.shape[1] < 4 * np.finfo(np.float32).tiny
+
+
 def _layer(name, centred, with_eps):
     def parts(x, eps):
         x = x - x[:, :1] * centred
@@ -94,7 +102,10 @@ def _layer(name, centred, with_eps):
         return dx, np.sum(_over(along, size**2)) * -x.shape[1] / 2 * with_eps
 
     call = lambda m, x, eps: getattr(m, name)(x, eps=eps if with_eps else 0)
-    return Reference(name + "_eps" * with_eps, call, lambda x, eps: parts(x, eps)[0], pullback)
+    value = lambda x, eps: parts(x, eps)[0]
+    if not with_eps:
+        return Reference(name, call, value, pullback)
+    return Reference(f"{name}_eps", call, value, pullback, flushes=_has_subnormal_means)
 
 
 PICKED = np.array([True, False, True])

@@ -121,6 +121,8 @@ def assert_rows_close(found, right, scale, what):
 
 def check(op, operands, dout, tangents, results):
     x, y = map(wide, operands)
+    if op.flushes(x, y):
+        return
     value = op.value(x, y)
     note = f"for\n{x}\nand\n{y}\n"
     rows = [op.pullback(x, y, g.reshape(value.shape)) for g in np.eye(value.size)]

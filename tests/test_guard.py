@@ -37,9 +37,9 @@ def by_the_rules(norms, spike, window, max_skips):
         known = len(history) >= min(10, window)
         sudden = np.isfinite(norm) and known and norm > spike * statistics.median(history[-window:])
         skipped = not np.isfinite(norm) or (sudden and spikes < max_skips)
-        if not skipped:
-            history = [norm] if sudden else [*history, norm]
-        spikes = spikes + sudden if skipped else 0
+        spikes += sudden
+        if not skipped and norm > 0:
+            history, spikes = [norm] if sudden else [*history, norm], 0
         yield skipped
 
 

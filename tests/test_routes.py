@@ -42,11 +42,11 @@ ROUTES = {
     "sum": dict.fromkeys(
         ["reference", "by_axis", "unrolled", "native"],
         ("l1_norm", "squared_l2_distance", "max_norm"),
-    ),
+    )
+    | {"nan_flag": ["max_norm"]},
+    "stored": dict.fromkeys(["reference", "branch"], ("max_norm", "clipped_sum")),
     "each": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
-    "mean": dict.fromkeys(
-        ["reference", "by_axis", "float64", "checked", "unrolled", "native"], MEANS
-    ),
+    "mean": dict.fromkeys(["reference", "float64", "checked", "unrolled", "native"], MEANS),
     "weighted_mean": dict.fromkeys(
         ["reference", "float64", "checked", "unrolled"], ("weighted_mean",)
     ),
@@ -92,6 +92,7 @@ ROUTES = {
 
 
 CAN_TAKE = {
+    ("sum", "nan_flag"): lambda call: call.params["how"].term.name == "LARGEST",
     ("layer", "one_kernel"): lambda call: not call.params["saved"],
     ("scatter", "native"): lambda call: call.operands[1].ndim == 1,
     ("norm", "few_kernels"): lambda call: len(call.params["axes"][0]) == call.operands[0].ndim,

@@ -185,7 +185,7 @@ def test_a_weight_of_zero_masks():
 
 
 def test_a_mean_of_nothing():
-    x, none = jnp.array([[np.nan, 1.0], [2.0, 4.0]]), np.array([[False], [True]])
+    x, none = jnp.array([[np.nan, 1.0], [2.0, 4.0]]), np.array([[False] * 2, [True] * 2])
     assert_values(jn.reduce_mean(x, 1, weights=none), [np.nan, 3])
     assert_values(jn.reduce_mean(x, 1, where=none, empty=-1), [-1, 3])
     assert_values(jn.reduce_mean(x[:0], 0, empty=np.array([5, 6])), [5, 6])

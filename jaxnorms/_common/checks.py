@@ -120,16 +120,19 @@ class Checks:
 
     def static(self, name: str, value: Any) -> Any:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+            remedy = "list it in jax.jit's static_argnames if it is an argument"
+            if self.op.startswith("optim."):
+                remedy += ", or in static_args under optax.inject_hyperparams"
             raise self.type_error(
                 f"`{name}` must be known while tracing, got a traced value. Pass a Python value, "
-                "and list it in jax.jit's static_argnames if it is an argument."
+                f"and {remedy}."
             )
         return value
 
     def count(self, name: str, value: Any, least: int = 1) -> int:
         """A static int."""
         whole = np.asarray(self.static(name, value))
-        if whole.shape or whole.dtype.kind not in "iu":
+        if whole.shape or not (type(value) is int or whole.dtype.kind in "iu"):
             raise self.type_error(f"`{name}` is {describe(value)}. Pass an int.")
         if value < least:
             raise self.value_error(f"`{name}` is {value}. Pass an int of {least} or more.")

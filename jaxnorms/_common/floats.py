@@ -37,7 +37,31 @@ def pin(x: Array) -> Array:
     if is_complex(x.dtype):
         return lax.complex(pin(x.real), pin(x.imag))
     info = jnp.finfo(x.dtype)
-    return lax.reduce_precision(x, info.nexp, info.nmant)
+    # The spare bit of exponent changes no value. Without it, XLA's GPU pipeline would recognise the
+    # operation as one that does nothing, and remove it.
+    return lax.reduce_precision(x, info.nexp + 1, info.nmant)
+
+
+def rounded(x: Array) -> Array:
+    """`x`, rounded to its own dtype even where XLA would keep a 16-bit result in float32."""
+    return pin(x) if x.dtype.itemsize < 4 and jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+def offset(x: Array, y: Array) -> Array:
+    """`x - y`, and exactly 0 where they are equal, for a slope that jumps there.
+
+    If the program computes `x` as a product, XLA may join that to the subtraction, which then gives
+    the product's rounding error. A comparison always sees the rounded product.
+    """
+    difference = x - y
+    return difference - lax.stop_gradient(jnp.where(x == y, difference, 0))
+
+
+def power_of_two_below(x: Array) -> Array:
+    """The largest power of two that is at most `x`, for `x > 0`. Dividing by it rounds nothing."""
+    info, word = jnp.finfo(x.dtype), np.dtype(f"i{x.dtype.itemsize}")
+    exponent = lax.bitcast_convert_type(x, word) & word.type(-1 << info.nmant)
+    return lax.bitcast_convert_type(exponent, x.dtype)
 
 
 def times(x: Array, *factors: Array) -> Array:

@@ -22,10 +22,10 @@ def step(dtype: DTypeLike) -> float:
     return power_of_two(84, dtype)
 
 
-def all_in_range(squares: Array) -> Array:
-    """Whether `choose_scale` is 1 for them all, in one reduction."""
+def in_range(squares: Array) -> Array:
+    """Where a sum of squares needs no scale. It is False for NaN."""
     high, low = (power_of_two(exponent, squares.dtype) for exponent in (100, -68))
-    return jnp.maximum(squares * (1 / high), low / squares).max(initial=0) <= 1
+    return (low <= squares) & (squares <= high)
 
 
 def scale_to_the(scale: Array, power: float) -> Array:

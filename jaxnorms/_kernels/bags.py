@@ -161,7 +161,8 @@ def _define(name: str, reference: Form, by_slot: Form) -> Kernel:
         ids = stacked_ids(ids, tables.shape[1])
         return kernel.bind(lax.collapse(tables, 0, 2), ids, other, shards=1), [0]
 
-    kernel = Kernel(name, reference, batch=batch, linear=True)
+    mixes = lambda table, ids, other, **_: (table[0], ids[-1])
+    kernel = Kernel(name, reference, batch=batch, linear=True, mixes=mixes)
     kernel.route("by_slot")(_on_shards(by_slot))
     return kernel
 
@@ -184,5 +185,5 @@ merge_kernel = Kernel("bag_merge", _merge, batch=_batch_merge)
 spread_kernel = Kernel("spread", spread_by(_add), batch=_batch_spread, linear=True)
 spread_kernel.route("by_slot")(spread_by(_add_by_slot))
 # A scatter adds one by one, and a million such additions in float32 drift by 1%.
-spread_kernel.route("float64")(spread_by(_add, np.float64))
-spread_kernel.route("float64_by_slot")(spread_by(_add_by_slot, np.float64))
+spread_kernel.route("float64")(jax.enable_x64(True)(spread_by(_add, np.float64)))
+spread_kernel.route("float64_by_slot")(jax.enable_x64(True)(spread_by(_add_by_slot, np.float64)))

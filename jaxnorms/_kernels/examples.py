@@ -40,13 +40,6 @@ def clip_weights(norm: Norm, max_norm: Array, where: Array) -> tuple[Array, Arra
     return counts, a, b
 
 
-def as_stored(xs: Sequence[Array]) -> list[Array]:
-    """XLA may skip the rounding of a 16-bit array that the program computes, for the norm but not
-    for the sum or the other way round. The bound needs both to see the same numbers.
-    """
-    return [lax.optimization_barrier(x) if x.dtype.itemsize == 2 else x for x in xs]
-
-
 def sum_weighted(x: Array, *weights: Array) -> Array:
     return clipped_examples(x, *weights).sum(0)
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -82,5 +83,6 @@ count_kernel = _define("count", _count)
 
 
 @mean_kernel.route("int64")
+@jax.enable_x64(True)
 def _in_int64(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
     return divide_sums(x.sum(axes, np.int64), x, *mask, axes=axes)

@@ -22,9 +22,9 @@ from jaxnorms._kernels.sums import sum_axis_by_axis
 class Moments(NamedTuple):
     """What normalises each slice, with the rank of `x`: `((x - pivot) * scale - mean) * inverse`.
 
-    The pivot is one of the slice's elements, so a large mean costs no digits and a constant slice
-    gives exact zeros. The scale is a value of `choose_scale`. A layer that is not centred has no
-    pivot and no mean.
+    The pivot is near the slice's mean, and `mean` is what is left of that. So neither a large mean
+    nor an outlier costs digits, and a constant slice gives exact zeros. The scale is a value of
+    `choose_scale`. A layer that is not centred has no pivot and no mean.
     """
 
     scale: Array
@@ -89,9 +89,23 @@ def scale_for(variance: Array, eps: Array, dtype: Any = None) -> Array:
 
 
 def first_element(x: Array, axes: Axes) -> Array:
-    """A pivot that takes no pass over `x`."""
+    """A first pivot, which takes no pass over `x`."""
     first = x[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
     return floats.widen(first).sum(axes, keepdims=True)  # zero for an empty slice
+
+
+def moved_pivot(pivot: Array, mean: Array, scale: Array) -> Array:
+    """`pivot + mean / scale`, even where that step alone would overflow."""
+    down, up = jnp.minimum(scale, 1), jnp.maximum(scale, 1)
+    step = floats.times(mean, scale_to_the(up, -1))
+    step = jnp.where(abs(step) < least_step(step.dtype), 0, step)
+    return lax.stop_gradient(floats.times(floats.times(pivot, down) + step, scale_to_the(down, -1)))
+
+
+def least_step(dtype: Any) -> float:
+    """A pivot moves no less than this, or the differences from it could be subnormal."""
+    info = jnp.finfo(dtype)
+    return float(info.tiny) / float(info.eps)
 
 
 def inverse_root(squares: Array) -> Array:
@@ -104,7 +118,10 @@ def _moments(x: Array, eps: Array, axes: Axes, centred: bool) -> Moments:
     pivot = largest(x) if centred else None
     # An estimate of the variance will do. It may be too large by the length of a slice.
     scale = scale_for(largest(jnp.square(x if pivot is None else x - pivot)), eps)
-    mean = None if pivot is None else average(scaled_difference(x, pivot, scale), axes)
+    mean = None
+    if pivot is not None:
+        pivot = moved_pivot(pivot, average(scaled_difference(x, pivot, scale), axes), scale)
+        mean = average(scaled_difference(x, pivot, scale), axes)
     moments = Moments(scale, scale, pivot, mean)
     variance = average(jnp.square(floats.pin(moments.deviations(x))), axes)
     return moments._replace(inverse=inverse_root(variance + floats.times(eps, scale, scale)))

@@ -43,4 +43,11 @@ def _jvp(
     return [rows.astype(operands[0].dtype)]
 
 
-_kernel = Kernel("lookup", _plain, batch=_batch, jvp=_jvp, linear=True)
+_kernel = Kernel(
+    "lookup",
+    _plain,
+    batch=_batch,
+    jvp=_jvp,
+    linear=True,
+    mixes=lambda table, ids, batched: [table[batched]],
+)

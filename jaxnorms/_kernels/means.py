@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes, BatchAxes, batch_in_place
-from jaxnorms._common.norm import Norm, choose_scale, step
+from jaxnorms._common.norm import choose_scale, step
 from jaxnorms._kernels.primitive import Kernel
 from jaxnorms._kernels.sums import largest, sum_axis_by_axis, sum_together, total
 
@@ -84,18 +85,28 @@ def weight_sum(x: Array, weights: Array, axes: Axes) -> Array:
     return total(weights, axes) * divisor(x, axes=repeated, dtype=weights.dtype)
 
 
+def relative_weights(weights: Array, top: Array, axes: Axes) -> tuple[Array, Array]:
+    """The weights in a unit that brings `top`, the size of the largest, to about 1, and that unit.
+
+    No sum of them then overflows. The unit is a power of two, so weights that cancel still do.
+    """
+    info = jnp.finfo(top.dtype)
+    unit = floats.power_of_two_below(jnp.clip(top, info.tiny, 1 / info.tiny))
+    unit = jnp.where(top > 0, unit, 1)
+    return floats.times(weights, lax.expand_dims(1 / unit, axes)), unit
+
+
 def _weighted(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
-    """With a largest weight of 1, no product or sum of them overflows."""
     dtype = floats.wide_dtype(x.dtype)
-    top = largest(lax.stop_gradient(weights), axes)
-    top = jnp.where(top == 0, 1, top)
-    weights = Norm.of(top).expand(axes).direction(weights).astype(dtype)
-    terms, count = floats.times(counted(x, weights), weights), weight_sum(x, weights, axes)
+    weights, unit = relative_weights(weights, largest(lax.stop_gradient(weights), axes), axes)
+    weights = weights.astype(dtype)
+    # The largest weight is now below 4, so a quarter of each keeps every product finite.
+    terms, count = floats.times(counted(x, weights), weights / 4), weight_sum(x, weights, axes)
     by = lax.stop_gradient(jnp.where(count == 0, 1, count))
-    result = mean(terms, lax.expand_dims(by, axes), axes, terms.dtype)
+    result = mean(terms, lax.expand_dims(by / 4, axes), axes, terms.dtype)
     # The factor is 1 unless the weights cancel. It carries the derivative of their sum.
-    factor = jnp.where(count == 0, top.astype(dtype), by / jnp.where(count == 0, 1, count))
-    return list(jnp.broadcast_arrays(floats.times(result, factor), count, top))
+    factor = jnp.where(count == 0, unit.astype(dtype), by / jnp.where(count == 0, 1, count))
+    return list(jnp.broadcast_arrays(floats.times(result, factor), count, unit))
 
 
 def weighted_in_float64(
@@ -115,4 +126,4 @@ def _batch_weighted(args: Sequence[Array], dims: BatchAxes, *, axes: Axes) -> An
 
 
 weighted_kernel = Kernel("weighted_mean", _weighted, batch=_batch_weighted)
-weighted_kernel.route("float64")(weighted_in_float64)
+weighted_kernel.route("float64")(jax.enable_x64(True)(weighted_in_float64))

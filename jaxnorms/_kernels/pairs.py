@@ -76,14 +76,16 @@ def _distances(x: Array, y: Array, *, metric: str) -> list[Array]:
     return [_term(_differences(x, y), metric).sum(-1)]
 
 
-def _slope(offsets: Array, metric: str) -> Array:
-    return lax.sign(offsets) if metric == "l1" else offsets if metric == "l2" else 2 * offsets
+def _slope(x: Array, y: Array, metric: str) -> Array:
+    if metric == "squared_l2":
+        return 2 * (x - y)
+    return lax.sign(floats.offset(x, y)) if metric == "l1" else floats.offset(x, y)
 
 
 def _pull(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> list[Array]:
     if transposed:
-        return [(weights[..., None] * _slope(-_differences(y, x), metric)).sum(-3)]
-    return [(weights[..., None] * _slope(_differences(x, y), metric)).sum(-2)]
+        return [(weights[..., None] * _slope(x[..., None, :, :], y[..., None, :], metric)).sum(-3)]
+    return [(weights[..., None] * _slope(x[..., None, :], y[..., None, :, :], metric)).sum(-2)]
 
 
 # A GPU or TPU fuses the forms above into one loop. The CPU would write out all (n, m, d)
@@ -102,7 +104,10 @@ def sum_by_feature(term: Callable[[Array, Array], Array], x: Array, y: Array) ->
         column, row = (floats.widen(v, total.dtype) for v in feature)
         return total + term(column, row.mT), None
 
-    return lax.scan(add, _differences(x[..., :0], y[..., :0]).sum(-1), _features(x, y), unroll=8)[0]
+    unroll = 8 if isinstance(x.shape[-1], int) else 1  # JAX cannot unroll a symbolic length.
+    return lax.scan(
+        add, _differences(x[..., :0], y[..., :0]).sum(-1), _features(x, y), unroll=unroll
+    )[0]
 
 
 def distances_by_feature(x: Array, y: Array, *, metric: str) -> list[Array]:
@@ -115,13 +120,16 @@ def distances_by_feature(x: Array, y: Array, *, metric: str) -> list[Array]:
         terms = (lambda *pair, scale=scale: norms.squares(pair, scale) for scale in scales)
         return Norm(*norms.pick(*(sum_by_feature(term, x, y) for term in terms))).value()
 
-    return [lax.cond(_is_tame(x) & _is_tame(y), lambda: jnp.sqrt(plain()), safe)]
+    # A pair that needs no scale keeps its first result, whatever the other points hold.
+    first, x_tame, y_tame = jnp.sqrt(plain()), _is_tame(x), _is_tame(y)
+    mended = lambda: jnp.where(x_tame & y_tame.mT, first, safe())
+    return [lax.cond(x_tame.all() & y_tame.all(), lambda: first, mended)]
 
 
 def _is_tame(x: Array) -> Array:
-    """Whether the square of any difference between such numbers is zero or in range."""
+    """For each point, whether the square of a difference of such numbers is zero or in range."""
     size = abs(floats.widen(x))
-    return ((size == 0) | (choose_scale(size * size) == 1)).all()
+    return ((size == 0) | (choose_scale(size * size) == 1)).all(-1, keepdims=True)
 
 
 def pull_by_feature(
@@ -130,8 +138,8 @@ def pull_by_feature(
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def pull(feature: list[Array]) -> Array:
         if transposed:
-            return (weights * _slope(feature[0].mT - feature[1], metric)).sum(-2)
-        return (weights * _slope(feature[0] - feature[1].mT, metric)).sum(-1)
+            return (weights * _slope(feature[0].mT, feature[1], metric)).sum(-2)
+        return (weights * _slope(feature[0], feature[1].mT, metric)).sum(-1)
 
     return [jnp.moveaxis(lax.map(pull, _features(x, y)), 0, -1)]
 
@@ -216,6 +224,7 @@ distances_kernel = Kernel(
     batch=_batch_distances,
     jvp=_distances_jvp,
     on_mesh=_distances_on_mesh,
+    mixes=lambda x, y, **_: x[-1:],
 )
 pull_kernel = Kernel(
     "pull",

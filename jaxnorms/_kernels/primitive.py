@@ -6,7 +6,7 @@ exported. Tracing therefore gives the same jaxpr everywhere.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -17,11 +17,11 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxnorms._common.axes import BatchAxes
 from jaxnorms._common.meshes import spec_of, with_spec
-from jaxnorms._kernels.call import Call
+from jaxnorms._kernels.call import Call, Origin
 from jaxnorms._kernels.cpu import library
 from jaxnorms._kernels.cpu import plan as cpu_plan
 from jaxnorms._kernels.gpu import plan as gpu_plan
-from jaxnorms._kernels.origins import origin_of
+from jaxnorms._kernels.origins import Program
 
 Form = Callable[..., Sequence[Array]]
 
@@ -40,6 +40,10 @@ def _is_local(module: mlir.ModuleContext) -> bool:
     )
 
 
+def _needs_x64(x: Any) -> bool:
+    return x.dtype.itemsize >= (16 if x.dtype.kind == "c" else 8)
+
+
 def route_of(call: Call) -> str:
     return (cpu_plan if call.platform == "cpu" else gpu_plan).route(call)
 
@@ -49,6 +53,12 @@ def batch_in_front(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
     first = next(jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True) if d is not None)
     moved = [batching.bdim_at_front(x, d, first.shape[0]) for x, d in zip(args, dims, strict=True)]
     return [with_spec(x, spec_of(first)[:1] + spec_of(x)[1:], first) for x in moved]
+
+
+class KernelPrimitive(Primitive):
+    """Lets a reader of jaxprs get from an equation to its kernel."""
+
+    kernel: "Kernel"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,6 +77,8 @@ class Kernel:
         transpose: In place of that, maps the results' cotangents and the operands to theirs.
         on_mesh: Maps the operands' types, in a program that XLA would partition, to a form that
             sees their shardings, or to None.
+        mixes: Maps the operands' shapes to the sizes of the axes along which it combines elements.
+            By default, `optim.lazy` finds those out by reading `reference`.
         routes: Other ways to compute `reference`, by the names that the plans give them.
     """
 
@@ -78,6 +90,7 @@ class Kernel:
     linear: bool = False
     transpose: Callable[..., Sequence[Array | None]] | None = None
     on_mesh: Callable[..., Form | None] | None = None
+    mixes: Callable[..., Iterable[int]] | None = None
     routes: dict[str, Form] = dataclasses.field(default_factory=dict)
 
     def route(self, name: str) -> Callable[[Form], Form]:
@@ -89,7 +102,8 @@ class Kernel:
 
     @functools.cached_property
     def _primitive(self) -> Primitive:
-        primitive = Primitive(f"jaxnorms_{self.name}")
+        primitive = KernelPrimitive(f"jaxnorms_{self.name}")
+        primitive.kernel = self
         primitive.multiple_results = True
         primitive.def_impl(self._run)
         primitive.def_abstract_eval(self._result_types)
@@ -116,15 +130,23 @@ class Kernel:
             return mlir.lower_fun(placed)(ctx, *values)
         # The results' types are settled, so the forms can be written as if there were no mesh.
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
-        origins = [origin_of(value, ctx.module_context.symbol_table) for value in values]
+        static = all(isinstance(size, int) for x in operands for size in x.shape)
+        has_64_bits = any(map(_needs_x64, (*ctx.avals_in, *ctx.avals_out)))
 
         def form(name: str) -> Form:
             platform = _PLATFORMS.get(name, "other")
             native = platform == "cpu" and local and library.loaded is not None
+            origins = [Origin.UNKNOWN] * len(values)
+            if platform == "cpu":
+                origins = list(map(Program(ctx.module_context).origin, values))
             route = route_of(Call(self.name, operands, origins, params, platform, local, native))
             chosen = self.reference if route == "reference" else self.routes[route]
-            # A route may sum in float64, whatever the program's own setting.
-            return jax.enable_x64(True)(functools.partial(chosen, **params))
+            # A CPU route may sum in float64, whatever the program's own setting. On other platforms
+            # that would make a float64 constant of every Python number in the route. And JAX cannot
+            # lower a symbolic size to both int32 and int64 in one program.
+            if has_64_bits or (platform == "cpu" and static):
+                chosen = jax.enable_x64(True)(chosen)
+            return functools.partial(chosen, **params)
 
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to
         # a platform and not cacheable.

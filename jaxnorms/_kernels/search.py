@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxnorms._common import floats
 from jaxnorms._common.axes import BatchAxes
 from jaxnorms._kernels import clips, norms, pairs, sums
 from jaxnorms._kernels.cpu.plan import at_once
@@ -28,11 +29,45 @@ class Search(NamedTuple):
     k: int
     metric: str
     exact: bool
+    only_best: bool = False  # `k` is 1, and no search with a larger `k` has to agree with this one.
 
 
 def search(how: Search, x: Array, points: Array, mask: Array) -> list[Array]:
     """The indices and distances, nearest first. They have no derivative."""
     return kernel.bind(x, points, mask, how=how)
+
+
+def largest_products(how: Search, x: Array, points: Array, mask: Array) -> list[Array]:
+    """As `search` for "inner_product", in the right order even if products leave the range."""
+    return products_kernel.bind(x, points, mask, how=how)
+
+
+def _products_in_range(x: Array, points: Array, mask: Array, *, how: Search) -> list[Array]:
+    """Scaling a query by a power of two changes no order, and rounds nothing.
+
+    At its `safe` scale no sum of its products can overflow. A small query is scaled up to that at
+    once. Scaling down flushes small products, so it is kept for a query that did overflow.
+    """
+    info, top = jnp.finfo(x.dtype), sums.largest(x, (x.ndim - 1,))[..., None]
+    features = jnp.asarray(jax.core.max_dim(x.shape[-1], 1), x.dtype)
+    # One factor might not fit the dtype, so the scale is the square of this one.
+    safe = lax.rsqrt(jnp.maximum(top, info.tiny)) * lax.rsqrt(2 * features)
+    safe = jnp.where(jnp.isfinite(top), floats.power_of_two_below(safe), 1)
+
+    def search_at(root: Array) -> list[Array]:
+        indices, found = search(how, floats.times(x, root, root), points, mask)
+        return [indices, floats.times(found, 1 / root, 1 / root)]
+
+    first = search_at(jnp.maximum(safe, 1))
+    overflowed = (safe < 1) & ~jnp.isfinite(first[1]).all(-1, keepdims=True)
+
+    def mended() -> list[Array]:
+        # Only a query with a place that could change takes the second result.
+        second = search_at(safe)
+        changed = overflowed & (~jnp.isfinite(first[1]) & (second[0] >= 0)).any(-1, keepdims=True)
+        return [jnp.where(changed, new, old) for new, old in zip(second, first, strict=True)]
+
+    return lax.cond(overflowed.any(), mended, lambda: first)
 
 
 def _types(x: Array, points: Array, mask: Array, *, how: Search) -> list[Array]:
@@ -68,13 +103,18 @@ def _in_blocks(
 
     def find(x: Array, points: Array, mask: Array, scale: Array | None = None) -> list[Array]:
         measure = functools.partial(_measure, how, scale, x)
-        return _sorted(how, x, points, _scan(measure, x, points, mask, how.k, size), slots)
+        scanned, indices = _scan(measure, x, points, mask, how.k, size)
+        return _sorted(how, x, points, indices, scanned if scale is None else None, slots)
 
     *found, scale = _over_batch(find, x, points, mask)
     if how.metric not in ("l2", "squared_l2"):
         return found
-    again = lambda: _over_batch(find, x, points, mask, scale)[:2]
-    return lax.cond(jnp.all(scale == 1), lambda: found, again)
+
+    def mended() -> list[Array]:
+        again = _over_batch(find, x, points, mask, scale)
+        return [jnp.where(scale[..., None] == 1, *pair) for pair in zip(found, again, strict=False)]
+
+    return lax.cond(jnp.all(scale == 1), lambda: found, mended)
 
 
 def _over_batch(fun: Callable[..., list[Array]], *arrays: Array) -> list[Array]:
@@ -106,13 +146,20 @@ def _measure(how: Search, scale: Array | None, x: Array, block: Array) -> Array:
         block, zeros = _directions(block)
         extra += zeros[None]
     form = pairs.exact_distances if how.exact else pairs.matmul_distances
-    return form(x, block, "l1" if how.metric == "l1" else "squared_l2") + extra
+    distances = form(x, block, "l1" if how.metric == "l1" else "squared_l2") + extra
+    if how.metric in ("l1", "cosine"):
+        return distances
+    # Two squares can have the same root, and must then tie.
+    distances = jnp.sqrt(distances) if how.metric == "l2" else distances
+    # A distance that overflowed comes before the infinite one of a point that pads the set.
+    padding = jnp.isfinite(x).all(1, keepdims=True) & sound & jnp.isinf(block).any(1)[None]
+    return jnp.where(padding, distances, jnp.minimum(distances, jnp.finfo(x.dtype).max / 2))
 
 
 def _scan(
     measure: Callable[[Array], Array], x: Array, points: Array, mask: Array, k: int, size: Any
-) -> Array:
-    """The indices of the best `k`, from `size` points at a time."""
+) -> tuple[Array, Array]:
+    """The distances and indices of the best `k`, from `size` points at a time."""
     count = points.shape[0]
     size = jax.core.min_dim(size, count)
     largest = float(jnp.finfo(x.dtype).max)
@@ -132,7 +179,8 @@ def _scan(
         return (scores, jnp.where(places < k, kept, first + places - k)), None
 
     start = jnp.full((x.shape[0], k), -np.inf, x.dtype), jnp.full((x.shape[0], k), -1, np.int32)
-    return lax.scan(step, start, jnp.arange(-(-count // size), dtype=np.int32))[0][1]
+    (scores, indices), _ = lax.scan(step, start, jnp.arange(-(-count // size), dtype=np.int32))
+    return 0 - scores, indices
 
 
 def _top(scores: Array, k: int) -> Sequence[Array]:
@@ -141,7 +189,9 @@ def _top(scores: Array, k: int) -> Sequence[Array]:
     return scores.max(1, keepdims=True), lax.argmax(scores, 1, np.int32)[:, None]
 
 
-def _sorted(how: Search, x: Array, points: Array, indices: Array, slots: Any) -> list[Array]:
+def _sorted(
+    how: Search, x: Array, points: Array, indices: Array, scanned: Array | None, slots: Any
+) -> list[Array]:
     """The chosen points by their exact distances, and the scale for the last one's squares."""
 
     def one(indices: Array) -> list[Array]:
@@ -159,24 +209,32 @@ def _sorted(how: Search, x: Array, points: Array, indices: Array, slots: Any) ->
 
     measured = lax.map(one, indices.T, batch_size=min(slots, how.k))
     distances, *size = (jnp.where(indices < 0, np.inf, part.T) for part in measured)
+    if how.exact and scanned is not None:
+        # A second measurement rounds differently, and could swap two points that nearly tie.
+        sound = size[0] == 1 if size else abs(scanned) < jnp.finfo(x.dtype).max
+        distances = jnp.where(sound & jnp.isfinite(distances), scanned, distances)
     keys, scale = [indices < 0, distances], jnp.ones_like(distances[:, 0])
     if size:  # distances that left the range tie, so their scaled roots decide
-        scale = jnp.where(jnp.isfinite(x).all(1) & (size[0] < np.inf).any(1), size[0].min(1), 1)
+        # If the last place is empty or went to padding, every finite point has been chosen.
+        complete = ~jnp.isfinite(size[1]).all(1) | (size[0] == np.inf).all(1)
+        scale = jnp.where(complete, 1, size[0].min(1))
         keys.append(jnp.where(size[0] == 1, 0, size[1]))
     if how.k > 1:
         _, distances, *_, indices = lax.sort([*keys, indices], 1, num_keys=len(keys) + 1)
     return [indices, distances, scale]
 
 
-def _batch(args: Sequence[Array], dims: BatchAxes, *, how: Search) -> tuple[list[Array], list[int]]:
+def _batch(
+    find: Callable[..., list[Array]], args: Sequence[Array], dims: BatchAxes, *, how: Search
+) -> tuple[list[Array], list[int]]:
     x, points, mask = args
     if dims[0] is not None and dims[1] is None and dims[2] is None:  # more queries
         dim = points.ndim - 2
-        return kernel.bind(jnp.moveaxis(x, dims[0], dim), points, mask, how=how), [dim, dim]
+        return find(how, jnp.moveaxis(x, dims[0], dim), points, mask), [dim, dim]
     moved = (
         v[None] if d is None else jnp.moveaxis(v, d, 0) for v, d in zip(args, dims, strict=True)
     )
-    return kernel.bind(*moved, how=how), [0, 0]
+    return find(how, *moved), [0, 0]
 
 
 def _on_mesh(x: Any, points: Any, mask: Any, *, how: Search) -> Form | None:
@@ -217,4 +275,23 @@ def _scaled_roots(x: Array, points: Array, indices: Array) -> Array:
     return jnp.moveaxis(lax.map(one, jnp.moveaxis(indices, -1, 0)), 0, -1)
 
 
-kernel = Kernel("nearest", on_matrices(_in_blocks), types=_types, batch=_batch, on_mesh=_on_mesh)
+def _mixes(x: Sequence[int], points: Sequence[int], *_: Any, **params: Any) -> Sequence[int]:
+    return points[-2:]
+
+
+kernel = Kernel(
+    "nearest",
+    on_matrices(_in_blocks),
+    types=_types,
+    batch=functools.partial(_batch, search),
+    on_mesh=_on_mesh,
+    mixes=_mixes,
+)
+products_kernel = Kernel(
+    "largest_products",
+    _products_in_range,
+    types=_types,
+    batch=functools.partial(_batch, largest_products),
+    on_mesh=lambda *_, how: functools.partial(_products_in_range, how=how),
+    mixes=_mixes,
+)

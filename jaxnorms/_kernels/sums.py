@@ -40,11 +40,21 @@ class Sum(NamedTuple):
 
     def reduce(self, terms: Array) -> Array:
         if self.term == Term.LARGEST:
-            return terms.max(self.axes, initial=0)
+            return _largest_by_bits(terms, self.axes)
         return terms.sum(self.axes)
 
     def finish(self, sums: Array) -> Array:
         return sums if self.dtype is None else sums.astype(self.dtype)
+
+
+def _largest_by_bits(sizes: Array, axes: Axes) -> Array:
+    """XLA's maximum of floats can drop a NaN, across devices and in some loops on the CPU.
+
+    Floats with no sign are ordered as their bits are, with NaN above infinity.
+    """
+    word = np.dtype(f"i{sizes.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(sizes, word) & word.type(np.iinfo(word).max)
+    return lax.bitcast_convert_type(bits.max(axes, initial=0), sizes.dtype)
 
 
 def total(x: Array, axes: Axes) -> Array:

@@ -14,6 +14,7 @@ from jaxnorms._common.norm import Norm, join
 from jaxnorms._kernels import sums
 from jaxnorms._kernels.leaves import each
 from jaxnorms._kernels.norms import joint_norm
+from jaxnorms._kernels.stored import stored
 from jaxnorms._kernels.sums import Term
 from jaxnorms._ops._clipping import Scope
 from jaxnorms._ops._rules import cotangent, defvjp
@@ -85,7 +86,7 @@ def _forward(how: Measure, xs: list[Array]) -> tuple[list[Array], Any]:
         sizes = how.combine_norms([joint_norm([x]) for x in xs])
         return _values(sizes, xs), (xs, sizes)
     if how.term == Term.LARGEST:  # computed twice, a leaf might not equal its own maximum
-        xs = list(map(lax.optimization_barrier, xs))
+        xs = stored(xs)
     results = measure.fun(how, xs)
     return results, (xs, results)
 

@@ -13,7 +13,7 @@ from jaxnorms._common.axes import BatchAxes
 from jaxnorms._kernels import bags, norms, sums
 from jaxnorms._kernels.cpu.plan import at_once
 from jaxnorms._kernels.primitive import batch_in_front
-from jaxnorms._kernels.search import Search, search
+from jaxnorms._kernels.search import Search, largest_products, search
 from jaxnorms._ops._folding import Folded, folding
 from jaxnorms._ops._rules import cotangent, defvjp
 
@@ -38,11 +38,8 @@ def _find(how: Search, x: Array, points: Array, mask: Array) -> tuple[Array, Arr
     axes = (x.ndim - 1,)
     top = sums.largest(x, axes)[..., None]
     if how.metric == "inner_product":
-        # Dividing a query by a power of two keeps its products in range, and changes no order.
-        info = jnp.finfo(x.dtype)
-        size = lax.reduce_precision(jnp.clip(top, info.tiny, 1 / info.tiny), info.nexp, 0)
-        indices, found = search(how, jnp.where(jnp.isnan(top), 0, x / size), points, mask)
-        found = floats.times(-found, jnp.where(indices < 0, 1, size))
+        indices, found = largest_products(how, jnp.where(jnp.isnan(top), 0, x), points, mask)
+        found = -found
     else:
         # All points are equally far from an infinite query, as they are to be from a zero one.
         units = norms.norm(x, None, axes).expand(axes).direction(x)
@@ -70,13 +67,15 @@ def _slopes(metric: str, x: Array, rows: Array) -> tuple[Array, Array]:
     if metric == "l2":
         slope = norms.norm(rows, x, axes).expand(axes).direction_between(x, rows)
     else:
-        slope = lax.sign(x - rows) if metric == "l1" else 2 * (x - rows)
+        slope = lax.sign(floats.offset(x, rows)) if metric == "l1" else 2 * (x - rows)
     return slope, -slope
 
 
 def _rows(points: Array, indices: Array, dtype: Any) -> Array:
+    if points.shape[0] == 0:  # JAX refuses to gather from nothing, even to fill.
+        points = jnp.pad(points, [(0, 1), (0, 0)])
     rows = meshes.take_rows(points, indices, mode="fill", fill_value=0, wrap_negative_indices=False)
-    return rows.astype(dtype)
+    return floats.rounded(rows).astype(dtype)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -60,7 +60,7 @@ def _forward(how: Measure, x: Array, y: Array) -> tuple[Array, Any]:
 
 def _backward(how: Measure, saved: Any, dout: Array) -> tuple[Array, Array]:
     x, narrow, found = saved
-    y = narrow.astype(x.dtype)
+    y = floats.rounded(narrow).astype(x.dtype)
     weights = dout if found is None else dout * floats.inverse_or_zero(found)
     if how.exact:
         dx, dy = pairs.exact_pulls(weights, x, y, metric=how.metric)

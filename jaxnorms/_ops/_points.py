@@ -57,4 +57,6 @@ def point_arguments(
             return jnp.concatenate([points.real, points.imag], -1)
         return points
 
-    return dtype, real_points(x).astype(floats.wide_dtype(common, dtype)), real_points(y)
+    # Some gradients jump where two points are equal, so a 16-bit point must not skip its rounding.
+    x = floats.rounded(real_points(x)).astype(floats.wide_dtype(common, dtype))
+    return dtype, x, real_points(y)

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.axes import Axes
 from jaxnorms._common.jaxprs import inline_jit
-from jaxnorms._common.norm import Norm
+from jaxnorms._common.norm import Norm, power_of_two
 from jaxnorms._kernels import means, sums
 from jaxnorms._ops._reduction import Reduction
 from jaxnorms._ops._rules import compiled, cotangent, defvjp, in_forward_mode
@@ -37,9 +37,9 @@ def _mean(
     """The collectives stay outside the rule, so that JAX transposes them as their axes need."""
     axes, dtype = how.axes, floats.wide_dtype(x.dtype)
     weights = weights.astype(dtype) if weights.dtype == bool else weights
-    if names:  # with a largest weight of 1, the shards' sums cannot overflow
+    if names:  # All shards take the same unit, in which their sums cannot overflow.
         top = lax.pmax(sums.largest(lax.stop_gradient(weights), axes), names)
-        weights = Norm.of(top).expand(axes).direction(weights)
+        weights, _ = means.relative_weights(weights, top, axes)
     result, total = compiled(_weighted_mean, twin)(axes, x, weights)
     if names:
         own, total = jnp.where(total == 0, 1, total), lax.psum(total, names)
@@ -72,12 +72,19 @@ def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[
     size = Norm.of(unit)
     shares = floats.divide(size.direction(weights), count)
     dx = floats.times(means.counted(dout, shares), shares)
-    offsets = floats.widen(means.counted(x, weights)) - centre
-    dweights = floats.times(
-        floats.real_product(offsets, floats.divide(dout, count)), *size.reciprocal()
-    )
+    # The offsets from a mean near overflow may not fit, though they do once they are divided.
+    half = jnp.where(abs(centre) > power_of_two(100, count.dtype), 0.5, jnp.ones_like(count))
+    offsets = floats.times(means.counted(x, weights), half) - floats.times(centre, half)
+    slopes = floats.times(offsets, *_inverse_factors(count, unit), 1 / half)
+    dweights = floats.real_product(slopes, dout)
     dweights += dtotal.astype(dweights.dtype)
     return cotangent(dx + jnp.zeros_like(x, dx.dtype), x), cotangent(dweights, weights)
+
+
+def _inverse_factors(count: Array, unit: Array) -> tuple[Array, Array]:
+    """Two equally large factors of `1 / (count * unit)`, so that neither overshoots the range."""
+    root = floats.times(lax.rsqrt(abs(count)), lax.rsqrt(unit)).astype(count.dtype)
+    return root, root * jnp.sign(count)
 
 
 defvjp(_weighted_mean, _forward, _backward)

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks, is_inexact, is_numeric_array
 from jaxnorms._common.norm import Norm
-from jaxnorms._kernels.examples import as_stored, clip_weights, clipped_examples
+from jaxnorms._kernels.examples import clip_weights, clipped_examples
+from jaxnorms._kernels.stored import stored
 from jaxnorms._ops._clipping import Scope, clip_backward, valid_bound
 from jaxnorms._ops._rules import call, cotangent, defvjp
 from jaxnorms._ops._trees import Counted, for_each_part, is_prefix, is_whole
@@ -159,7 +160,8 @@ def _clipped_sum(
 def _forward(
     scope: Scope, dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
 ) -> tuple[Results, Any]:
-    bound, dense = valid_bound(max_norm), as_stored(dense)
+    # The bound holds only if the norms are those of the very numbers that are summed.
+    bound, (dense, sparse) = valid_bound(max_norm), stored((dense, sparse))
     sums, size = scope.sum_clipped(dense, sparse, bound, mask)
     weights = clip_weights(size, bound, mask)
     clipped = [clipped_examples(x, *weights) for x in sparse]

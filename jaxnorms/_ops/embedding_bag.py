@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.axes import BatchAxes
 from jaxnorms._common.checks import Checks
-from jaxnorms._kernels import bags
+from jaxnorms._kernels import bags, means
 from jaxnorms._kernels.primitive import batch_in_front
 from jaxnorms._ops._folding import Folded, folding
 from jaxnorms._ops._rules import cotangent, defvjp
@@ -80,8 +80,11 @@ def _shares(mode: str, dtype: Any, real: Array, weights: Array | None) -> Array:
     shares = jnp.where(real, weights.astype(dtype), 0)
     if mode == "sum":
         return shares
-    unit = l2_normalize(shares)  # whose sum cannot overflow
-    return unit if mode == "sqrtn" else unit * floats.inverse_or_zero(unit.sum(-1, keepdims=True))
+    if mode == "sqrtn":
+        return l2_normalize(shares)
+    top = abs(lax.stop_gradient(shares)).max(-1, initial=0)
+    shares, _ = means.relative_weights(shares, top, (shares.ndim - 1,))
+    return floats.times(shares, floats.inverse_or_zero(shares.sum(-1, keepdims=True)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

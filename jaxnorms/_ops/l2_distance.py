@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._common.checks import Axis
-from jaxnorms._common.floats import times
+from jaxnorms._common.floats import rounded, times
 from jaxnorms._common.norm import Norm
 from jaxnorms._kernels.norms import norm
 from jaxnorms._ops._reduction import Reduction, distance_arguments
@@ -59,7 +59,9 @@ def _forward(how: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Ar
 
 def _backward(how: Reduction, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
     x, y, size = saved
-    gradient = times(size.expand(how.axes).direction_between(x, y).conj(), how.expand(dout))
+    # The gradient jumps where the points are equal, so a 16-bit one must not skip its rounding.
+    direction = size.expand(how.axes).direction_between(rounded(x), rounded(y))
+    gradient = times(direction.conj(), how.expand(dout))
     return cotangent(gradient, x), -cotangent(gradient, y)
 
 

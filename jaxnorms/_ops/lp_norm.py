@@ -13,6 +13,7 @@ from jaxnorms._common import floats
 from jaxnorms._common.checks import Axis, Checks
 from jaxnorms._common.norm import Norm
 from jaxnorms._kernels import sums
+from jaxnorms._kernels.stored import stored
 from jaxnorms._ops._reduction import Reduction, norm_arguments
 from jaxnorms._ops._rules import call, cotangent, defvjp
 from jaxnorms._ops.l1_norm import _l1_norm
@@ -62,7 +63,7 @@ def _max_norm(how: Reduction, x: Array) -> Array:
 
 
 def _max_forward(how: Reduction, x: Array) -> tuple[Array, tuple[Array, Array]]:
-    x = lax.optimization_barrier(x)  # computed twice, it might not equal its own maximum
+    x = stored(x)  # Computed twice, it might not equal its own maximum.
     top = sums.largest(x, how.axes)
     return how.finish(top), (x, lax.expand_dims(top, how.axes))
 

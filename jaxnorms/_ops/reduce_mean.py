@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -47,7 +48,8 @@ def reduce_mean(
         where: Booleans that broadcast to `x` and pick the elements that count. The others get a
             zero gradient, even if they are NaN. An integer mean of no picked element is 0.
         weights: Real numbers that broadcast to `x`. The mean is differentiable in them, and a
-            weight of 0 masks as `where` does. Integer `x` then gives a float.
+            weight of 0 masks as `where` does. Integer `x` then gives a float. Weights that vary
+            only along axes that are kept would cancel, and get a warning.
         empty: The result where no element counts, or the weights sum to 0. It broadcasts to the
             result.
         axis_name: Inside `jax.shard_map`, `jax.pmap` or `jax.vmap`, the axis or axes that `x` is a
@@ -77,9 +79,25 @@ def reduce_mean(
     if weights is not None:
         boolean = check.numeric("weights", weights).dtype == bool
         weights = (check.mask if boolean else check.real)("weights", weights)
-        weights = check.broadcast("weights", weights, x.shape, "`x`")
+        given, weights = weights.shape, check.broadcast("weights", weights, x.shape, "`x`")
+        if not names and _weights_cancel(weights.shape, x.shape, how.axes):
+            along = tuple(size if i in how.axes else 1 for i, size in enumerate(x.shape))
+            warnings.warn(
+                f"reduce_mean: `weights` of shape {given} are equal along the reduced axes "
+                f"{how.axes} of `x` of shape {x.shape}, so they cancel. Unlike those of "
+                f"jnp.average, they broadcast from the last axis. Reshape them to {along} to weigh "
+                "the elements of each mean.",
+                stacklevel=2,
+            )
         counts = weights if mask is None else jnp.where(mask, weights, jnp.zeros((), weights.dtype))
     return weighted_mean(how, names, how.operand(x), counts, empty)
+
+
+def _weights_cancel(weights: tuple[int, ...], x: tuple[int, ...], axes: Axes) -> bool:
+    """Whether weights of this shape differ between the means, and within none of them."""
+    varying = {axis for axis, size in enumerate(weights) if size != 1}
+    # Where each mean is of one element, as in a batch of one, no other shape was possible.
+    return bool(varying) and varying.isdisjoint(axes) and any(x[axis] != 1 for axis in axes)
 
 
 def _check_dtypes(check: Checks, x: Any, dtype: DTypeLike | None) -> tuple[Array, np.dtype]:

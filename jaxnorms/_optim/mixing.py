@@ -1,5 +1,6 @@
 """Finds out whether a jaxpr treats each row of certain arrays on its own."""
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxnorms._common.jaxprs import inner_jaxprs, name_of
+from jaxnorms._kernels.primitive import Kernel, KernelPrimitive
 
 _ELEMENTWISE = {
     "abs", "add", "add_any", "and", "atan2", "cbrt", "ceil", "clamp", "complex", "conj",
@@ -16,7 +18,8 @@ _ELEMENTWISE = {
     "lt", "max", "min", "mul", "name", "ne", "neg", "nextafter", "not", "or", "pow", "pvary",
     "real", "reduce_precision", "rem", "reshard", "round", "rsqrt", "select_n",
     "sharding_constraint", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub", "tan",
-    "tanh", "xor", "is_finite", "optimization_barrier",
+    "tanh", "xor", "is_finite", "optimization_barrier", "bitcast_convert_type",
+    "shift_left", "shift_right_arithmetic", "shift_right_logical",
 }  # fmt: skip
 _CALLS = frozenset(
     {"checkpoint", "closed_call", "cond", "custom_jvp_call", "custom_vjp_call", "jit"}
@@ -25,15 +28,14 @@ _CALLS = frozenset(
 
 # These keep each row apart if their results still have the rows' axis.
 _RESHAPING = {
-    "argmax", "argmin", "broadcast_in_dim", "concatenate", "jaxnorms_mean", "jaxnorms_norm",
-    "jaxnorms_sum", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod",
-    "reduce_sum", "slice", "split", "squeeze", "stack", "transpose", "unstack",
+    "argmax", "argmin", "broadcast_in_dim", "concatenate", "reduce", "reduce_and", "reduce_max",
+    "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "slice", "split", "squeeze", "stack",
+    "transpose", "unstack",
 }  # fmt: skip
 
 # These mix the elements along the axes that a parameter names.
 _ALONG = {
     **dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"], "axis"),
-    **dict.fromkeys(["jaxnorms_clip", "jaxnorms_normalize", "jaxnorms_scaled_only"], "axes"),
     "rev": "dimensions",
     "sort": "dimension",
 }
@@ -55,12 +57,25 @@ def first_mixing(jaxpr: Any, heights: Collection[int]) -> tuple[int, str] | None
             for inner in inner_jaxprs(eqn):
                 if found := first_mixing(inner, heights):
                     return found
+        elif isinstance(eqn.primitive, KernelPrimitive):
+            if height is not None and (mixed := _mixed_by(eqn.primitive.kernel, eqn, heights)):
+                return mixed, name
         # Rows that are left out have a gradient of zero, which cannot change a test for NaN.
         elif name == "reduce_and" and id(eqn.invars[0]) in finite_flags:
             continue
         elif height is not None and not _keeps_rows(eqn, height):
             return height, name
     return None
+
+
+def _mixed_by(kernel: Kernel, eqn: JaxprEqn, heights: Collection[int]) -> int | None:
+    """One of the `heights` along which a kernel of ours mixes, or None."""
+    if kernel.mixes:
+        sizes = kernel.mixes(*_shapes(eqn.invars), **eqn.params)
+        return next((size for size in sizes if size in heights), None)
+    meaning = jax.make_jaxpr(functools.partial(kernel.reference, **eqn.params))
+    found = first_mixing(meaning(*(x.aval for x in eqn.invars)), heights)
+    return found[0] if found else None
 
 
 def _shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:

@@ -19,9 +19,9 @@ class GuardState(NamedTuple):
             or float64 if a parameter is that precise.
         skipped: Whether the last step was skipped.
         total_skipped: How many steps have been, as an int32.
-        history: The last `window` accepted norms, the newest last, after zeros.
+        history: The last `window` accepted norms above zero, the newest last, after zeros.
         accepted: How many norms `history` holds, as an int32.
-        spikes: How many spikes have been skipped since a step was accepted, as an int32.
+        spikes: How many spikes have been skipped since a norm joined `history`, as an int32.
     """
 
     inner_state: Any
@@ -43,25 +43,33 @@ def initial(inner_state: Any, window: int, dtype: np.dtype) -> GuardState:
     )
 
 
-def judge(state: GuardState, norm: Array, spike: Any, max_skips: int) -> GuardState:
-    """The state after a step of this norm, apart from `inner_state`."""
-    history, accepted, window = jnp.asarray(state.history), state.accepted, len(state.history)
+def judge(state: GuardState, norm: Array, fits: Array, spike: Any, max_skips: int) -> GuardState:
+    """The state after a step of this norm, apart from `inner_state`.
+
+    `fits` says whether the clipped gradient is finite in its own dtypes.
+    """
+    history, window = jnp.asarray(state.history), len(state.history)
     norm = norm.astype(history.dtype)
-    finite, sudden = jnp.isfinite(norm), jnp.zeros((), bool)
+    usable, sudden = jnp.isfinite(norm) & fits, jnp.zeros((), bool)
     if spike is not None:
-        middle = jnp.stack([2 * window - accepted - 1, 2 * window - accepted]) // 2
+        # A checkpoint's history may hold norms of zero, so `accepted` can be more than this count.
+        known = (history > 0).sum(dtype=np.int32)
+        middle = jnp.stack([2 * window - known - 1, 2 * window - known]) // 2
         median = (jnp.sort(history).at[middle].get(mode="clip") / 2).sum()
-        known = accepted >= min(LEAST_HISTORY, window)
-        sudden = finite & known & (norm > jnp.asarray(spike, norm.dtype) * median)
-    skipped = ~finite | (sudden & (state.spikes < max_skips))
+        enough = known >= min(LEAST_HISTORY, window)
+        sudden = usable & enough & (norm > jnp.asarray(spike, norm.dtype) * median)
+    skipped = ~usable | (sudden & (state.spikes < min(max_skips, np.iinfo(np.int32).max)))
+    # A norm of zero, as a step with no reward gives, says nothing of how large the others are. It
+    # neither joins the history nor ends a run of spikes.
+    recorded = ~skipped & (norm > 0)
     # A spike that is accepted is the new normal.
-    kept = jnp.concatenate([jnp.where(sudden, 0, history[1:]), norm[None]])
-    count = jnp.minimum(jnp.where(sudden, 1, accepted + 1), window)
+    extended = jnp.concatenate([jnp.where(sudden, 0, history[1:]), norm[None]])
+    count = jnp.minimum(jnp.where(sudden, 1, state.accepted + 1), window)
     return state._replace(
         norm=norm,
         skipped=skipped,
         total_skipped=state.total_skipped + skipped.astype(np.int32),
-        history=jnp.where(skipped, history, kept),
-        accepted=jnp.where(skipped, accepted, count),
-        spikes=jnp.where(skipped, state.spikes + sudden.astype(np.int32), 0),
+        history=jnp.where(recorded, extended, history),
+        accepted=jnp.where(recorded, count, state.accepted),
+        spikes=jnp.where(recorded, 0, state.spikes + sudden.astype(np.int32)),
     )

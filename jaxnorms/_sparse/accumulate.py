@@ -21,7 +21,8 @@ def accumulate(total: Tree, grads: Any, scale: ArrayLike = 1.0) -> Tree:
 
     Args:
         total: A pytree of float or complex arrays and `SelectedRows`. `jnp.zeros_like` of each
-            array of a gradient makes a zero.
+            array of a gradient makes a zero. Make its floats float32 or wider, since a bfloat16
+            total stops growing at 256 times what is added to it.
         grads: A pytree of that structure. It may be sparse where `total` is dense.
         scale: A real scalar.
 

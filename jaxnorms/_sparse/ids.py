@@ -17,6 +17,7 @@ def check_ids(check: Checks, name: str, ids: Any, height: int) -> Array:
         raise check.type_error(
             f"`{name}` must hold integer ids, got {describe(ids)}. Convert it with .astype(int)."
         )
+    height = height if isinstance(height, int) else 0  # A symbolic one is taken to fit int32.
     wide = ids.dtype.itemsize == 8 or height > np.iinfo(np.int32).max
     dtype = jax.dtypes.canonicalize_dtype(np.int64 if wide else np.int32)
     limits = np.iinfo(dtype)

@@ -23,7 +23,18 @@ _check = Checks("SelectedRows")
 _LEAVES = ("values", "rows", "seal")
 
 
-class SelectedRows:
+class _Advising(type):
+    """Has the class's name carry advice.
+
+    An optax optimizer that is given a sparse gradient fails in `jax.tree.map`, which calls no code
+    of ours and prints only the type that it did not expect.
+    """
+
+    def __repr__(cls) -> str:
+        return f"{super().__repr__()} (an optax optimizer takes it only in jaxnorms.optim.lazy)"
+
+
+class SelectedRows(metaclass=_Advising):
     """A `(height, *values.shape[1:])` array in which `values[i]` is added to row `rows[i]`.
 
     It is a pytree. Use its own operators for arithmetic: `a + b`, `a - b`, `a * s`, `a / s`, `-a`

@@ -49,7 +49,7 @@ def check_function(check: Checks, fun: Any) -> None:
         raise check.type_error(f"`fun` is {describe(fun)}. Pass the function to differentiate.")
 
 
-def call_pure(check: Checks, fun: Callable[[Any], Any], argument: Any) -> Any:
+def call_pure(check: Checks, fun: Callable[[Any], Any], argument: Any, advice: str = "") -> Any:
     """`fun(argument)`. The argument is a copy, so any change to it would be lost unseen."""
     before = jax.tree.leaves(argument)
     result = fun(argument)
@@ -61,7 +61,7 @@ def call_pure(check: Checks, fun: Callable[[Any], Any], argument: Any) -> Any:
         error = check.value_error(
             f"`fun` changes `{jax.tree_util.keystr(path)}` in place, which is lost. Pass the "
             "parameters alone, and return other state with `has_aux`. For Flax NNX, use nnx.split "
-            "and nnx.merge."
+            f"and nnx.merge.{advice}"
         )
         if not is_inexact(old.dtype):
             raise error

@@ -8,21 +8,31 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxnorms._common import meshes
 from jaxnorms._common.checks import Checks, describe, is_array
-from jaxnorms._common.jaxprs import inner_jaxprs, name_of
+from jaxnorms._kernels.retry import never_remade
 from jaxnorms._ops._trees import Counted
 from jaxnorms._sparse.selected_rows import is_sparse
-from jaxnorms._transforms.arguments import Positions, check_function, split_aux, table_names
+from jaxnorms._transforms import isolation
+from jaxnorms._transforms.arguments import (
+    Positions,
+    call_pure,
+    check_function,
+    split_aux,
+    table_names,
+)
+from jaxnorms._transforms.dependence import dependent_uses
 from jaxnorms._transforms.factoring import factored
 from jaxnorms._transforms.held import Held, clip_and_sum, hold, method_of
 from jaxnorms._transforms.microbatches import in_microbatches
 from jaxnorms._transforms.walker import trace
 
 _check = Checks("clipped_grad")
+
+_RANDOM_ADVICE = " For dropout, give each example a key of its own, at `batch_argnums`."
 
 
 class PerExample(NamedTuple):
@@ -57,6 +67,9 @@ def clipped_grad(
     never formed. Any other leaf is materialised. No example adds more than `1.002 * max_norm`, and
     one that is masked or not finite adds nothing. The result cannot be differentiated again.
 
+    The bound covers only the arguments at `batch_argnums`. Private data that reaches `fun` in any
+    other way, such as labels that are left out, is in every example's gradient.
+
     Args:
         fun: The loss of one example: a scalar, or with `has_aux` a scalar and anything else.
         max_norm: As for `clip_by_global_norm`: a scalar, or a prefix of the tree.
@@ -66,7 +79,8 @@ def clipped_grad(
         sparse: As for `sparse_grad`. The sums of these tables are `SelectedRows`.
         microbatch_size: The most examples to work on at once, which bounds the memory.
         axis_name: As for `global_norm`: the mesh axes that the parameters are shards along. Inside
-            `jax.shard_map` the sums cover this device's examples, and the caller adds `psum`.
+            `jax.shard_map` the sums cover this device's examples, and the caller adds `psum`. A
+            collective along any other axis, of a value that depends on the examples, is an error.
 
     Returns:
         A function that is called as `fun` is, and also takes `where`, one boolean an example. It
@@ -113,9 +127,9 @@ class ClippedGrad:
         self, *args: Any, where: ArrayLike | None = None, **kwargs: Any
     ) -> tuple[Any, PerExample]:
         call = _Call(self, args, kwargs, where)
-        sums, (values, norms, aux) = _final(
-            in_microbatches(call.sums, call.examples, call.mask, self.microbatch_size)
-        )
+        with never_remade():
+            results = in_microbatches(call.sums, call.examples, call.mask, self.microbatch_size)
+        sums, (values, norms, aux) = _final(results)
         sums = [
             x.merge() if is_sparse(x) else meshes.placed_like(x, leaf)
             for x, leaf in zip(sums, call.counted.arrays, strict=True)
@@ -126,17 +140,23 @@ class ClippedGrad:
         )
 
     def explain(self, *args: Any, where: ArrayLike | None = None, **kwargs: Any) -> str:
-        """A table of each leaf's method and of the bytes that it holds for an example."""
+        """A table of each leaf's method and of the bytes that it holds for an example.
+
+        It ends with the arrays that are not split into examples, and so are outside the bound.
+        """
         call = _Call(self, args, kwargs, where)
         lines = [("leaf", "method", "bytes an example")]
-        for i, held in enumerate(jax.eval_shape(jax.vmap(call.gradients), call.examples)[0]):
+        for i, held in enumerate(jax.eval_shape(call.each_gradient, call.examples)[0]):
             size = sum(
                 functools.reduce(operator.mul, x.shape[1:], x.dtype.itemsize)
                 for x in jax.tree.leaves(held)
             )
             lines.append((call.counted.path(i) or "(the argument)", method_of(held), f"{size:,}"))
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join(f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}" for a, b, c in lines)
+        table = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}" for a, b, c in lines]
+        if shared := call.shared_arguments():
+            table.append(f"not split into examples, and so not private: {', '.join(shared)}")
+        return "\n".join(table)
 
 
 class _Call:
@@ -162,50 +182,82 @@ class _Call:
         self.examples, self.mask = _check_batch(owner.batch, args, where)
 
         # JAX sums the gradient of a replicated parameter over the devices, unless it is cast first.
-        self.across = meshes.varying_axes_of((self.examples, self.mask))
+        across = meshes.varying_axes_of((self.examples, self.mask))
         split = jax.tree.leaves([meshes.spec_of(x)[0] for x in (*self.examples, self.mask)])
         self.leaves = [
-            meshes.vary_along(meshes.unsplit(x, split), self.across) for x in self.counted.arrays
+            meshes.vary_along(meshes.unsplit(x, split), across) for x in self.counted.arrays
         ]
+        # Devices may work on one example together along an axis of `axis_name`, unless that cast
+        # or a mask shows that each of them has examples of its own.
+        cast = frozenset().union(*(across - meshes.varying_axes(x) for x in self.counted.arrays))
+        self.model_axes = set(self.scope.mesh_axes) - cast - meshes.varying_axes(self.mask)
         self.rebuild_aux: Callable[[list[Array]], Any] = lambda _: None
 
-    def gradients(self, example: list[Array]) -> tuple[list[Held], Array, list[Array]]:
+    def shared_arguments(self) -> list[str]:
+        """Describes each argument with arrays that every example sees whole."""
+        owner, args = self.owner, self.args
+        taken = owner.params.places(args) + owner.batch.places(args)
+        others = {f"args[{i}]": x for i, x in enumerate(args) if i not in taken} | self.kwargs
+        shapes = {
+            name: [x.shape for x in jax.tree.leaves(tree) if is_array(x)]
+            for name, tree in others.items()
+        }
+        return [
+            f"{name} of shape {found[0]}" if len(found) == 1 else f"{name} of {len(found)} arrays"
+            for name, found in shapes.items()
+            if found
+        ]
+
+    def each_gradient(self, examples: list[Array]) -> tuple[list[Held], Array, list[Array]]:
+        """`gradient` of every example, with a leading example axis."""
+        try:
+            return jax.vmap(functools.partial(self.gradient, batched=True))(examples)
+        except NotImplementedError:  # Some operations, such as `ragged_dot`, cannot be batched.
+            pass
+        whole = [meshes.unshard(x, 0) for x in examples]
+        results = lax.map(functools.partial(self.gradient, batched=False), whole)
+        return jax.tree.map(lambda x: meshes.spread_like(x, examples[0]), results)
+
+    def gradient(
+        self, example: list[Array], batched: bool
+    ) -> tuple[list[Held], Array, list[Array]]:
         """For one example: each leaf's gradient, the loss, and the arrays of `aux`."""
-        owner = self.owner
-        args = owner.batch.replace(
-            self.args, jax.tree.unflatten(jax.tree.structure(owner.batch.pick(self.args)), example)
-        )
 
-        def loss(leaves: list[Array]) -> tuple[Array, Any]:
-            result = owner.fun(
-                *owner.params.replace(args, self.counted.with_arrays(leaves)), **self.kwargs
-            )
-            value, aux = split_aux(_check, result, owner.has_aux)
-            if (
-                not (is_array(value) or isinstance(value, float))
-                or jnp.shape(value)
-                or not jnp.issubdtype(jnp.result_type(value), jnp.floating)
-            ):
-                raise _check.type_error(
-                    f"`fun` returned {describe(value)}. It must give one example's loss, a real "
-                    "scalar, or with `has_aux` a pair of that and anything else."
-                )
-            return jnp.asarray(value), aux
-
-        def gradient(leaves: list[Array]) -> Any:
-            (value, aux), grads = jax.value_and_grad(loss, has_aux=True)(leaves)
+        def differentiate(arrays: tuple[list[Array], list[Array]]) -> Any:
+            (value, aux), grads = jax.value_and_grad(self.loss, has_aux=True)(*arrays)
             return grads, value, aux
 
-        jaxpr, rebuild = trace(gradient, self.leaves)
-        _check_no_sum(jaxpr, self.across)
+        jaxpr, rebuild = trace(differentiate, (self.leaves, example))
         count = len(self.leaves)
-        results = factored(jaxpr, self.leaves, [i < count for i in range(len(jaxpr.outvars))])
+        uses = dependent_uses(jaxpr, [False] * count + [True] * len(example))
+        isolation.refuse_collectives(_check, uses, self.model_axes)
+        grouped = isolation.grouped_by_vmap(uses) if batched else frozenset()
+        is_gradient = [i < count for i in range(len(jaxpr.outvars))]
+        results = factored(jaxpr, self.leaves + example, is_gradient, grouped)
         self.rebuild_aux = lambda arrays: rebuild(iter([None] * (count + 1) + arrays))[2]
         held = list(map(functools.partial(hold, _check), results, jaxpr.out_avals, self.tables))
         return held, results[count], results[count + 1 :]
 
+    def loss(self, leaves: list[Array], example: list[Array]) -> tuple[Array, Any]:
+        owner = self.owner
+        structure = jax.tree.structure(owner.batch.pick(self.args))
+        args = owner.batch.replace(self.args, jax.tree.unflatten(structure, example))
+        of_params = lambda params: owner.fun(*owner.params.replace(args, params), **self.kwargs)
+        result = call_pure(_check, of_params, self.counted.with_arrays(leaves), _RANDOM_ADVICE)
+        value, aux = split_aux(_check, result, owner.has_aux)
+        if (
+            not (is_array(value) or isinstance(value, float))
+            or jnp.shape(value)
+            or not jnp.issubdtype(jnp.result_type(value), jnp.floating)
+        ):
+            raise _check.type_error(
+                f"`fun` returned {describe(value)}. It must give one example's loss, a real "
+                "scalar, or with `has_aux` a pair of that and anything else."
+            )
+        return jnp.asarray(value), aux
+
     def sums(self, examples: list[Array], mask: Array) -> tuple[list[Any], Any]:
-        held, values, aux = jax.vmap(self.gradients)(examples)
+        held, values, aux = self.each_gradient(examples)
         sums: dict[int, Any] = {}
         norms = []
         for bound, members in self.groups:
@@ -245,21 +297,6 @@ def _check_batch(positions: Positions, args: Any, where: Any) -> tuple[list[Arra
     lead = next((x for x in (*examples, mask) if meshes.spec_of(x)[0]), mask)
     alike = lambda x: meshes.with_spec(x, meshes.spec_of(lead)[:1] + meshes.spec_of(x)[1:], lead)
     return list(map(alike, examples)), alike(mask)
-
-
-def _check_no_sum(jaxpr: Any, axes: frozenset[Hashable]) -> None:
-    """Refuses a gradient that mixes the examples of different devices."""
-    for eqn in jaxpr.eqns if axes else ():
-        if name_of(eqn).startswith(("psum", "reduce_scatter", "all_to_all", "ppermute")):
-            named = jax.tree.leaves([eqn.params.get(key) for key in ("axes", "axis_name")])
-            for name in axes.intersection(named):
-                raise _check.value_error(
-                    f"`fun` or its gradient sums along the mesh axis {name!r}, along which the "
-                    "examples differ, so no example's gradient would be its own. Gather such "
-                    "parameters before the call, and apply psum to the sums after it."
-                )
-        for inner in inner_jaxprs(eqn):
-            _check_no_sum(inner, axes)
 
 
 @jax.custom_jvp

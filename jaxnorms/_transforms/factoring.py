@@ -18,7 +18,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from jaxnorms._common import floats
 from jaxnorms._common.checks import is_inexact
 from jaxnorms._common.jaxprs import name_of, params_of, split_scan
-from jaxnorms._transforms import products
+from jaxnorms._transforms import isolation, products
 from jaxnorms._transforms.factors import Outer, Sum, Term
 from jaxnorms._transforms.walker import MOVES, bind, walk
 
@@ -37,9 +37,15 @@ _LINEAR = _RESHAPES | {
 _CALLS = ("jit", "closed_call", "checkpoint")
 
 
-def factored(jaxpr: Any, args: Sequence[Any], gradients: Sequence[bool]) -> list[Any]:
-    """The jaxpr's results, with a `Sum` or an array for each one that is a gradient."""
-    return _Factoring().run(jaxpr, args, gradients)
+def factored(
+    jaxpr: Any, args: Sequence[Any], gradients: Sequence[bool], grouped: frozenset[int]
+) -> list[Any]:
+    """The jaxpr's results, with a `Sum` or an array for each one that is a gradient.
+
+    `grouped` is what `isolation.grouped_by_vmap` gives. If one of those convolutions is out of
+    reach, this raises `NotImplementedError`, as `vmap` does for anything that it cannot batch.
+    """
+    return _Factoring(grouped).run(jaxpr, args, gradients)
 
 
 def _body(eqn: JaxprEqn) -> Any:
@@ -82,6 +88,7 @@ def _leading_to(jaxpr: Any, outputs: Sequence[bool]) -> set[Var]:
 
 @dataclasses.dataclass(frozen=True)
 class _Factoring:
+    grouped: frozenset[int]
     # The places of a scan's carry that its body does more with than add to.
     read: set[int] = dataclasses.field(default_factory=set)
 
@@ -90,11 +97,12 @@ class _Factoring:
 
         def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
             flags = [var in wanted for var in eqn.outvars]
-            if any(flags):
+            if any(flags) or id(eqn) in self.grouped:
                 if name_of(eqn) in _CALLS:
                     return self._call(eqn, operands, flags)
                 if name_of(eqn) == "scan":
                     return self._scan(eqn, operands, flags)
+            if any(flags):
                 if name_of(eqn) == "split" and (parts := _split(eqn, operands[0])):
                     return [
                         x if flag else self.dense(x, var)
@@ -102,7 +110,12 @@ class _Factoring:
                     ]
                 if len(flags) == 1 and (result := self._step(eqn, operands)) is not None:
                     return [result]
-            return bind(eqn, list(map(self.dense, operands, eqn.invars)))
+            arrays = list(map(self.dense, operands, eqn.invars))
+            if id(eqn) not in self.grouped:
+                return bind(eqn, arrays)
+            if name_of(eqn) != "conv_general_dilated":
+                raise NotImplementedError(f"a convolution in `{name_of(eqn)}` cannot be batched")
+            return isolation.convolve_apart(eqn, arrays)
 
         results = zip(walk(jaxpr, args, apply), jaxpr.outvars, outputs, strict=True)
         return [x if flag else self.dense(x, var) for x, var, flag in results]
@@ -186,7 +199,7 @@ class _Factoring:
 
         def step(totals: set[int], carry: list[Any], inputs: list[Array]) -> tuple[list[Any], Any]:
             """Leaves the places `totals` out of the carry, and gives the terms added to them."""
-            inner = _Factoring()
+            inner = _Factoring(self.grouped)
             started = [Sum(carried=(k,)) if k in totals else x for k, x in enumerate(carry)]
             args = dict(zip(itertools.chain(*places), consts + started + inputs, strict=True))
             wanted = [k in totals for k in range(count)] + flags[count:]

@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from jaxnorms._common import floats, meshes
 from jaxnorms._common.checks import Checks
-from jaxnorms._kernels.examples import as_stored, clip_weights, clipped_examples
+from jaxnorms._kernels.examples import clip_weights, clipped_examples
 from jaxnorms._kernels.merge import merge_rows
+from jaxnorms._kernels.stored import stored
 from jaxnorms._ops._clipping import Scope, valid_bound
 from jaxnorms._sparse.selected_rows import SelectedRows
 from jaxnorms._transforms import ghost_norms
@@ -63,6 +64,8 @@ def clip_and_sum(
 
     Each leaf comes with its parameter, and with its name if its sum is to stay sparse.
     """
+    # The bound holds only if the norms are those of the very numbers that are summed.
+    leaves = [(stored(held), param, table) for held, param, table in leaves]
     dense = [held for held, _, _ in leaves if not isinstance(held, list)]
     unfinished = {i: _start(*leaf) for i, leaf in enumerate(leaves) if isinstance(leaf[0], list)}
     dtype = floats.wide_dtype(*(param.dtype for _, param, _ in leaves))
@@ -71,7 +74,7 @@ def clip_and_sum(
     arrays = dense, others, valid_bound(jnp.asarray(max_norm, dtype)), mask
     dense, others, bound, mask = meshes.vary_together(arrays, except_along=scope.mesh_axes)
 
-    totals, norm = scope.sum_clipped(as_stored(dense), others, bound, mask)
+    totals, norm = scope.sum_clipped(dense, others, bound, mask)
     weights, next_total = clip_weights(norm, bound, mask), iter(totals).__next__
     sums = [
         (unfinished[i][1](weights) if i in unfinished else next_total()).astype(

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jax
-from jaxlib import xla_client
 
 ISAS = ("baseline", "avx2", "avx512")
 _HANDLERS = (
@@ -64,6 +63,9 @@ def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(path)
     if not hasattr(library, f"jaxnorms_sources_{source_digest()}"):
         raise OSError("it was built from other sources")
+    # This module is not part of JAX's public API, so losing it must cost only the native backend.
+    from jaxlib import xla_client
+
     for handler in _HANDLERS:
         name = f"jaxnorms_{handler}"
         # `jax.ffi.register_ffi_target` would put this off until the CPU backend starts, and a

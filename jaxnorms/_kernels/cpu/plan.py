@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxnorms._common import floats
@@ -49,7 +50,16 @@ def _sum(call: Call, *xs: Any, how: Any) -> str:
     if _is_short(xs, how.axes):
         return "unrolled"
     fits = _fits(call, xs, how.axes, subtract=len(xs) == 2) and _is_native(how.dtype)
-    return "native" if fits and _pays(call) else "by_axis"
+    if fits and _pays(call):
+        return "native"
+    # A reduction of a pair is slow across rows, and on a mesh XLA would gather its partial results.
+    along_rows = call.local and xs[0].ndim - 1 in how.axes
+    return "nan_flag" if how.term.name == "LARGEST" and along_rows else "by_axis"
+
+
+def _stored(call: Call, *xs: Any) -> str:
+    """Before jaxlib 0.11.2, the CPU backend removes barriers and then fuses across them."""
+    return "branch" if jax.__version_info__ < (0, 11, 2) else "reference"
 
 
 def _each(call: Call, *xs: Any, **_: Any) -> str:
@@ -61,8 +71,7 @@ def _mean(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
         return "unrolled"
     if _fits(call, [x], axes) and _is_native(dtype) and _pays(call):
         return "native"
-    # Unlike a norm's squares, a sum is too seldom out of range to pay twice the time for.
-    return "by_axis" if _known([x]) and _origin(call) == Origin.UNKNOWN else _in_range(call)
+    return _in_range(call) if _known([x]) else "reference"
 
 
 def _weighted_mean(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
@@ -107,7 +116,7 @@ def _scaling(call: Call, threshold: Any, *xs: Any, axes: Axes | None) -> str:
 
 
 def _along(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) -> str:
-    if is_tiny([x]):
+    if is_tiny([x]) or not _known(call.operands):
         return "reference"
     fits = x.dtype == dout.dtype and _fits(call, [x, dout], axes, subtract=True)
     return "native" if fits and _spans(x, parts) else "checked"
@@ -123,7 +132,7 @@ def _across(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) -> str:
 def _layer(call: Call, eps: Any, x: Any, scale: Any, *_: Any, axes: Axes, saved: bool) -> str:
     if _has_rows(call, x, axes) and weight_groups(x, scale.shape, axes):
         return "native"
-    return "float64" if _below_float64([x]) else "reference"
+    return "float64" if _below_float64([x]) and _known([x]) else "reference"
 
 
 def _layer_backward(
@@ -181,7 +190,8 @@ def _nearest(call: Call, x: Any, points: Any, mask: Any, *, how: Any) -> str:
     native = call.native and _takes_points(points)
     if _known([x, points]) and _below_float64([x]) and how.metric in ("l1", "l2", "squared_l2"):
         few = 0 < x.size * math.prod(points.shape[:-1]) < CALL_OPERATIONS
-        if few and how.k <= (1 if native else points.shape[-2]):
+        # Routes round differently. If `k` chose one, the best two might not start with the best.
+        if few and (how.only_best or not native):
             return "float64"
     return "native" if native else "reference"
 
@@ -220,6 +230,7 @@ def _bag_merge(call: Call, ids: Any, values: Any, weights: Any, **_: Any) -> str
 
 _DECIDERS: dict[str, Callable[..., str]] = {
     "sum": _sum,
+    "stored": _stored,
     "each": _each,
     "mean": _mean,
     "weighted_mean": _weighted_mean,
@@ -279,8 +290,10 @@ def _spans(x: Any, parts: Sequence[Any]) -> bool:
 
 def _in_range(call: Call) -> str:
     """How XLA keeps a sum in range: by its dtype, or by a check and seldom a second sum."""
-    if not _below_float64(call.operands) or all(x.dtype == np.float16 for x in call.operands):
+    if all(x.dtype == np.float16 for x in call.operands):  # It takes no branch for these.
         return "checked"
+    if not _below_float64(call.operands):
+        return "checked" if _known(call.operands) else "reference"
     unseen = _origin(call) == Origin.UNKNOWN
     return "float64" if unseen or all(is_tiny([x]) for x in call.operands) else "checked"
 

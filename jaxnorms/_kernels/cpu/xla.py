@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
 from jaxnorms._common.jaxprs import inline_jit
-from jaxnorms._common.norm import all_in_range, choose_scale, step
+from jaxnorms._common.norm import choose_scale, in_range, step
 from jaxnorms._kernels import (
     clips,
     examples,
@@ -25,11 +25,12 @@ from jaxnorms._kernels import (
     pairs,
     projection,
     search,
+    stored,
     sums,
 )
 from jaxnorms._kernels.cpu import plan
-from jaxnorms._kernels.origins import retry_unless
 from jaxnorms._kernels.primitive import Form
+from jaxnorms._kernels.retry import retry_unless
 from jaxnorms._kernels.sums import sum_axis_by_axis
 
 pairs.distances_kernel.route("by_feature")(pairs.distances_by_feature)
@@ -44,6 +45,23 @@ def _sum(*operands: Array, how: sums.Sum) -> list[Array]:
     if how.term == sums.Term.LARGEST:
         return [how.finish(how.reduce(terms))]
     return [how.finish(sum_axis_by_axis(terms, how.axes))]
+
+
+@sums.kernel.route("nan_flag")
+def _largest(x: Array, *, how: sums.Sum) -> list[Array]:
+    """Looks for a NaN beside the maximum. XLA fuses the operand into a reduction of a pair."""
+    sizes = how.terms(x)
+    join = lambda a, b: (lax.max(a[0], b[0]), a[1] | b[1])
+    start = np.zeros((), sizes.dtype), np.False_
+    largest, has_nan = lax.reduce((sizes, jnp.isnan(sizes)), start, join, how.axes)
+    return [how.finish(jnp.where(has_nan, np.nan, largest))]
+
+
+@stored.kernel.route("branch")
+def _through_a_branch(*arrays: Array) -> Sequence[Array]:
+    """XLA writes out the operands of a branch, and the barriers keep it from removing this one."""
+    same = stored.kernel.reference
+    return lax.cond(lax.optimization_barrier(jnp.array(True)), same, same, *arrays)
 
 
 def _unrolled(
@@ -99,12 +117,16 @@ def _distances_in_float64(x: Array, y: Array, *, metric: str) -> list[Array]:
 def _search_in_float64(
     x: Array, points: Array, mask: Array, *, how: search.Search, batch: tuple[int, ...]
 ) -> list[Array]:
-    """For at least `k` points. No distance leaves the range of float64."""
+    """No distance leaves the range of float64."""
     distances, top = _pairs_in_float64(x, points, how.metric), np.finfo(np.float64).max
+    # Distances that are reported as equal must tie, so they are ranked with the digits of float32.
+    distances = lax.reduce_precision(distances, np.finfo(np.float64).nexp, np.finfo(x.dtype).nmant)
     undefined = jnp.isnan(x).any(-1, keepdims=True)
     usable = ~jnp.isnan(distances) | undefined & ~jnp.isnan(points).any(-1)[..., None, :]
     usable = usable & mask[..., None, :] if mask.shape[-1] else usable
     keys = jnp.where(usable, jnp.where(distances < top, distances, top), np.inf)
+    missing = [(0, 0)] * (keys.ndim - 1) + [(0, max(0, how.k - keys.shape[-1]))]
+    keys = jnp.pad(keys, missing, constant_values=np.inf)
     places = lax.broadcasted_iota(np.int32, keys.shape, keys.ndim - 1)
     if how.k == 1:
         least = keys.min(-1, keepdims=True)
@@ -125,9 +147,6 @@ def _unrolled_integers(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> li
     return [((total + jnp.sign(total) / 2) / count).astype(x.dtype)]
 
 
-means.kernel.route("by_axis")(means.plain)
-
-
 @means.kernel.route("float64")
 def _mean_in_float64(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Sequence[Array]:
     return means.plain(floats.widen(x, np.float64), *count, axes=axes, dtype=dtype)
@@ -138,14 +157,14 @@ def _checked_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Seque
     params: dict[str, Any] = {"axes": axes, "dtype": floats.widen(x).dtype}
     (plain,) = means.plain(x, *count, **params)
 
-    def retry(plain: Array, x: Array, *count: Array) -> list[Array]:
+    def retry(x: Array, *count: Array) -> list[Array]:
         # It needs no pin: what overflows is so large that no constant in it can underflow here.
         up = jnp.asarray(step(floats.wide_dtype(x.dtype)), floats.wide_dtype(x.dtype))
         (scaled,) = means.plain(floats.widen(x) * (1 / up).astype(plain.dtype), *count, **params)
-        return [jnp.where(jnp.isfinite(plain), plain, floats.times(scaled, up))]
+        return [floats.times(scaled, up)]
 
     if x.dtype != np.float16:
-        (plain,) = retry_unless(jnp.isfinite(plain.sum()), [plain], retry, plain, x, *count)
+        (plain,) = retry_unless(jnp.isfinite(plain), [plain], retry, x, *count)
     return [plain.astype(dtype)]
 
 
@@ -160,10 +179,10 @@ def _checked_weighted(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array
     wide = floats.widen(weights)
     whole = sum_axis_by_axis(floats.widen(x) * wide, axes)
     count = jnp.broadcast_to(means.weight_sum(x, wide, axes), whole.shape)
-    sizes = [jnp.where((count == 0) & (whole == 0), 1, abs(v)) for v in (whole, count)]
+    fits = (in_range(abs(whole)) & in_range(abs(count))) | ((whole == 0) & (count == 0))
     plain = [whole / jnp.where(count == 0, 1, count), count, jnp.ones_like(count)]
     retry = functools.partial(means.weighted_in_float64, axes=axes)
-    return retry_unless(all_in_range(jnp.stack(sizes)), plain, retry, x, weights)
+    return retry_unless(fits, plain, retry, x, weights)
 
 
 # Jitted so that the leaves of a tree that share a shape are traced once.
@@ -179,6 +198,7 @@ def _narrowed(squares: Array) -> list[Array]:
 
 
 @norms.kernel.route("float64")
+@jax.enable_x64(True)  # It also serves symbolic shapes, for which `Kernel` does not turn this on.
 def _norm_in_float64(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array]:
     """No square of a float32 leaves the range of float64."""
     terms = zip(norms.terms_of(operands, subtract), axes, strict=True)
@@ -218,7 +238,7 @@ def _checked_norm(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> S
     if all(x.dtype == np.float16 for x in operands):  # its squares always fit float32
         return results
     arrays = [x for xs, _ in large for x in xs]
-    return retry_unless(all_in_range(plain), results, safe, *settled, *arrays)
+    return retry_unless(in_range(plain), results, safe, *settled, *arrays)
 
 
 def _stored(reference: Form, threshold: Array, *xs: Array, axes: Axes | None) -> Sequence[Array]:
@@ -297,7 +317,7 @@ def _integer_mean(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Ar
 def _along(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> list[Array]:
     """The CPU cannot fuse a pin into a sum, and a norm that is in range needs none."""
     plain = lax.expand_dims(sum_axis_by_axis(floats.real_product(x, dout), axes), axes)
-    ok = (jnp.isfinite(plain) & (scale == 1)).all()
+    fits = jnp.isfinite(plain) & (scale == 1)
 
     def safe(x: Array, dout: Array, root: Array, scale: Array) -> list[Array]:
         half = projection.half_factor(root, scale).astype(floats.widen(x, root.dtype).dtype)
@@ -305,7 +325,7 @@ def _along(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> l
         return [lax.expand_dims(sum_axis_by_axis(terms, axes), axes)]
 
     result = floats.times(plain, floats.inverse_or_zero(root))
-    return retry_unless(ok, [result], safe, x, dout, root, scale)
+    return retry_unless(fits, [result], safe, x, dout, root, scale)
 
 
 @layers.forward_kernel.route("float64")
@@ -313,9 +333,13 @@ def _along(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> l
 def _moments_in_float64(x: Array, eps: Array, axes: Axes, centred: bool) -> layers.Moments:
     wide, pivot, mean = x.astype(np.float64), None, None
     if centred:
-        pivot = layers.first_element(x, axes)
-        mean = layers.average(wide - pivot.astype(np.float64), axes)
-        wide = wide - pivot.astype(np.float64) - mean
+        first = layers.first_element(x, axes).astype(np.float64)
+        from_first = layers.average(wide - first, axes)
+        wide = wide - first - from_first
+        move = jnp.where(abs(from_first) < layers.least_step(np.float32), 0, from_first)
+        # The pin keeps XLA from cancelling the two conversions.
+        pivot = floats.pin((first + move).astype(np.float32))
+        mean = first - pivot.astype(np.float64) + from_first
     variance, eps = layers.average(jnp.square(wide), axes), eps.astype(np.float64)
     squares, scale = variance + eps, layers.scale_for(variance, eps, np.float32)
     narrow = lambda v: v.astype(np.float32)

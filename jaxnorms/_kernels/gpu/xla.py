@@ -77,10 +77,11 @@ def _layer(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> li
     v, info, root = floats.pin(floats.widen(x)), jnp.finfo(eps.dtype), jnp.sqrt(eps)
     average = lambda terms: terms.sum(axes, keepdims=True) * layers.share(x, axes)
     if len(weights) == 2:
-        v, root = v / 2, root / 2  # a difference then fits
-        v -= v.max(axes, keepdims=True)
+        # A row of one sign is moved up to zero. No element grows by that, so none loses digits.
+        v -= jnp.maximum(v.min(axes, keepdims=True), 0)
+        v -= jnp.minimum(v.max(axes, keepdims=True), 0)
     half = lax.rsqrt(jnp.maximum(abs(v).max(axes, keepdims=True), jnp.maximum(root, info.tiny)))
-    half = floats.pin(jnp.broadcast_to(half, x.shape))
+    half = floats.pin(jnp.broadcast_to(floats.power_of_two_below(half), x.shape))
     v, root = floats.times(v, half, half), floats.times(half, root, half)
     if len(weights) == 2:
         v -= average(v)
@@ -105,12 +106,16 @@ def _moments(x: Array, eps: Array, axes: Axes, centred: bool) -> layers.Moments:
     if pivot is None:
         variances = averages([norms.squares([x], scale) for scale in scales])
     else:
+        # The first read moves the pivot to the mean, and the second finds what that left over.
+        large, middle = averages([floats.pin(scaled_difference(x, pivot, s)) for s in scales[:2]])
+        fits = jnp.isfinite(middle)
+        pivot = layers.moved_pivot(
+            pivot, jnp.where(fits, middle, large), jnp.where(fits, scales[1], scales[0])
+        )
         deviations = [floats.pin(scaled_difference(x, pivot, scale)) for scale in scales]
-        means = averages(deviations)
-        # The second read also finds the error of the first one's mean.
-        deviations = list(map(jnp.subtract, deviations, means))
         found = averages(deviations + [d * d for d in deviations])
-        means, variances = list(map(jnp.add, means, found)), found[3:]
+        means = found[:3]
+        variances = [jnp.maximum(v - m * m, 0) for v, m in zip(found[3:], means, strict=True)]
     scale = layers.scale_for(variances[1], eps)
     squares = norms.at_scale(scale, *variances) + floats.times(eps, scale, scale)
     mean = None if pivot is None else norms.at_scale(scale, *means)

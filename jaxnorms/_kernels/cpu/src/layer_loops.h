@@ -88,7 +88,15 @@ struct Row {
   __attribute__((noinline)) double Recentre(int64_t columns, double share, S new_scale) {
     scale = new_scale, mean = 0;
     const double variance = Centre(columns, share).second;
-    return kCentred ? Centre(columns, share).second : variance;
+    if (!kCentred) return variance;
+    // A difference from a far pivot is rounded at the pivot's size, so the pivot itself must move.
+    // It stays if the differences from its new place could be subnormal.
+    constexpr S least = sizeof(S) == 8 ? S(0x1p-970) : S(0x1p-103);
+    if (const S step = mean / scale; step >= least || step <= -least) {
+      pivot = scale < 1 ? (pivot * scale + mean) / scale : pivot + step;
+      mean = 0;
+    }
+    return Centre(columns, share).second;
   }
 };
 

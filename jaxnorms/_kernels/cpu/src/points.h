@@ -110,7 +110,6 @@ struct Squares {
   }
 
   double Root() const { return std::sqrt(sum) / scale; }
-  long double Value() const { return static_cast<long double>(sum) / scale / scale; }
 };
 
 }  // namespace jaxnorms

@@ -145,6 +145,7 @@ class Search {
     T extra[kMostTileRows];              // for each point of the tile, what to add to its distances
     alignas(64) T bounds[kMostQueries];  // the worst distance of each heap, or NaN until it is full
     int32_t found[kMostQueries];
+    int64_t counted_set = -1, finite_points = 0;  // what FinitePoints last worked out
 
     Room(const Search& s, int64_t block)
         : panels(Scratch<T>(s.along_ ? 0 : CeilDiv(block, s.width_) * s.width_ * s.depth_)),
@@ -195,7 +196,7 @@ class Search {
         double sums[kMostTileRows];
         Along(a_.term, tile, rows, queries + j * depth_, depth_, sums);
         for (int64_t i = 0; i < rows; ++i) {
-          Offer<T>(&room.heaps[j * k_], k_, {T(sums[i]) + room.extra[i], int32_t(point + i)});
+          Offer<T>(&room.heaps[j * k_], k_, {Key(T(sums[i]) + room.extra[i]), int32_t(point + i)});
         }
       }
       for (int64_t j = 0; !along_ && j < count; j += width_) {
@@ -207,7 +208,15 @@ class Search {
     }
   }
 
-  bool InRegisters() const { return k_ == 1 && !masked_ && !a_.unit; }
+  bool InRegisters() const { return k_ == 1 && !masked_ && !a_.unit && !a_.root; }
+
+  // Two sums of squares can have the same root, and must then tie. The square of the root is one
+  // key for them both, and its own root is that root again.
+  T Key(T sum) const {
+    if (!a_.root) return sum;
+    const T root = std::sqrt(sum);
+    return root * root;
+  }
 
   void ScanPanel(const T* tile, int64_t point, int64_t rows, int64_t first, int64_t count,
                  Room& room) const {
@@ -229,7 +238,7 @@ class Search {
       for (uint32_t left = lanes[i] & real; left; left &= left - 1) {
         const int j = __builtin_ctz(left);
         Entry* const heap = &room.heaps[(first + j) * k_];
-        Offer<T>(heap, k_, {sums[i * width_ + j] + room.extra[i], int32_t(point + i)});
+        Offer<T>(heap, k_, {Key(sums[i * width_ + j] + room.extra[i]), int32_t(point + i)});
         if (heap->Taken()) bounds[j] = heap->key;
       }
     }
@@ -252,27 +261,70 @@ class Search {
       }
       return Write(set.first_result + query, entries);
     }
-    // Other points may have tied with one whose squares left the range.
     const auto doubtful = [&](const Entry& entry) {
-      return Range(kTypeOf<T>).Outside(entry.key) && entry.Taken() &&
-             !std::equal(x, x + depth_, point(entry.index));
+      return Outside(entry) && !std::equal(x, x + depth_, point(entry.index));
     };
     if (a_.term != Term::kSquare || a_.unit || std::none_of(entries, entries + k_, doubtful) ||
-        !std::all_of(x, x + depth_, [](T value) { return std::isfinite(value); })) {
+        !IsFinite(x)) {
       return Write(set.first_result + query, entries);
     }
+    SearchAgain(set, query, entries, room);
+  }
+
+  // Writes the best k of a query, some of whose `entries` have squares that left the range.
+  void SearchAgain(const Set& set, int64_t query, Entry* entries, Room& room) const {
+    const T* const x = set.queries + query * depth_;
+    const auto point = [&](int64_t i) {
+      return points_.Read(set.first_point + i, 1, room.points.get());
+    };
     const auto heap = Scratch<Candidate<long double>>(k_);
     std::fill_n(heap.get(), k_, Candidate<long double>::None());
-    for (int32_t i = 0; i < m_; ++i) {
-      if (!set.mask || set.mask[i])
-        Offer(heap.get(), k_, {Squares(x, point(i), depth_).Value(), i});
+    const auto measure = [&](int32_t i) {
+      const Squares squares(x, point(i), depth_);
+      const long double key = Key(T(squares.sum));
+      Offer(heap.get(), k_, {key / squares.scale / squares.scale, i});
+    };
+    // An entry that was in range keeps its distance, as it would have with a smaller k.
+    int64_t finite = 0;
+    for (const Entry* entry = entries; entry < entries + k_ && entry->Taken(); ++entry) {
+      if (Outside(*entry)) measure(entry->index);
+      else Offer<long double>(heap.get(), k_, {entry->key, entry->index});
+      finite += IsFinite(point(entry->index));
+    }
+    // A point that was not chosen may have tied with the last entry, if that is out of range. It
+    // cannot win if it is only padding, so a set of few finite points is not read again.
+    if (Outside(entries[k_ - 1]) && (finite == k_ || finite < FinitePoints(set, room))) {
+      std::sort(entries, entries + k_, [](Entry a, Entry b) { return a.index < b.index; });
+      for (int32_t i = 0, chosen = 0; i < m_; ++i) {
+        if (chosen < k_ && entries[chosen].index == i) ++chosen;
+        else if (!set.mask || set.mask[i]) measure(i);
+      }
     }
     std::sort(heap.get(), heap.get() + k_);
     Write(set.first_result + query, heap.get());
   }
 
-  template <class Key>
-  void Write(int64_t row, const Candidate<Key>* sorted) const {
+  static bool Outside(const Entry& entry) {
+    return entry.Taken() && Range(kTypeOf<T>).Outside(entry.key);
+  }
+
+  bool IsFinite(const T* point) const {
+    return std::all_of(point, point + depth_, [](T value) { return std::isfinite(value); });
+  }
+
+  // How many of a set's points are finite and not masked.
+  int64_t FinitePoints(const Set& set, Room& room) const {
+    if (room.counted_set == set.first_result) return room.finite_points;
+    room.counted_set = set.first_result, room.finite_points = 0;
+    for (int64_t i = 0; i < m_; ++i) {
+      room.finite_points += (!set.mask || set.mask[i]) &&
+                            IsFinite(points_.Read(set.first_point + i, 1, room.points.get()));
+    }
+    return room.finite_points;
+  }
+
+  template <class Distance>
+  void Write(int64_t row, const Candidate<Distance>* sorted) const {
     for (int64_t i = 0; i < k_; ++i) {
       Data<int32_t>(a_.indices)[row * k_ + i] = sorted[i].Taken() ? sorted[i].index : -1;
       Data<T>(a_.distances)[row * k_ + i] = a_.root ? std::sqrt(sorted[i].key) : sorted[i].key;
