@@ -39,14 +39,17 @@ def _free_compiled_programs():
 
 @contextlib.contextmanager
 def _planned_as(size):
-    """Has the plan take every array for a `tiny` one, one that is `cached`, or a `large` one."""
+    """Has the plan take every array for a `tiny` one, one that is `cached`, or a `large` one.
+
+    A `long` one is large, and has too many terms in each sum to spell them out.
+    """
     with pytest.MonkeyPatch.context() as patch:
         if size != "tiny":
             patch.setattr(plan, "CALL_OPERATIONS", 0)
             patch.setattr(plan, "PANEL_POINTS", 0)
-        if size == "cached":
+        if size in ("cached", "long"):
             patch.setattr(plan, "UNROLLED_TERMS", 0)
-        if size == "large":
+        if size in ("large", "long"):
             patch.setattr(plan, "CACHED_BYTES", 0)
         yield size
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import jax
@@ -14,6 +15,7 @@ from jax.sharding import AxisType
 from jaxnorms._kernels.cpu import library
 
 ROOT = Path(__file__).parent.parent
+TEST_ALL = bool(os.environ.get("JAXNORMS_TEST_ALL"))
 FLOATS = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
 DTYPES = [*FLOATS, jnp.complex64, jnp.complex128]
 
@@ -22,6 +24,11 @@ def wide(x):
     """A NumPy array of float64 or complex128."""
     x = np.asarray(x)
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+def seeded(*words):
+    """A generator that is the same on every run, and differs between tests."""
+    return np.random.default_rng(zlib.crc32(" ".join(map(str, words)).encode()))
 
 
 def normal(rng, shape, dtype=np.float32):

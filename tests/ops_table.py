@@ -19,9 +19,16 @@ class Op:
     call: Callable  # takes `jaxnorms` or `jaxnorms.forward`, then the arrays
     plain: Callable
     shapes: tuple  # a scalar is a threshold
+    # An argument and an axis of it that is kept, as the first axis of every result.
+    kept: tuple[int, int] | None = None
 
     def __call__(self, *args):
         return self.call(jaxnorms, *args)
+
+    def resized(self, rows, columns):
+        sizes = {N: rows, 3: columns}
+        shapes = tuple(tuple(sizes.get(n, n) for n in shape) for shape in self.shapes)
+        return dataclasses.replace(self, shapes=shapes)
 
     def args(self, seed=0, batch=()):
         rng = np.random.default_rng(seed)
@@ -99,6 +106,7 @@ METRICS = {
 }
 USABLE = np.array([True, False, True, True, True])
 X, ROW, CODES = (N, 3), (1, 3), (5, 3)
+ROWS, COLUMNS = (0, 0), (0, 1)
 
 OPS = [
     Op("l1_norm", lambda m, x: m.l1_norm(x), lambda x: jnp.abs(x).sum(), (X,)),
@@ -107,8 +115,9 @@ OPS = [
         lambda m, x, y: m.squared_l2_distance(x, y),
         lambda x, y: jnp.sum((x - y) ** 2, 1),
         (X, ROW),
+        ROWS,
     ),
-    Op("reduce_mean", lambda m, x: m.reduce_mean(x, 0), lambda x: x.mean(0), (X,)),
+    Op("reduce_mean", lambda m, x: m.reduce_mean(x, 0), lambda x: x.mean(0), (X,), COLUMNS),
     Op(
         "reduce_mean_where",
         lambda m, x: m.reduce_mean(x, where=x > -0.5, keepdims=True),
@@ -120,9 +129,16 @@ OPS = [
         lambda m, x, w: m.reduce_mean(x, 0, weights=w * w, empty=0.0),
         lambda x, w: (x * w * w).sum(0) / (w * w).sum(0),
         (X, (N, 1)),
+        COLUMNS,
     ),
-    Op("lp_norm", lambda m, x: m.lp_norm(x, 2.5, 0), lambda x: (abs(x) ** 2.5).sum(0) ** 0.4, (X,)),
-    Op("max_norm", lambda m, x: m.lp_norm(x, np.inf, 0), lambda x: abs(x).max(0), (X,)),
+    Op(
+        "lp_norm",
+        lambda m, x: m.lp_norm(x, 2.5, 0),
+        lambda x: (abs(x) ** 2.5).sum(0) ** 0.4,
+        (X,),
+        COLUMNS,
+    ),
+    Op("max_norm", lambda m, x: m.lp_norm(x, np.inf, 0), lambda x: abs(x).max(0), (X,), COLUMNS),
     Op("leaf_norms", lambda m, *xs: m.leaf_norms(xs), lambda *xs: [*map(_norm, xs)], (X, (2,))),
     Op(
         "global_norm_orders",
@@ -145,55 +161,92 @@ OPS = [
         lambda m, x, c: m.clip_by_norm(x, 1 + c * c, 1),
         lambda x, c: _clip(x, 1 + c * c, 1),
         (X, (N, 1)),
+        ROWS,
     ),
     Op("clip_by_norm", lambda m, x, c: m.clip_by_norm(x, c), _clip, (X, ())),
-    Op("clip_rows", lambda m, x, c: m.clip_by_norm(x, c, 1), lambda x, c: _clip(x, c, 1), (X, ())),
+    Op(
+        "clip_rows",
+        lambda m, x, c: m.clip_by_norm(x, c, 1),
+        lambda x, c: _clip(x, c, 1),
+        (X, ()),
+        ROWS,
+    ),
     Op(
         "clip_selected_rows",
         lambda m, v, c: m.clip_by_norm(jaxnorms.SelectedRows(IDS, v, 6), c).to_dense(),
         lambda v, c: _clip(_dense(v), c),
         ((6, N), ()),
     ),
-    Op("l2_norm", lambda m, x: m.l2_norm(x, 0), lambda x: _norm(x, 0), (X,)),
-    Op("squared_l2_norm", lambda m, x: m.squared_l2_norm(x, 1), lambda x: (x * x).sum(1), (X,)),
+    Op("l2_norm", lambda m, x: m.l2_norm(x, 0), lambda x: _norm(x, 0), (X,), COLUMNS),
+    Op(
+        "squared_l2_norm",
+        lambda m, x: m.squared_l2_norm(x, 1),
+        lambda x: (x * x).sum(1),
+        (X,),
+        ROWS,
+    ),
     Op(
         "l2_normalize",
         lambda m, x, eps: m.l2_normalize(x, eps=eps),
         lambda x, eps: x / jnp.maximum(_norm(x, 1, keepdims=True), eps),
         (X, ()),
+        ROWS,
     ),
-    Op("rms_norm", lambda m, x, s: m.rms_norm(x, s), lambda x, s: _rms_norm(x, s, 1e-6), (X, ROW)),
+    Op(
+        "rms_norm",
+        lambda m, x, s: m.rms_norm(x, s),
+        lambda x, s: _rms_norm(x, s, 1e-6),
+        (X, ROW),
+        ROWS,
+    ),
     Op(
         "layer_norm",
         lambda m, x, s: m.layer_norm(x, s, 2 * s, eps=0.1),
         lambda x, s: _rms_norm(x - x.mean(1, keepdims=True), s, 0.1) + 2 * s,
         (X, ROW),
+        ROWS,
     ),
-    Op("l2_distance", lambda m, x, y: m.l2_distance(x, y), lambda x, y: _norm(x - y, 1), (X, X)),
-    Op("pairwise", lambda m, x, y: m.pairwise_squared_l2_distance(x, y), _pairwise, (X, CODES)),
+    Op(
+        "l2_distance",
+        lambda m, x, y: m.l2_distance(x, y),
+        lambda x, y: _norm(x - y, 1),
+        (X, X),
+        ROWS,
+    ),
+    Op(
+        "pairwise",
+        lambda m, x, y: m.pairwise_squared_l2_distance(x, y),
+        _pairwise,
+        (X, CODES),
+        ROWS,
+    ),
     Op(
         "pairwise_matmul",
         lambda m, x, y: m.pairwise_squared_l2_distance(x, y, method="matmul"),
         _pairwise,
         (X, CODES),
+        ROWS,
     ),
     Op(
         "nearest",
         lambda m, x, y: m.nearest(x, y)[1],
         lambda x, y: _pairwise(x, y).min(1),
         (X, CODES),
+        ROWS,
     ),
     Op(
         "pairwise_distance",
         lambda m, x, y: [m.pairwise_distance(x, y, metric=name) for name in METRICS],
         lambda x, y: [form(x, y) for form in METRICS.values()],
         (X, CODES),
+        ROWS,
     ),
     Op(
         "k_nearest",
         lambda m, x, y: m.k_nearest(x, y, 2, metric="l2", where=USABLE)[1],
         lambda x, y: jnp.sort(METRICS["l2"](x, y)[:, USABLE], 1)[:, :2],
         (X, CODES),
+        ROWS,
     ),
     Op(
         "k_most_similar",
@@ -202,12 +255,14 @@ OPS = [
         ],
         lambda x, y: [jnp.sort(METRICS["cosine"](x, y), 1)[:, :2], -jnp.sort(-x @ y.T, 1)[:, :2]],
         (X, CODES),
+        ROWS,
     ),
     Op(
         "embedding_bag",
         lambda m, table, w: m.embedding_bag(table, _bags(w), w, mode="sqrtn"),
         _embedding_bag,
         (CODES, X),
+        (1, 0),
     ),
     Op("global_norm", lambda m, *xs: m.global_norm(xs), _global_norm, (X, (2,))),
     Op(

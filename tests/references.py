@@ -61,6 +61,24 @@ def _pairs_pullback(x, y, g):
     return pulls.sum(1), -pulls.sum(0)
 
 
+def _l1_pullback(x, y, g):
+    pulls = g[:, None, None] * np.sign(x[:, None] - y)
+    return pulls.sum(1), -pulls.sum(0)
+
+
+def _has_subnormal_offsets(x, y):
+    offsets = abs(x[:, None] - y)
+    return np.any((offsets > 0) & (offsets < np.finfo(np.float32).tiny))
+
+
+def _products_pullback(x, y, g):
+    return g[:, None] * abs(y).sum(0) * _slope_of_abs(x), g @ abs(x) * _slope_of_abs(y)
+
+
+def _slope_of_abs(x):
+    return np.where(x < 0, -1, 1)
+
+
 def _of_x(name, call, value, gradient):
     pullback = lambda x, y, g: (gradient(x) * (g[:, None] if np.ndim(g) else g), 0 * y)
     return Reference(name, lambda m, x, _: call(m, x), lambda x, _: value(x), pullback, "unused")
@@ -186,6 +204,32 @@ REFERENCES = [
         _pairs,
         _pairs_pullback,
         "points",
+    ),
+    # These find every point and add up the distances, so that a near tie does not matter.
+    Reference(
+        "l1_neighbours",
+        lambda m, x, y: m.k_nearest(x, y, len(y), metric="l1")[1].sum(1),
+        lambda x, y: abs(x[:, None] - y).sum((1, 2)),
+        _l1_pullback,
+        "points",
+        flushes=_has_subnormal_offsets,
+    ),
+    Reference(
+        "inner_products",
+        lambda m, x, y: m.k_nearest(abs(x), abs(y), len(y), metric="inner_product")[1].sum(1),
+        lambda x, y: abs(x) @ abs(y).sum(0),
+        _products_pullback,
+        "points",
+    ),
+    # With no `abs` before it, this one's operand is whatever its wrapper passes in.
+    _of_x(
+        "bare_mean", lambda m, x: m.reduce_mean(x, 1), lambda x: x.mean(1), lambda x: 0 * x + 1 / 3
+    ),
+    _of_x(
+        "global_max",
+        lambda m, x: m.global_norm([x], ord=np.inf),
+        lambda x: abs(x).max(),
+        lambda x: np.sign(x) * (abs(x) == abs(x).max()) / np.sum(abs(x) == abs(x).max()),
     ),
     _of_x(
         "leaf_norms",

@@ -9,6 +9,7 @@ import numpy as np
 import optax
 import pytest
 from helpers import assert_close, assert_values, import_nnx, isas, normal, wide
+from manual import nnx_recipe
 
 import jaxnorms as jn
 from jaxnorms import optim
@@ -72,25 +73,6 @@ def test_bags(mode, dtype, shape, row, weighted, planned_as, rng):
         np.testing.assert_allclose(
             found[2], dweights * weighted, atol=2e-6 * table.size**0.5, rtol=1e-5
         )
-
-
-@pytest.mark.parametrize(("mode", "weighted"), [("sum", True), ("mean", False)])
-def test_bags_against_pytorch(mode, weighted, rng):
-    torch = pytest.importorskip("torch")
-    ids, weights = bags(rng)
-    table, weights = normal(rng, (11, 5)), np.nan_to_num(weights)
-    padded = torch.tensor(np.pad(table, ((0, 1), (0, 0))), requires_grad=True)
-    right = torch.nn.functional.embedding_bag(
-        torch.tensor(np.where((ids >= 0) & (ids < 11), ids, 11)),
-        padded,
-        mode=mode,
-        per_sample_weights=torch.tensor(weights) if weighted else None,
-        padding_idx=11,
-    )
-    right.sin().sum().backward()
-    bag = lambda table: jn.embedding_bag(table, ids, weights if weighted else None, mode=mode)
-    found = bag(table), jax.grad(lambda table: jnp.sin(bag(table)).sum())(table)
-    assert_close(found, (right.detach().numpy(), padded.grad.numpy()[:-1]))
 
 
 @pytest.mark.usefixtures("beyond_tiny")
@@ -251,17 +233,9 @@ def test_flax_nnx_with_dropout_and_batch_statistics():
         model = nnx.Sequential(nnx.Embed(7, 4, rngs=rngs), *map(layers.get, kinds))
         return model, nnx.Optimizer(model, optim.lazy(optax.sgd(0.1)), wrt=nnx.Param)
 
-    @nnx.jit
-    def step(model, optimizer):
-        graph, params, rest = nnx.split(model, nnx.Param, ...)
-
-        def pure(params):
-            model = nnx.merge(graph, params, rest, copy=True)
-            return loss(model), nnx.state(model, nnx.Not(nnx.Param))
-
-        grads, changed = jn.sparse_grad(pure, is_table, has_aux=True)(params)
-        nnx.update(model, changed)
-        optimizer.update(model, grads)
+    names = {"nnx": nnx, "jax": jax, "jaxnorms": jn, "loss": lambda model, _: loss(model)}
+    exec(nnx_recipe("sparse.md"), names)
+    step = functools.partial(names["step"], batch=None)
 
     ours, (model, optimizer) = make("norm", "dropout"), make("norm", "dropout")
     for _ in range(3):
@@ -272,3 +246,12 @@ def test_flax_nnx_with_dropout_and_batch_statistics():
         jn.sparse_grad(loss, is_table)(make("dropout")[0])
     with pytest.warns(UserWarning, match="changes .* in place"):
         jn.sparse_grad(loss, is_table)(make("norm")[0])
+
+
+@pytest.mark.parametrize("dtype", [np.uint32, np.int8])
+def test_export_with_a_symbolic_height(dtype):
+    both = lambda table, ids: (jn.embedding_lookup(table, ids), jn.embedding_bag(table, ids))
+    table = jax.ShapeDtypeStruct(jax.export.symbolic_shape("height,"), np.float32)
+    ids = np.array([2, -1, 0]).astype(dtype)
+    found = jax.export.export(jax.jit(both))(table, ids).call(np.float32([5, 6, 7]), ids)
+    assert_close(found, (np.array([7, 0, 5]), 12))

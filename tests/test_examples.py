@@ -89,3 +89,15 @@ def test_pages(page):
         else:
             exec(code, names)
     assert "jaxnorms" in names
+
+
+def test_the_recipe_for_accumulating_suits_a_bfloat16_model():
+    (recipe,) = re.findall(r"^wide_zeros = .*\n.*", (ROOT / "docs/sparse.md").read_text(), re.M)
+    params, bags = {"table": jnp.ones(5, jnp.bfloat16), "bias": jnp.bfloat16(1)}, jnp.array([2])
+    loss = lambda params, bags: params["table"][bags].sum() + params["bias"]
+    grad = jaxnorms.sparse_grad(loss, {"table": True, "bias": False})
+    names = {"jax": jax, "jnp": jnp, "grad": grad, "params": params, "bags": bags}
+    exec(recipe, names)
+    add = lambda _, total: jaxnorms.accumulate(total, grad(params, bags))
+    total = jax.lax.fori_loop(0, 1000, add, names["zero"])
+    assert total["bias"] == 1000 and total["table"].to_dense().tolist() == [0, 0, 1000, 0, 0]

@@ -1,18 +1,18 @@
-"""Crosses the size of the data and of the other operand, how they arrive, and where the op runs.
+"""One meaning: an op gives the float64 result, however its operands arrive and wherever it runs.
 
-Each op meets every way to arrive and every place, and those meet each other over the ops.
-`JAXNORMS_TEST_ALL=1` runs all the combinations.
+The data is near overflow and underflow. Each op meets every way to arrive and every place, and
+those meet each other over the ops. It also meets stacks of wrappers that are drawn from a seed.
+`JAXNORMS_TEST_ALL=1` runs all the combinations, and more stacks.
 """
 
+import functools
 import itertools
-import os
-import zlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import accelerator_form, make_mesh, wide
+from helpers import TEST_ALL, accelerator_form, make_mesh, seeded, wide
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from references import REFERENCES
@@ -21,6 +21,7 @@ import jaxnorms
 
 SHAPE = (4, 3)
 TINY, LARGEST = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+ROUNDING = np.float32(1.05)
 EXPONENTS = [-126, -120, -100, -70, -63, -40, -34, -20, 0, 3, 20, 48, 63, 74, 100, 106, 120, 124]
 
 
@@ -43,6 +44,10 @@ def inputs(rng, op, arrival):
         exponents = exponents[first : first + 2]
     y_is_matrix = op.y == "points" or (op.y == "array" and arrival != "python_scalar")
     x, y = draw(rng, SHAPE, exponents), draw(rng, SHAPE if y_is_matrix else (), exponents)
+    if arrival == "rounded_product":  # One of the points equals a product only once it is rounded.
+        product = ROUNDING * x
+        y = np.concatenate([product[:1], y[1:]]) if op.y == "points" else y
+        return (x, y), (product, y)
     if arrival == "broadcast":
         x = np.repeat(x[:, :1], SHAPE[1], 1)
     convert = {
@@ -105,7 +110,7 @@ def combinations():
     arrivals, places = list(ARRIVALS), list(PLACES)
     for k, op in enumerate(REFERENCES):
         pairs = [(arrivals[(i + k) % len(arrivals)], place) for i, place in enumerate(places)]
-        if os.environ.get("JAXNORMS_TEST_ALL"):
+        if TEST_ALL:
             pairs = itertools.product(arrivals, places)
         for i, (arrival, place) in enumerate(pairs):
             size = ["tiny", "cached", "large"][(i + k) % 3]
@@ -152,15 +157,18 @@ def check(op, operands, dout, tangents, results):
     ("op", "arrival", "place", "planned_as"), list(combinations()), indirect=["planned_as"]
 )
 def test_values_and_derivatives(op, arrival, place, planned_as):
-    rng = np.random.default_rng(zlib.crc32(f"{op.name} {arrival} {place}".encode()))
-    around_op, around_program = PLACES[place]
+    compare(op, arrival, *PLACES[place], seeded(op.name, arrival, place))
+
+
+def compare(op, arrival, around_op, around_program, rng):
+    arrive = (ARRIVALS | COMPUTED)[arrival]
     ours, twin = (
         around_op(lambda x, y, m=m: op.call(m, x, y)) for m in (jaxnorms, jaxnorms.forward)
     )
 
     def program(constants):
         def run(args, dout, tangents):
-            operands = ARRIVALS[arrival](args, constants)
+            operands = arrive(args, constants)
             out, pullback = jax.vjp(ours, *operands)
             return out, pullback(dout), *jax.jvp(twin, operands, tangents)
 
@@ -177,6 +185,69 @@ def test_values_and_derivatives(op, arrival, place, planned_as):
         )
         results = (program(operands) if baked else compiled)(args, dout, tuple(tangents))
         check(op, operands, dout, tangents, results)
+    if baked or op.name == "clipped_sum":  # That one leaves out an example that holds NaN.
+        return
+    for row in range(SHAPE[0]):
+        x = args[0].copy()
+        x[row, 0] = np.nan
+        spoiled = np.isnan(op.value(wide(np.broadcast_to(x, SHAPE)), wide(operands[1])))
+        out, _, twin_out, _ = compiled((x, args[1]), dout, tuple(tangents))
+        assert np.isnan(out)[spoiled].all() and np.isnan(twin_out)[spoiled].all()
+
+
+def _jit_named(name):
+    def wrap(fun):
+        named = lambda *args: fun(*args)
+        named.__name__ = name
+        return jax.jit(named)
+
+    return wrap
+
+
+def _in_a_branch(fun):
+    zeros = lambda *args: jnp.zeros_like(fun(*args))
+    return lambda x, y: jax.lax.cond(jnp.all(y == y), fun, zeros, x, y)
+
+
+def _mapped(over):
+    return lambda fun: lambda x, y: over(lambda x: fun(x, y), jnp.stack([x, x]))[1]
+
+
+# Each puts something between an op and its operands. Some of the names are those of JAX's own
+# functions, or start as they do.
+WRAPPERS = {
+    **{name: _jit_named(name) for name in ("loss", "main_loss", "main", "cond", "closed_call")},
+    "checkpoint": jax.checkpoint,
+    "branch": _in_a_branch,
+    "scan": _mapped(jax.lax.map),
+    "vmap": _mapped(lambda fun, xs: jax.vmap(fun)(xs)),
+    "take": lambda fun: lambda x, y: fun(jnp.take(x, np.arange(SHAPE[0]), 0), y),
+}
+COMPUTED = {"rounded_product": lambda args, _: (ROUNDING * args[0], args[1])}
+
+
+def stacks():
+    for op, number in itertools.product(REFERENCES, range(8 if TEST_ALL else 2)):
+        rng = seeded(op.name, number)
+        wrappers = list(rng.choice(list(WRAPPERS), rng.integers(1, 4)))
+        place = "partitioned" if number % 2 else "jit"
+        arrival = rng.choice(["argument", "large_factor", "small_factor"])
+        size = rng.choice(["tiny", "cached", "large", "long"])
+        if number == 1:  # Every op meets a reduction across devices.
+            size = "cached"
+        if number == 0:  # Every op meets a large operand that it cannot see, at full range.
+            wrappers[0], size = rng.choice(["loss", "checkpoint", "take"]), "long"
+            arrival = "rounded_product" if op.y == "points" else "argument"
+        name = "-".join([op.name, arrival, *wrappers, place, size])
+        yield pytest.param(op, arrival, wrappers, place, size, id=name)
+
+
+@pytest.mark.parametrize(
+    ("op", "arrival", "wrappers", "place", "planned_as"), list(stacks()), indirect=["planned_as"]
+)
+def test_wrappers(op, arrival, wrappers, place, planned_as):
+    around_op = lambda fun: functools.reduce(lambda f, name: WRAPPERS[name](f), wrappers, fun)
+    compare(op, arrival, around_op, PLACES[place][1], seeded(op.name, *wrappers))
 
 
 @pytest.mark.parametrize("planned_as", ["tiny", "large"], indirect=True)

@@ -3,6 +3,7 @@
 import functools
 import pickle
 import statistics
+import sys
 
 import chex
 import jax
@@ -182,3 +183,71 @@ def test_a_donated_step_copies_no_state(sparse):
     compiled = jax.jit(step, donate_argnums=(0, 1)).lower(table, guard.init(table), grads).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 10
     assert not sparse or "f32[50000,32]{1,0} select(" not in compiled.as_text()
+
+
+def run_on(guard, norms, state=None):
+    """How far a weight moves, and the last state."""
+    step = lambda state, norm: guard.update(norm, state)[::-1]
+    start = guard.init(jnp.zeros(())) if state is None else state
+    state, updates = jax.lax.scan(step, start, np.float32(norms))
+    return -updates.sum(), state
+
+
+def test_norms_of_zero_do_not_set_the_median():
+    guard = optim.guard(optax.sgd(1.0), 9.0, spike=5)
+    moved, state = run_on(guard, [0, 0, 1] * 100)
+    assert moved == 100
+    # A lasting rise is accepted after ten skips, though zeros come between its steps.
+    assert run_on(guard, [0, 0, 8] * 30, state)[0] == 8 * 20
+
+
+def test_a_stored_history_may_hold_zeros():
+    guard = optim.guard(optax.sgd(1.0), 9.0, spike=5, window=30)
+    old = guard.init(jnp.zeros(()))._replace(
+        history=jnp.float32([0, 0, 1] * 10), accepted=jnp.int32(30)
+    )
+    assert [run_on(guard, [norm], old)[0] for norm in (4, 6)] == [4, 0]
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(jnp.float16, 40_000), (jnp.bfloat16, 2.0**127)])
+def test_merged_rows_that_do_not_fit_are_skipped(dtype, size):
+    guard, table = optim.guard(optim.lazy(optax.sgd(1.0)), np.inf), jnp.zeros(3, dtype)
+    # The sum is just beyond bfloat16, and within float32.
+    values = np.array([size, size * (1 - 2**-8)], dtype)
+    updates, state = jax.jit(guard.update)(
+        jn.SelectedRows(np.array([1, 1]), values, 3), guard.init(table), table
+    )
+    assert state.skipped and np.isfinite(state.norm)
+    assert not optax.apply_updates(table, updates).any()
+
+
+def test_shards_skip_together_if_the_rows_of_one_do_not_fit():
+    guard = optim.guard(optim.lazy(optax.sgd(1.0)), np.inf, axis_name="data")
+
+    @jax.jit
+    @jax.shard_map(mesh=make_mesh((2,)), in_specs=P("data"), out_specs=P("data"))
+    def step(table, values):
+        grads = jn.SelectedRows(np.array([1, 1]), values, len(table))
+        return optax.apply_updates(table, guard.update(grads, guard.init(table), table)[0])
+
+    table = jnp.zeros(4, jnp.float16)
+    assert step(table, np.float16([1, 1, 2, 2])).tolist() == [0, -2, 0, -4]
+    assert not step(table, np.float16([1, 1, 40_000, 40_000])).any()
+
+
+@pytest.mark.parametrize("max_skips", [sys.maxsize, 10**30, np.int64(2**40)])
+def test_a_huge_max_skips_means_never(max_skips):
+    guard = optim.guard(optax.sgd(1.0), 9.0, spike=5, max_skips=max_skips)
+    assert run_on(guard, [1] * 10 + [8] * 50)[0] == 10
+
+
+def test_inject_hyperparams_is_told_what_to_leave_alone():
+    def moved(**options):
+        guard = optax.inject_hyperparams(optim.guard, **options)(optax.sgd(1.0), 2.0, spike=5)
+        return run_on(guard, [1.0, 3.0])[0]
+
+    with pytest.raises(TypeError, match=r"`window` .* static_args under optax.inject_hyperparams"):
+        moved()
+    with pytest.raises(TypeError, match=r"`max_skips` .* static_args"):
+        moved(static_args="window")
+    assert moved(static_args=("window", "max_skips")) == 3

@@ -199,3 +199,22 @@ def test_each_example_gets_its_own_gradient(name, rng):
     assert_close(
         (np.stack(sums).astype("f4"), examples.norms), (np.tensordot(1 / norms, grads, 1), norms)
     )
+
+
+@pytest.mark.parametrize("planned_as", ["tiny", "cached"], indirect=True)
+@pytest.mark.parametrize("length", [500, 4096, 40_000])
+@pytest.mark.parametrize("run", [jax.jit, accelerator_form], ids=["cpu", "accelerator"])
+def test_an_outlier_costs_the_others_no_digits(run, length, planned_as, rng):
+    weights = [np.ones((1, length), np.float32), np.zeros((1, length), np.float32)]
+    compiled = run(program("layer_norm"))
+    for place, outlier, mean in [(0, 1e4, 0), (7, 1e4, 0), (0, -1e4, 0), (0, 0, 30_000)]:
+        x = normal(rng, (1, length)) + np.float32(mean)
+        x[0, place] = outlier
+        right = reference(x, weights, x)[0][0]
+        alone, with_moments = (wide(v[0]) for v in compiled(x, weights, x)[:2])
+        if run is accelerator_form:
+            # A GPU adds up this form's squares in a tree. The CPU that stands in for it adds them
+            # one by one, which costs the row's common factor some digits.
+            with_moments *= right[place] / with_moments[place]
+        for found in (alone, with_moments):
+            assert_close(np.delete(found, place), np.delete(right, place), 1e-6)

@@ -372,3 +372,57 @@ def test_lazy_with_a_bfloat16_table(rng):
         train(optim.lazy(inner), table, grads), train(inner, table, [g.to_dense() for g in grads])
     )
     np.testing.assert_array_equal(table, before)  # it was not donated
+
+
+ROWS_ALONE = {
+    "rms_norm": jaxnorms.rms_norm,
+    "layer_norm": jaxnorms.layer_norm,
+    "l2_normalize": jaxnorms.l2_normalize,
+    "clip_by_norm": lambda g, axis: jaxnorms.clip_by_norm(g, 1 + abs(g[:, :1]) * axis, axis),
+    "lp_norm": lambda g, axis: g / jaxnorms.lp_norm(g, 3, axis, keepdims=True),
+    "max_norm": lambda g, axis: g / jaxnorms.lp_norm(g, np.inf, axis, keepdims=True),
+    "l2_distance": lambda g, axis: g * jaxnorms.l2_distance(g, g * g, axis, keepdims=True),
+    "masked_mean": lambda g, axis: g - jaxnorms.reduce_mean(g, axis, keepdims=True, where=g > -9),
+    "weighted_mean": lambda g, axis: (
+        g - jaxnorms.reduce_mean(g, axis, keepdims=True, weights=g * g)
+    ),
+    "integer_mean": lambda g, axis: (
+        g * jaxnorms.reduce_mean((9 * g).astype(int), axis, keepdims=True).astype(g.dtype)
+    ),
+}
+_CODES = np.eye(3, dtype=np.float32)
+_in_vmap = lambda fun: lambda g, axis: jax.vmap(fun, 1 - axis, 1 - axis)(g)
+ROWS_ALONE |= {
+    "global_clip": _in_vmap(lambda row: jaxnorms.clip_by_global_norm([row], 0.5)[0][0]),
+    "leaf_norms": _in_vmap(lambda row: row / jaxnorms.leaf_norms([row])[0]),
+    "clipped_sum": _in_vmap(lambda row: row * jaxnorms.clipped_sum(row, 0.5)[0]),
+    "bag": _in_vmap(lambda row: row * jaxnorms.embedding_bag(_CODES[0], row.astype(int), row)),
+    "nearest": lambda g, axis: g * jaxnorms.nearest(g, _CODES if axis else g)[1][:, None],
+    "pairwise": lambda g, axis: g * jaxnorms.pairwise_distance(g, _CODES if axis else g)[:, :1],
+}
+
+
+@pytest.mark.parametrize("name", ROWS_ALONE)
+def test_lazy_takes_our_ops_on_rows_alone(name, rng):
+    table, values = jnp.zeros((5, 3)), normal(rng, (2, 3))
+
+    def step(axis):
+        optimizer = optim.lazy(optax.stateless(lambda g, _: ROWS_ALONE[name](g, axis=axis)))
+        grad = SelectedRows(np.array([1, 4]), values, 5)
+        return optax.apply_updates(table, optimizer.update(grad, optimizer.init(table), table)[0])
+
+    assert_close(jax.jit(lambda: step(1))(), table.at[1::3].set(ROWS_ALONE[name](values, axis=1)))
+    with pytest.raises(ValueError, match="mixes rows"):
+        step(0)
+
+
+@pytest.mark.parametrize("optimizer", [optax.adam(0.1), optax.sgd(0.1), optax.sgd(0.1, 0.9)])
+@pytest.mark.parametrize("run", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_plain_optimizer_points_to_lazy(optimizer, run):
+    def step(params, grads):
+        updates, _ = optimizer.update(grads, optimizer.init(params), params)
+        return optax.apply_updates(params, updates)
+
+    grads = {"table": SelectedRows(np.array([1]), np.ones((1, 3), np.float32), 5)}
+    with pytest.raises((TypeError, ValueError), match=r"jaxnorms\.optim\.lazy"):
+        run(step)({"table": jnp.ones((5, 3))}, grads)

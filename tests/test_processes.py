@@ -193,3 +193,12 @@ def test_a_library_that_cannot_be_used_gives_one_warning(source, cause, tmp_path
     assert out.strip() == "9000.0", err
     assert err.count("Warning") == 1
     assert cause in err and "--no-cache-dir" in err
+
+
+def test_losing_a_private_module_of_jaxlib_costs_only_the_native_backend(native_only):
+    code = (
+        "import jax, jax.extend, jaxlib, sys; del jaxlib.xla_client; "
+        "sys.modules['jaxlib.xla_client'] = None; import jaxnorms; print(jaxnorms.l1_norm(-2.0))"
+    )
+    out, err = start_python(code, JAXNORMS_BACKEND="auto").communicate()
+    assert out.strip() == "2.0" and "runs in XLA alone" in err, err

@@ -1,6 +1,5 @@
 """Each route, forced on small arrays at the edges of vectors, and the plan that picks one."""
 
-import dataclasses
 import gc
 
 import jax
@@ -106,11 +105,6 @@ def test_every_route_is_listed():
     }
 
 
-def resized(op, rows, columns):
-    shapes = tuple(tuple({N: rows, 3: columns}.get(n, n) for n in shape) for shape in op.shapes)
-    return dataclasses.replace(op, shapes=shapes)
-
-
 def results(fun, args, batch):
     both = lambda *xs: (fun(*xs), jax.grad(scalar(fun), range(len(xs)))(*xs))
     return both(*args), jax.vmap(both, (0, *[None] * (len(args) - 1)))(batch, *args[1:])
@@ -142,7 +136,7 @@ def test_route(kernel, route, name, backend, monkeypatch):
 
     monkeypatch.setattr(primitive, "route_of", route_of)
     for shape in [(9, 7), (17, 33)] if native else [(9, 7) if route == "unrolled" else (17, 33)]:
-        op = resized(BY_NAME[name], *shape)
+        op = BY_NAME[name].resized(*shape)
         args = (
             [np.asarray(x) / (4 if x.ndim else 1) for x in op.args()],
             np.asarray(op.args(1, (2,))[0]) / 4,

@@ -329,3 +329,76 @@ def test_empty_operands_on_a_mesh(n, m, d, kind, rng):
     with jax.set_mesh(make_mesh(kind=kind)):
         found = jax.jit(run)(jax.device_put(x, P("data")), jax.device_put(y, P()))
     chex.assert_trees_all_close(found, right, rtol=1e-5, atol=1e-5)
+
+
+SIZES = pytest.mark.parametrize("planned_as", ["tiny", "large"], indirect=True)
+RUNS = pytest.mark.parametrize("run", [jax.jit, accelerator_form], ids=["cpu", "accelerator"])
+
+
+@RUNS
+@pytest.mark.parametrize(
+    ("x", "points", "indices", "products"),
+    [
+        ([1e-30, 1e-30], [[1e38, 1e38], [3e38, 3e38]], [1, 0], [6e8, 2e8]),
+        ([3e38, 3e38], [[1e-30, 1e-30], [2e-38, 2e-38]], [0, 1], [6e8, 12]),
+        ([1e30, 1e-30], [[1.5e-30, 0], [1e-30, 1e30]], [1, 0], [2, 1.5]),
+        ([1e30, 1e30], [[1e30, 1e30], [2e30, 1e30]], [1, 0], [np.inf, np.inf]),
+        ([1e-30, 1e-30], [[1e-30, 1e-30], [2e-30, 1e-30]], [1, 0], [0, 0]),
+        ([4, 4], [[-1, 0], [3e38, -3e38]], [1, 0], [0, -4]),
+    ],
+)
+def test_inner_products_at_the_ends_of_the_range(x, points, indices, products, run):
+    search = run(functools.partial(jn.k_nearest, k=2, metric="inner_product"))
+    found = search(np.float32(x), np.float32(points))
+    assert found[0].tolist() == indices
+    np.testing.assert_allclose(found[1], products, rtol=1e-6)
+
+
+@SIZES
+@pytest.mark.parametrize("metric", ["squared_l2", "l2", "l1", "cosine", "inner_product"])
+def test_a_larger_k_only_adds_to_the_result(metric, planned_as, rng):
+    """The distances are so close that rounding decides their order, or makes them equal."""
+    saturated = np.float32([[255] * 259 + [1], [255] * 259 + [0]])
+    shuffled = rng.permuted(np.tile(normal(rng, 40), (30, 1)), axis=1)
+    for x, points in [(np.zeros(260, np.float32), saturated), (np.ones(40, np.float32), shuffled)]:
+        indices, distances = map(np.asarray, jn.k_nearest(x, points, 31, metric=metric))
+        for k in (1, 2):
+            fewer = jn.k_nearest(x, points, k, metric=metric)
+            assert [v.tolist() for v in fewer] == [v[:k].tolist() for v in (indices, distances)]
+        ties = (np.diff(distances[: len(points)]) == 0).nonzero()
+        assert np.all(np.diff(indices)[ties] > 0)
+
+
+@SIZES
+@RUNS
+def test_padding_of_infinities_comes_after_distances_that_overflow(run, planned_as):
+    points = np.full((50, 2), np.inf, np.float32)
+    points[[20, 30, 40]] = [[3e30, 0], [1, 0], [2e30, 0]]
+    for k in (2, 5):
+        search = run(functools.partial(jn.k_nearest, k=k, metric="l2"))
+        indices, distances = search(np.zeros(2, np.float32), points)
+        assert indices.tolist() == [30, 40, 20, 0, 1][:k]
+        np.testing.assert_allclose(distances, [1, 2e30, 3e30, np.inf, np.inf][:k], rtol=1e-6)
+
+
+@SIZES
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_no_gradient_where_a_computed_point_equals_a_stored_one(dtype, planned_as, rng):
+    def loss(x, y):
+        ops = [jn.l2_distance]
+        for metric in ("l1", "l2"):
+            ops.append(lambda a, b, metric=metric: jn.k_nearest(a, b, 1, metric=metric)[1])
+            ops.append(
+                lambda a, b, metric=metric: jn.pairwise_distance(a, b, metric=metric).trace()
+            )
+        return [op(1.1 * x, y).sum() + op(y, 1.1 * x).sum() for op in ops]
+
+    x = jnp.asarray(normal(rng, (9, 20), dtype))
+    assert not np.any(jax.jit(jax.jacrev(loss))(x, 1.1 * x))
+
+
+@pytest.mark.parametrize("metric", ["squared_l2", "l2", "l1", "cosine", "inner_product"])
+def test_the_gradient_of_a_search_among_no_points(metric):
+    loss = lambda x, points: jn.k_nearest(x, points, 2, metric=metric)[1].sum()
+    dx, dpoints = jax.grad(loss, (0, 1))(jnp.ones((2, 3)), jnp.ones((0, 3)))
+    assert not dx.any() and dpoints.shape == (0, 3)

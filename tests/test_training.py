@@ -2,6 +2,7 @@
 
 import functools
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -220,3 +221,52 @@ def test_a_mean_over_uneven_shards(how, rng):
     assert_close(jax.jit(over_shards(where=True))(x, w), clean[w > 0].mean())
     whole = np.int32(2**31 - 1 - np.arange(24).reshape(4, 6))
     assert jax.jit(over_shards(where=True))(whole, w) == whole[w > 0].sum(dtype="i8") // 10
+
+
+def test_weights_that_sum_to_zero_count_as_empty():
+    table, ids = np.float32([1, 2, 3, 4]), np.arange(4)
+    bag = lambda table, weights: jn.embedding_bag(table, ids, weights, mode="mean")
+    mean = functools.partial(jn.reduce_mean, empty=0.0)
+    whole = lambda x, weights: mean(x, weights=weights)
+    split = lambda x, weights: mean(x, weights=weights, axis_name="data")
+    programs = [
+        bag,
+        whole,
+        jax.shard_map(split, mesh=make_mesh(), in_specs=P("data"), out_specs=P()),
+    ]
+    for weights in np.float32([[2, 3, 6, -11], [1, -6, 2, 3]]) * np.float32([[1], [2.0**100]]):
+        shards = jax.device_put((table, weights), jax.NamedSharding(make_mesh(), P("data")))
+        assert jax.jit(whole)(*shards) == 0
+        for program in programs:
+            value, gradients = jax.jit(jax.value_and_grad(program, (0, 1)))(table, weights)
+            assert value == 0 and not np.any(gradients)
+
+
+@pytest.mark.parametrize("run", [jax.jit, accelerator_form], ids=["cpu", "accelerator"])
+def test_the_gradient_of_weights_near_overflow(run):
+    x = np.float32([3e38, -3e38])
+    gradient = run(jax.grad(lambda w, dout: dout * jn.reduce_mean(x, weights=w)))
+    assert_values(gradient(np.float32([3, 1]), np.float32(1)), [3.75e37, -1.125e38])
+    assert_values(gradient(np.float32([3e30, 1e30]), np.float32(100)), [3.75e9, -1.125e10])
+
+
+def test_weights_that_cancel_get_a_warning():
+    x, weights = np.float32([[1, 2], [3, 4]]), np.float32([1, 3])
+    with pytest.warns(UserWarning, match=r"so they cancel.* Reshape them to \(2, 1\)"):
+        assert_values(jn.reduce_mean(x, 0, weights=weights), [2, 3])
+    with warnings.catch_warnings(action="error"):
+        assert_values(jn.reduce_mean(x, 0, weights=weights.reshape(2, 1)), [2.5, 3.5])
+        assert_values(jn.reduce_mean(x, 0, weights=2.0), [2, 3])
+        assert_values(jn.reduce_mean(x[:1], 0, weights=weights[None]), [1, 2])
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+@pytest.mark.parametrize("split", [False, True])
+def test_the_maximum_of_a_computed_or_split_array_keeps_a_nan(split, axis):
+    norms = jax.jit(lambda x: (jn.lp_norm(2 * x, np.inf, axis), jn.global_norm([x], ord=np.inf)))
+    for place in [(0, 0), (200, 7), (511, 511)]:
+        x = np.ones((512, 512), np.float32)
+        x[place] = np.nan
+        right = (2 * x).max(axis), np.nan
+        x = jax.device_put(x, jax.NamedSharding(make_mesh(), P("data"))) if split else x
+        assert_close(norms(x), right)

@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 from helpers import accelerator_form, assert_close, make_mesh, wide
 from jax import lax
+from jax.extend.core import Var
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from ops_table import OPS, N, scalar
 
 import jaxnorms
+from jaxnorms._common.jaxprs import name_of
 
 pytestmark = pytest.mark.usefixtures("beyond_tiny")
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
@@ -73,9 +75,39 @@ def test_eager(op):
     chex.assert_trees_all_equal_shapes_and_dtypes(result[1], op.args())
 
 
+# What an op may do to its rule's results. The first two make a sparse result dense for the table.
+FINISHING = re.compile(
+    "jaxnorms_(scatter|merge)|squeeze|slice|broadcast_in_dim|reshape|select_n|convert_element_type|mul|div|sub|min"
+)
+
+
+def ends_in_a_custom_vjp(jaxpr):
+    """Whether each result's gradient enters a `custom_vjp` before anything is summed or read."""
+    reached = {x for x in jaxpr.outvars if isinstance(x, Var)}
+    for eqn in reversed(jaxpr.eqns):
+        results = [x for x in eqn.outvars if x in reached and x.aval.dtype.kind == "f"]
+        if not results or name_of(eqn) in ("custom_vjp_call", "stop_gradient"):
+            continue
+        if "rule" in eqn.params:  # This kernel holds the rule back until `vmap` has had its turn.
+            inner = functools.partial(eqn.primitive.kernel.reference, **eqn.params)
+            if not ends_in_a_custom_vjp(jax.make_jaxpr(inner)(*(x.aval for x in eqn.invars))):
+                return False
+        elif FINISHING.fullmatch(name_of(eqn)) or eqn.params.get("name") == "_where":
+            reached.update(x for x in eqn.invars if isinstance(x, Var))
+        else:
+            return False
+    return reached.isdisjoint(jaxpr.invars)
+
+
 @every_op
 def test_is_a_custom_vjp(op):
-    assert re.search("custom_vjp|CustomVJP", str(jax.make_jaxpr(op)(*op.args())))
+    traced = lambda fun: jax.make_jaxpr(fun)(*op.args())
+    assert ends_in_a_custom_vjp(traced(op))
+    # Neither the twin passes, nor a formula that only calls another op on its way.
+    assert not ends_in_a_custom_vjp(traced(functools.partial(op.call, jaxnorms.forward)))
+    if op.name != "clip_gradient":
+        formula = lambda x, *rest: op.plain(jaxnorms.l2_normalize(x), *rest)
+        assert not ends_in_a_custom_vjp(traced(formula))
 
 
 @every_op
@@ -275,16 +307,25 @@ def test_shard_map_with_replicated_and_varying_arguments(op):
 
 
 @slow_beyond_the_core(OPS)
-def test_export_with_a_symbolic_batch(op):
-    (batch,) = jax.export.symbolic_shape("batch")
+@pytest.mark.parametrize("sizes", [(N,), (3, 5)], ids=["batch", "features"])
+def test_export_with_symbolic_sizes(op, sizes):
+    def around(op):
+        """The operand is computed, and the program itself uses the sizes as numbers."""
+        return both(lambda x, *rest: (op(2 * x, *rest), x.mean()))
+
+    fixed = {5} if op.name == "k_nearest" else set()  # The table's mask has a length of its own.
+    symbols = dict(zip(set(sizes) - fixed, jax.export.symbolic_shape("a, b"), strict=False))
     args = op.args()
-    shapes = [
-        jax.ShapeDtypeStruct([batch if size == N else size for size in x.shape], x.dtype)
-        for x in args
-    ]
-    exported = jax.export.export(jax.jit(both(op)), platforms=["cpu", "cuda", "tpu"])(*shapes)
+    shapes = [jax.ShapeDtypeStruct([symbols.get(n, n) for n in x.shape], x.dtype) for x in args]
+    exported = jax.export.export(jax.jit(around(op)), platforms=["cpu", "cuda", "tpu"])(*shapes)
     assert "custom_call @jaxnorms" not in exported.mlir_module()
-    assert_close(exported.call(*args), expected(op), TOL)
+    assert_close(exported.call(*args), reference_jit(around(op.plain))(*args), TOL)
+
+
+@every_op
+def test_a_program_for_a_tpu_holds_no_float64(op):
+    traced = jax.jit(both(op)).trace(*op.args())
+    assert "f64" not in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 @every_op

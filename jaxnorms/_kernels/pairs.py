@@ -224,7 +224,8 @@ distances_kernel = Kernel(
     batch=_batch_distances,
     jvp=_distances_jvp,
     on_mesh=_distances_on_mesh,
-    mixes=lambda x, y, **_: x[-1:],
+    # One set's points stay apart, unless the other set is made of the same rows.
+    mixes=lambda x, y, **_: [x[-1], *({x[-2]} & {y[-2]})],
 )
 pull_kernel = Kernel(
     "pull",

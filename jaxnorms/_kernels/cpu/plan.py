@@ -71,7 +71,7 @@ def _mean(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
         return "unrolled"
     if _fits(call, [x], axes) and _is_native(dtype) and _pays(call):
         return "native"
-    return _in_range(call) if _known([x]) else "reference"
+    return _in_range(call)
 
 
 def _weighted_mean(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:

@@ -149,7 +149,12 @@ def _unrolled_integers(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> li
 
 @means.kernel.route("float64")
 def _mean_in_float64(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Sequence[Array]:
-    return means.plain(floats.widen(x, np.float64), *count, axes=axes, dtype=dtype)
+    # For a symbolic shape `Kernel` leaves x64 as it was, and the size must be read that way.
+    by = means.divisor(x, *count, axes=axes, dtype=np.float32)
+    with jax.enable_x64(True):
+        return [
+            floats.divide(sum_axis_by_axis(floats.widen(x, np.float64), axes), by).astype(dtype)
+        ]
 
 
 @means.kernel.route("checked")
