@@ -34,7 +34,9 @@ BOUND = 1.002
 EXAMPLES = 12
 
 # This has no float64 reference to meet, since in 16 bits XLA rounds it as it pleases.
-UNSTABLE = {"offset": (W, lambda w, x, i: ((x @ (16 * BASE).astype(x.dtype) + 3000) - 3000) @ w)}
+UNSTABLE = {
+    "offset": (W, lambda w, x, i: ((x[0] @ (16 * BASE).astype(x.dtype) + 3000 - 3000) * x[1]) @ w)
+}
 COLLECTIVES = {
     name: (W, lambda w, x, i, mix=mix: mix(x, "data") @ w)
     for name, mix in {"all_gather": lax.all_gather, "pmax": lax.pmax, "psum": lax.psum}.items()
@@ -137,9 +139,9 @@ def test_one_pixel_does_not_reach_the_other_examples(pixel, masked, rng):
 
 
 def test_a_masked_example_of_zeros_changes_nothing(rng):
-    loss = lambda p, x: jnp.sum(((x @ p[0] + 3000) - 3000) @ p[1]).astype(np.float32)
+    loss = lambda p, x: jnp.sum(((x @ p[0] + 3000) - 3000) @ p[1])
     params = [normal(rng, shape, jnp.bfloat16) for shape in [(16, 2048), (2048, 8)]]
-    x, where = normal(rng, (256, 16), jnp.bfloat16), np.arange(256) > 0
+    x, where = 2 * normal(rng, (256, 16), jnp.bfloat16), np.arange(256) > 0
     private = jax.jit(clipped_grad(loss, 1.0))
     before = jax.device_get(private(params, x, where=where)[0])
     x[0] = 0

@@ -233,8 +233,8 @@ def stacks():
         place = "partitioned" if number % 2 else "jit"
         arrival = rng.choice(["argument", "large_factor", "small_factor"])
         size = rng.choice(["tiny", "cached", "large", "long"])
-        if number == 1:  # Every op meets a reduction across devices.
-            size = "cached"
+        if number == 1:  # Every op meets a reduction across devices, which `take` would spare it.
+            wrappers, size = [name for name in wrappers if name != "take"], "cached"
         if number == 0:  # Every op meets a large operand that it cannot see, at full range.
             wrappers[0], size = rng.choice(["loss", "checkpoint", "take"]), "long"
             arrival = "rounded_product" if op.y == "points" else "argument"

@@ -211,10 +211,9 @@ def test_an_outlier_costs_the_others_no_digits(run, length, planned_as, rng):
         x = normal(rng, (1, length)) + np.float32(mean)
         x[0, place] = outlier
         right = reference(x, weights, x)[0][0]
-        alone, with_moments = (wide(v[0]) for v in compiled(x, weights, x)[:2])
-        if run is accelerator_form:
-            # A GPU adds up this form's squares in a tree. The CPU that stands in for it adds them
-            # one by one, which costs the row's common factor some digits.
-            with_moments *= right[place] / with_moments[place]
-        for found in (alone, with_moments):
+        for found in (wide(v[0]) for v in compiled(x, weights, x)[:2]):
+            if run is accelerator_form:
+                # A GPU adds up the squares in a tree. The CPU that stands in for it adds them one
+                # by one, which costs the row's common factor some digits.
+                found *= right[place] / found[place]
             assert_close(np.delete(found, place), np.delete(right, place), 1e-6)

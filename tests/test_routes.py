@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, isas, make_mesh, normal
+from helpers import assert_close, isas, make_mesh, normal, wide
 from jax.sharding import PartitionSpec as P
 from ops_table import OPS, N, Op, scalar
 
@@ -47,7 +47,7 @@ ROUTES = {
     "each": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
     "mean": dict.fromkeys(["reference", "float64", "checked", "unrolled", "native"], MEANS),
     "weighted_mean": dict.fromkeys(
-        ["reference", "float64", "checked", "unrolled"], ("weighted_mean",)
+        ["reference", "float64", "checked", "unrolled", "one_read"], ("weighted_mean",)
     ),
     "count": dict.fromkeys(["reference", "native"], MEANS[1:]),
     "integer_mean": dict.fromkeys(
@@ -249,3 +249,22 @@ def test_an_operand_is_made_again_from_calls_and_loops(rng):
     for size in (1, 1e25, 1e-25):
         right = [size * np.linalg.norm(v) for v in (np.maximum(wide, 0), wide @ wide, wide, wide)]
         assert_close(jax.jit(run)(x, np.float32(size)), right)
+
+
+@pytest.mark.parametrize("route", ["float64", "checked", "one_read"])
+def test_weighted_means_of_elements_and_weights_of_any_size(route, monkeypatch, rng):
+    planned = primitive.route_of
+    forced = lambda call: route if call.kernel == "weighted_mean" else planned(call)
+    monkeypatch.setattr(primitive, "route_of", forced)
+
+    def draw(shape=(5000, 5)):
+        spread = rng.integers(3, size=shape) * rng.choice([0, 1, 30, -100], (shape[0], 1))
+        exponents = rng.integers(-126, 127, (shape[0], 1)) + spread
+        return np.float32(rng.uniform(1, 2, shape) * 2.0 ** np.clip(exponents, -125, 126))
+
+    x, weights = draw(), draw()
+    weights[::2, 0] = 0
+    found, pullback = jax.vjp(jax.jit(lambda x: jn.reduce_mean(x, 1, weights=weights)), x)
+    shares = wide(weights) / wide(weights).sum(1, keepdims=True)
+    np.testing.assert_allclose(found, np.sum(x * shares, 1), rtol=2e-6)
+    assert_close(pullback(jnp.ones_like(found)), shares)

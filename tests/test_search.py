@@ -402,3 +402,12 @@ def test_the_gradient_of_a_search_among_no_points(metric):
     loss = lambda x, points: jn.k_nearest(x, points, 2, metric=metric)[1].sum()
     dx, dpoints = jax.grad(loss, (0, 1))(jnp.ones((2, 3)), jnp.ones((0, 3)))
     assert not dx.any() and dpoints.shape == (0, 3)
+
+
+@SIZES
+@pytest.mark.parametrize("k", [1, 2])
+def test_squares_with_one_root_tie(k, planned_as):
+    points = np.full((20, 3), 5000, np.float32)
+    points[[3, 11]] = [[4000, 1, 1], [4000, 1, 0]]
+    indices, distances = jn.k_nearest(np.zeros((40, 3), np.float32), points, k, metric="l2")
+    assert np.all(indices == np.array([[3, 11][:k]])) and np.all(distances == 4000 + 2**-12)

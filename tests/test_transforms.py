@@ -323,9 +323,10 @@ def test_export_with_symbolic_sizes(op, sizes):
 
 
 @every_op
-def test_a_program_for_a_tpu_holds_no_float64(op):
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_program_for_an_accelerator_holds_no_float64(op, platform):
     traced = jax.jit(both(op)).trace(*op.args())
-    assert "f64" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+    assert "f64" not in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 @every_op

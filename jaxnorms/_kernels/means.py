@@ -1,17 +1,16 @@
 """The mean of floats over some axes, with or without weights, even where their sum overflows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes, BatchAxes, batch_in_place
-from jaxnorms._common.norm import choose_scale, step
+from jaxnorms._common.norm import step
 from jaxnorms._kernels.primitive import Kernel
 from jaxnorms._kernels.sums import largest, sum_axis_by_axis, sum_together, total
 
@@ -109,21 +108,9 @@ def _weighted(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
     return list(jnp.broadcast_arrays(floats.times(result, factor), count, unit))
 
 
-def weighted_in_float64(
-    x: Array, weights: Array, *, axes: Axes, add: Callable[..., Sequence[Array]] = sum_together
-) -> list[Array]:
-    """One read, for real numbers of 32 bits or fewer."""
-    x, weights = (v.astype(np.float64) for v in jnp.broadcast_arrays(x, weights))
-    whole, count = add([jnp.where(weights == 0, 0, x * weights), weights], axes)
-    unit = jnp.where(count == 0, 1, 1 / choose_scale(count * count, np.float32))
-    results = whole / jnp.where(count == 0, 1, count), count / unit, unit
-    return [v.astype(np.float32) for v in results]
-
-
 def _batch_weighted(args: Sequence[Array], dims: BatchAxes, *, axes: Axes) -> Any:
     (x, weights), axes, dim = batch_in_place(args, dims, axes)
     return weighted(x, weights, axes), [dim] * 3
 
 
 weighted_kernel = Kernel("weighted_mean", _weighted, batch=_batch_weighted)
-weighted_kernel.route("float64")(jax.enable_x64(True)(weighted_in_float64))

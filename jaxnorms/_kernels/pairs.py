@@ -18,6 +18,7 @@ from jaxnorms._common.norm import Norm, choose_scale, safe_sqrt, scale_to_the
 from jaxnorms._kernels import norms
 from jaxnorms._kernels.primitive import Form, Kernel, batch_in_front
 from jaxnorms._kernels.splits import Split
+from jaxnorms._kernels.stored import stored
 
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
@@ -76,16 +77,18 @@ def _distances(x: Array, y: Array, *, metric: str) -> list[Array]:
     return [_term(_differences(x, y), metric).sum(-1)]
 
 
-def _slope(x: Array, y: Array, metric: str) -> Array:
-    if metric == "squared_l2":
-        return 2 * (x - y)
-    return lax.sign(floats.offset(x, y)) if metric == "l1" else floats.offset(x, y)
+def _slope(offsets: Array, metric: str) -> Array:
+    return lax.sign(offsets) if metric == "l1" else offsets if metric == "l2" else 2 * offsets
 
 
 def _pull(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> list[Array]:
+    # The slope of a squared distance does not jump at zero, and needs no exact zero there.
+    subtract = jnp.subtract if metric == "squared_l2" else floats.offset
     if transposed:
-        return [(weights[..., None] * _slope(x[..., None, :, :], y[..., None, :], metric)).sum(-3)]
-    return [(weights[..., None] * _slope(x[..., None, :], y[..., None, :, :], metric)).sum(-2)]
+        offsets = subtract(x[..., None, :, :], y[..., None, :])
+    else:
+        offsets = subtract(x[..., None, :], y[..., None, :, :])
+    return [(weights[..., None] * _slope(offsets, metric)).sum(-3 if transposed else -2)]
 
 
 # A GPU or TPU fuses the forms above into one loop. The CPU would write out all (n, m, d)
@@ -138,10 +141,10 @@ def pull_by_feature(
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def pull(feature: list[Array]) -> Array:
         if transposed:
-            return (weights * _slope(feature[0].mT, feature[1], metric)).sum(-2)
-        return (weights * _slope(feature[0], feature[1].mT, metric)).sum(-1)
+            return (weights * _slope(feature[0].mT - feature[1], metric)).sum(-2)
+        return (weights * _slope(feature[0] - feature[1].mT, metric)).sum(-1)
 
-    return [jnp.moveaxis(lax.map(pull, _features(x, y)), 0, -1)]
+    return [jnp.moveaxis(lax.map(pull, stored(_features(x, y))), 0, -1)]
 
 
 def join_batch(x: Array, dim: int, axis: int) -> Array:

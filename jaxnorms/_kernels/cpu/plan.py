@@ -75,7 +75,7 @@ def _mean(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
 
 
 def _weighted_mean(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
-    if not averages_in_float64(call):
+    if not averages_in_one_read(call):
         return "reference"
     return "float64" if is_tiny([x]) else "unrolled" if _is_short([x], axes) else "checked"
 
@@ -359,8 +359,8 @@ def _is_short(xs: Sequence[Any], axes: Axes) -> bool:
     return 0 < math.prod(shape[axis] for axis in axes) <= UNROLLED_TERMS
 
 
-def averages_in_float64(call: Call) -> bool:
-    """Whether float64 holds any weighted sum. On a mesh, XLA would gather the partial sums."""
+def averages_in_one_read(call: Call) -> bool:
+    """Whether a weighted mean is real and narrow. On a mesh, XLA would gather its partial sums."""
     x = call.operands[0]
     return call.local and _below_float64(call.operands) and not floats.is_complex(x.dtype)
 

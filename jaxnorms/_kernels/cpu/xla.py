@@ -173,10 +173,22 @@ def _checked_mean(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Seque
     return [plain.astype(dtype)]
 
 
+@means.weighted_kernel.route("float64")
+def _weighted_in_float64(
+    x: Array, weights: Array, *, axes: Axes, add: Callable[..., Sequence[Array]] = sums.sum_together
+) -> list[Array]:
+    """One read, for real numbers of 32 bits or fewer."""
+    x, weights = (v.astype(np.float64) for v in jnp.broadcast_arrays(x, weights))
+    whole, count = add([jnp.where(weights == 0, 0, x * weights), weights], axes)
+    unit = jnp.where(count == 0, 1, 1 / choose_scale(count * count, np.float32))
+    results = whole / jnp.where(count == 0, 1, count), count / unit, unit
+    return [v.astype(np.float32) for v in results]
+
+
 @means.weighted_kernel.route("unrolled")
-def _unrolled_weighted(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
+def _unrolled_weighted(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array]:
     add = lambda terms, axes: [_unrolled(jnp.asarray, [v], axes) for v in terms]
-    return means.weighted_in_float64(x, weights, axes=axes, add=add)
+    return _weighted_in_float64(x, weights, axes=axes, add=add)
 
 
 @means.weighted_kernel.route("checked")
@@ -186,7 +198,7 @@ def _checked_weighted(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array
     count = jnp.broadcast_to(means.weight_sum(x, wide, axes), whole.shape)
     fits = (in_range(abs(whole)) & in_range(abs(count))) | ((whole == 0) & (count == 0))
     plain = [whole / jnp.where(count == 0, 1, count), count, jnp.ones_like(count)]
-    retry = functools.partial(means.weighted_in_float64, axes=axes)
+    retry = functools.partial(_weighted_in_float64, axes=axes)
     return retry_unless(fits, plain, retry, x, weights)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
 from jaxnorms._kernels.call import Call
-from jaxnorms._kernels.cpu.plan import adds_many, averages_in_float64, sums_fit_int64
+from jaxnorms._kernels.cpu.plan import adds_many, averages_in_one_read, sums_fit_int64
 
 # Leaves of up to this many values are joined into one array, and so share a kernel.
 JOINED_VALUES = 1 << 14
@@ -35,7 +35,7 @@ def route(call: Call) -> str:
         case "along":
             return "three_scales"
         case "weighted_mean":
-            return "float64" if has_64_bits and averages_in_float64(call) else "reference"
+            return "one_read" if averages_in_one_read(call) else "reference"
         case "integer_mean":
             return "int64" if has_64_bits and sums_fit_int64(operands[0]) else "reference"
         case "bag" | "bag_dot":

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxnorms._common import floats
 from jaxnorms._common.axes import Axes
 from jaxnorms._common.norm import scaled_difference
-from jaxnorms._kernels import clips, layers, norms, projection
+from jaxnorms._kernels import clips, layers, means, norms, projection
 from jaxnorms._kernels.gpu import plan
 from jaxnorms._kernels.sums import sum_together
 
@@ -71,6 +71,34 @@ def _along(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> l
     return [norms.at_scale(scale, large, middle, small) * floats.inverse_or_zero(root)]
 
 
+@means.weighted_kernel.route("one_read")
+def _weighted_mean(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
+    """Sums the products at three scales and the weights at two, and then picks one of each.
+
+    The exponents are for float32. Each factor takes half of a product's scale.
+    """
+    x, weights = map(floats.widen, jnp.broadcast_arrays(x, weights))
+    x = jnp.where(weights == 0, 0, x)
+    scaled = lambda v, exponent: floats.pin(floats.times(v, jnp.float32(2.0**exponent)))
+    products = [scaled(x, exponent) * scaled(weights, exponent) for exponent in (-80, 0, 63)]
+    large, plain, small, large_total, total = sum_together(
+        [*products, scaled(weights, -80), weights], axes
+    )
+    # A sum that is small because large terms cancel overflows at the highest scale.
+    too_large, too_small = ~jnp.isfinite(plain), (abs(plain) < 2.0**-68) & jnp.isfinite(small)
+    whole = jnp.where(too_large, large, jnp.where(too_small, small, plain))
+    exponent = jnp.where(too_large, 160, jnp.where(too_small, -126, 0))
+
+    fits = jnp.isfinite(total)
+    fraction, total_exponent = jnp.frexp(jnp.where(fits, total, large_total))
+    total_exponent += jnp.where(fits, 0, 80)
+    # The quotient is halved, since `fraction` can be as small as a half.
+    mean = jnp.ldexp(whole / jnp.where(total == 0, 2, 2 * fraction), exponent - total_exponent + 1)
+    unit_exponent = jnp.minimum(total_exponent, 126)
+    count = jnp.ldexp(fraction, total_exponent - unit_exponent)
+    return [mean, count, jnp.ldexp(jnp.ones_like(count), unit_exponent)]
+
+
 @layers.forward_kernel.route("one_kernel")
 def _layer(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
     """As `_scale_rows`. `eps` is scaled with the row, and added to each of its squares."""
@@ -114,11 +142,11 @@ def _moments(x: Array, eps: Array, axes: Axes, centred: bool) -> layers.Moments:
         )
         deviations = [floats.pin(scaled_difference(x, pivot, scale)) for scale in scales]
         found = averages(deviations + [d * d for d in deviations])
-        means = found[:3]
-        variances = [jnp.maximum(v - m * m, 0) for v, m in zip(found[3:], means, strict=True)]
+        residuals = found[:3]
+        variances = [jnp.maximum(v - m * m, 0) for v, m in zip(found[3:], residuals, strict=True)]
     scale = layers.scale_for(variances[1], eps)
     squares = norms.at_scale(scale, *variances) + floats.times(eps, scale, scale)
-    mean = None if pivot is None else norms.at_scale(scale, *means)
+    mean = None if pivot is None else norms.at_scale(scale, *residuals)
     return layers.Moments(scale, layers.inverse_root(squares), pivot, mean)
 
 

@@ -96,15 +96,17 @@ uint32_t Below(const T* tile, int64_t rows, const T* bounds, uint32_t* lanes) {
 }
 
 template <class T>
-void Least(const T* tile, int64_t rows, int64_t first, T* least, int32_t* found) {
+void Least(const T* tile, int64_t rows, int64_t first, T* least, T* before, int32_t* found) {
   using Integers = Vector<Bits<T>>;
   Vector<T> keys[2] = {Many::Load(least), Many::Load(least + kLanes<T>)};
+  Vector<T> beaten[2] = {Many::Load(before), Many::Load(before + kLanes<T>)};
   Integers at[2] = {Integers{} - 1, Integers{} - 1};
   for (int64_t i = 0; i < rows; ++i) {
     for (int k = 0; k < 2; ++k) {
       const Vector<T> key = Many::Load(tile + (2 * i + k) * kLanes<T>);
       const auto keep = (key >= keys[k]) | (key != key);
       at[k] = keep ? at[k] : Integers{} + static_cast<Bits<T>>(first + i);
+      beaten[k] = keep ? beaten[k] : keys[k];
       keys[k] = keep ? keys[k] : key;
     }
   }
@@ -112,6 +114,7 @@ void Least(const T* tile, int64_t rows, int64_t first, T* least, int32_t* found)
     using Found = Vector<int32_t, 4 * kLanes<T>>;
     const Found index = __builtin_convertvector(at[k], Found);
     Write(least + k * kLanes<T>, keys[k]);
+    Write(before + k * kLanes<T>, beaten[k]);
     Write(found, index < 0 ? Read<Found>(found) : index);
   }
 }

@@ -48,8 +48,9 @@ struct DistanceLoops {
   // These two read a tile of distances that is one panel wide. Bit j of lanes[i] is set unless
   // tile[i][j] >= bounds[j], and the result is those bits for all the rows together.
   uint32_t (*below)(const T* tile, int64_t rows, const T* bounds, uint32_t* lanes);
-  // Lowers least[j], which may be NaN, to tile[i][j], and then sets found[j] to first + i.
-  void (*least)(const T* tile, int64_t rows, int64_t first, T* least, int32_t* found);
+  // Lowers least[j], which may be NaN, to tile[i][j], and then sets found[j] to first + i and
+  // before[j] to what least[j] was.
+  void (*least)(const T* tile, int64_t rows, int64_t first, T* least, T* before, int32_t* found);
   // out[d][j] += sum over i of weights[i][j] * (panel[d][j] - others[i * stride + d]), or with kAbs
   // of the weights times the differences' signs.
   void (*pull)(Term term, const T* panel, const T* others, int64_t stride, const T* weights,

@@ -114,7 +114,8 @@ class Search {
         const int64_t first = item / stretches % blocks * block,
                       count = std::min(block, n_ - first);
         const Set set = SetAt(b);
-        Scan(set, first, count, m_ * stretch / stretches, m_ * (stretch + 1) / stretches, room);
+        const int64_t begin = m_ * stretch / stretches, end = m_ * (stretch + 1) / stretches;
+        Scan(set, first, count, begin, end, k_ == 1 && !masked_ && !a_.unit && !along_, room);
         for (int64_t i = 0; i < count; ++i) {
           Entry* const heap = &room.heaps[i * k_];
           if (!parts) Finish(set, first + i, heap, k_, room);
@@ -144,6 +145,7 @@ class Search {
     ScratchArray<Entry> heaps;
     T extra[kMostTileRows];              // for each point of the tile, what to add to its distances
     alignas(64) T bounds[kMostQueries];  // the worst distance of each heap, or NaN until it is full
+    alignas(64) T beaten[kMostQueries];  // with k = 1, the best distance before the present one
     int32_t found[kMostQueries];
     int64_t counted_set = -1, finite_points = 0;  // what FinitePoints last worked out
 
@@ -178,15 +180,17 @@ class Search {
     return tile;
   }
 
-  // Fills the heaps of `count` queries from the points [begin, end).
+  // Fills the heaps of `count` queries from the points [begin, end). With `in_registers`, each
+  // query's one best point is kept in a vector instead until the end.
   void Scan(const Set& set, int64_t first, int64_t count, int64_t begin, int64_t end,
-            Room& room) const {
+            bool in_registers, Room& room) const {
     const T* const queries = set.queries + first * depth_;
     std::fill_n(room.heaps.get(), count * k_, Entry::None());
     for (int64_t j = 0; !along_ && j < count; j += width_) {
       Pack(queries + j * depth_, depth_, 1, std::min(width_, count - j), depth_, width_,
            room.panels.get() + j * depth_);
       std::fill_n(room.bounds + j, width_, kNaN);
+      std::fill_n(room.beaten + j, width_, kNaN);
       std::fill_n(room.found + j, width_, Entry::None().index);
     }
     for (int64_t point = begin; point < end; point += rows_) {
@@ -200,15 +204,16 @@ class Search {
         }
       }
       for (int64_t j = 0; !along_ && j < count; j += width_) {
-        ScanPanel(tile, point, rows, j, std::min(width_, count - j), room);
+        ScanPanel(tile, point, rows, j, std::min(width_, count - j), in_registers, room);
       }
     }
-    for (int64_t j = 0; !along_ && InRegisters() && j < count; ++j) {
-      Offer<T>(&room.heaps[j], 1, {room.bounds[j], room.found[j]});
+    for (int64_t j = 0; in_registers && j < count; ++j) {
+      const T key = Key(room.bounds[j]);
+      // The vectors compare squares, and so miss the rare tie with an earlier point's root.
+      if (Key(room.beaten[j]) == key) return Scan(set, first, count, begin, end, false, room);
+      Offer<T>(&room.heaps[j], 1, {key, room.found[j]});
     }
   }
-
-  bool InRegisters() const { return k_ == 1 && !masked_ && !a_.unit && !a_.root; }
 
   // Two sums of squares can have the same root, and must then tie. The square of the root is one
   // key for them both, and its own root is that root again.
@@ -219,7 +224,7 @@ class Search {
   }
 
   void ScanPanel(const T* tile, int64_t point, int64_t rows, int64_t first, int64_t count,
-                 Room& room) const {
+                 bool in_registers, Room& room) const {
     alignas(64) T sums[kMostTileRows * kMaxPanelWidth];
     const int64_t columns = 2 * count <= width_ ? width_ / 2 : width_;
     if (columns < width_) std::fill_n(sums, rows * width_, T{0});
@@ -229,7 +234,9 @@ class Search {
                        std::min(kDepthRun, depth_ - d), d > 0, sums, width_);
     }
     T* const bounds = room.bounds + first;
-    if (InRegisters()) return loops_.least(sums, rows, point, bounds, room.found + first);
+    if (in_registers) {
+      return loops_.least(sums, rows, point, bounds, room.beaten + first, room.found + first);
+    }
     uint32_t lanes[kMostTileRows];
     const uint32_t real = ~uint32_t{0} >> (32 - count);
     if (!(loops_.below(sums, rows, bounds, lanes) & real)) return;
