@@ -26,6 +26,11 @@ def wide(x):
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 
+def slow_if(condition):
+    """The marks of a case that the README's command leaves to CI."""
+    return [pytest.mark.slow] if condition else []
+
+
 def seeded(*words):
     """A generator that is the same on every run, and differs between tests."""
     return np.random.default_rng(zlib.crc32(" ".join(map(str, words)).encode()))

@@ -29,8 +29,8 @@ def reference(grads, bound=None, where=True):
 
 def check(loss, params, *batch, tol=2e-3, **options):
     """Compares with `grad` of one example at a time, and returns each leaf's method."""
-    one = lambda example: eqx.filter_value_and_grad(loss)(params, *example)
-    values, grads = jax.jit(lambda batch: lax.map(one, batch))(batch)
+    each = lambda params: lax.map(lambda xs: eqx.filter_value_and_grad(loss)(params, *xs), batch)
+    values, grads = eqx.filter_jit(each)(params)
     sums, norms, bound = reference(grads)
     ours = clipped_grad(loss, bound, batch_argnums=tuple(range(1, len(batch) + 1)), **options)
     found, examples = eqx.filter_jit(ours)(params, *batch)
@@ -50,6 +50,7 @@ def test_each_use_of_a_weight(name, rng):
     assert check(loss, normal(rng, shape) / 4, *batch_of(rng), tol=1e-4) == [method]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_random_models(seed):
     rng = np.random.default_rng(seed)

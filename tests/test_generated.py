@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TEST_ALL, accelerator_form, make_mesh, seeded, wide
+from helpers import TEST_ALL, accelerator_form, make_mesh, seeded, slow_if, wide
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from references import REFERENCES
@@ -114,7 +114,11 @@ def combinations():
             pairs = itertools.product(arrivals, places)
         for i, (arrival, place) in enumerate(pairs):
             size = ["tiny", "cached", "large"][(i + k) % 3]
-            yield pytest.param(op, arrival, place, size, id=f"{op.name}-{arrival}-{place}-{size}")
+            name, marks = (
+                f"{op.name}-{arrival}-{place}-{size}",
+                slow_if((i + k) % 2 and not TEST_ALL),
+            )
+            yield pytest.param(op, arrival, place, size, id=name, marks=marks)
 
 
 def assert_rows_close(found, right, scale, what):

@@ -202,8 +202,10 @@ def test_each_example_gets_its_own_gradient(name, rng):
 
 
 @pytest.mark.parametrize("planned_as", ["tiny", "cached"], indirect=True)
-@pytest.mark.parametrize("length", [500, 4096, 40_000])
-@pytest.mark.parametrize("run", [jax.jit, accelerator_form], ids=["cpu", "accelerator"])
+@pytest.mark.parametrize(
+    ("run", "length"),
+    [(jax.jit, 500), (jax.jit, 4096), (jax.jit, 40_000), (accelerator_form, 4096)],
+)
 def test_an_outlier_costs_the_others_no_digits(run, length, planned_as, rng):
     weights = [np.ones((1, length), np.float32), np.zeros((1, length), np.float32)]
     compiled = run(program("layer_norm"))

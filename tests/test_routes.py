@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, isas, make_mesh, normal, wide
+from helpers import assert_close, isas, make_mesh, normal, slow_if, wide
 from jax.sharding import PartitionSpec as P
 from ops_table import OPS, N, Op, scalar
 
@@ -116,7 +116,7 @@ _expected = {}
 @pytest.mark.parametrize(
     ("kernel", "route", "name"),
     [
-        (k, route, name)
+        pytest.param(k, route, name, marks=slow_if(name != names[0]))
         for k, routes in ROUTES.items()
         for route, names in routes.items()
         for name in names

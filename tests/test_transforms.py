@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import accelerator_form, assert_close, make_mesh, wide
+from helpers import accelerator_form, assert_close, make_mesh, slow_if, wide
 from jax import lax
 from jax.extend.core import Var
 from jax.sharding import AxisType, NamedSharding
@@ -30,7 +30,7 @@ TOL = 2e-5
 
 
 def slow_beyond_the_core(ops):
-    marks = lambda op: () if op.name in CORE else pytest.mark.slow
+    marks = lambda op: slow_if(op.name not in CORE)
     return pytest.mark.parametrize(
         "op", [pytest.param(op, id=op.name, marks=marks(op)) for op in ops]
     )
