@@ -122,7 +122,8 @@ def guard(
     check = Checks("optim.guard")
     inner = _check_inner(check, inner)
     check.threshold("max_norm", max_norm, jnp.float32)
-    window, max_skips = check.count("window", window), check.count("max_skips", max_skips, least=0)
+    window = check.count("window", window)
+    max_skips = check.count("max_skips", max_skips, least=0, most=np.inf)
     if spike is not None and not isinstance(spike, jax.core.Tracer):
         found = np.asarray(spike)
         if found.shape or found.dtype.kind not in "iuf" or not found > 1:

@@ -402,6 +402,8 @@ def test_the_gradient_of_a_search_among_no_points(metric):
     loss = lambda x, points: jn.k_nearest(x, points, 2, metric=metric)[1].sum()
     dx, dpoints = jax.grad(loss, (0, 1))(jnp.ones((2, 3)), jnp.ones((0, 3)))
     assert not dx.any() and dpoints.shape == (0, 3)
+    with pytest.raises(ValueError, match=r"^k_nearest: `k` is \d+. Pass an int of \d+ or less"):
+        jn.k_nearest(dx, dpoints, 2**63 - 1)
 
 
 @SIZES

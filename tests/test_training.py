@@ -245,6 +245,8 @@ def test_weights_that_sum_to_zero_count_as_empty():
 @pytest.mark.parametrize("run", [jax.jit, accelerator_form], ids=["cpu", "accelerator"])
 def test_the_gradient_of_weights_near_overflow(run):
     x = np.float32([3e38, -3e38])
+    of_bag = run(jax.grad(lambda w: jn.embedding_bag(x, np.arange(2), w, mode="mean")))
+    assert_values(of_bag(np.float32([3, 1])), [3.75e37, -1.125e38])
     gradient = run(jax.grad(lambda w, dout: dout * jn.reduce_mean(x, weights=w)))
     assert_values(gradient(np.float32([3, 1]), np.float32(1)), [3.75e37, -1.125e38])
     assert_values(gradient(np.float32([3e30, 1e30]), np.float32(100)), [3.75e9, -1.125e10])

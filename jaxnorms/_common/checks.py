@@ -129,13 +129,15 @@ class Checks:
             )
         return value
 
-    def count(self, name: str, value: Any, least: int = 1) -> int:
+    def count(self, name: str, value: Any, least: int = 1, most: float = 2**31 - 1) -> int:
         """A static int."""
         whole = np.asarray(self.static(name, value))
         if whole.shape or not (type(value) is int or whole.dtype.kind in "iu"):
             raise self.type_error(f"`{name}` is {describe(value)}. Pass an int.")
         if value < least:
             raise self.value_error(f"`{name}` is {value}. Pass an int of {least} or more.")
+        if value > most:
+            raise self.value_error(f"`{name}` is {value}. Pass an int of {most} or less.")
         return int(whole)
 
     def order(self, value: Any) -> float:

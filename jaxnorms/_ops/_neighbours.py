@@ -73,7 +73,7 @@ def _slopes(metric: str, x: Array, rows: Array) -> tuple[Array, Array]:
 
 def _rows(points: Array, indices: Array, dtype: Any) -> Array:
     if points.shape[0] == 0:  # JAX refuses to gather from nothing, even to fill.
-        points = jnp.pad(points, [(0, 1), (0, 0)])
+        points = jnp.pad(meshes.unshard(points, 0), [(0, 1), (0, 0)])
     rows = meshes.take_rows(points, indices, mode="fill", fill_value=0, wrap_negative_indices=False)
     return floats.rounded(rows).astype(dtype)
 

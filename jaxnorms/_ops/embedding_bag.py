@@ -82,9 +82,12 @@ def _shares(mode: str, dtype: Any, real: Array, weights: Array | None) -> Array:
         return shares
     if mode == "sqrtn":
         return l2_normalize(shares)
+    # The gradient subtracts two products with a row, each divided by the sum of the weights. Large
+    # weights keep a sum of 2 or more, so that it overflows only where the result does.
     top = abs(lax.stop_gradient(shares)).max(-1, initial=0)
-    shares, _ = means.relative_weights(shares, top, (shares.ndim - 1,))
-    return floats.times(shares, floats.inverse_or_zero(shares.sum(-1, keepdims=True)))
+    shares, _ = means.relative_weights(shares, jnp.where(top > 2, top / 2, top), (shares.ndim - 1,))
+    total = shares.sum(-1, keepdims=True)
+    return jnp.where(total == 0, 0, floats.divide(shares, jnp.where(total == 0, 1, total)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

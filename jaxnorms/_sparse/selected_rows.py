@@ -1,5 +1,6 @@
 """`SelectedRows`, an array of which few rows are not zero."""
 
+import abc
 import json
 import operator
 from collections.abc import Callable
@@ -23,7 +24,7 @@ _check = Checks("SelectedRows")
 _LEAVES = ("values", "rows", "seal")
 
 
-class _Advising(type):
+class _Advising(abc.ABCMeta):  # A subclass may then still have an abstract base.
     """Has the class's name carry advice.
 
     An optax optimizer that is given a sparse gradient fails in `jax.tree.map`, which calls no code

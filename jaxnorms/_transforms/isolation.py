@@ -12,7 +12,6 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
-from jaxnorms._common import floats
 from jaxnorms._common.checks import Checks, is_inexact
 from jaxnorms._common.jaxprs import name_of
 from jaxnorms._transforms.dependence import Use
@@ -64,4 +63,6 @@ def convolve_apart(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
         return bind(eqn, operands)
     finite = [jnp.isfinite(x) for x in operands]
     cleaned = [jnp.where(flags, x, 0) for flags, x in zip(finite, operands, strict=True)]
-    return [floats.nan_unless(finite[0].all() & finite[1].all(), *bind(eqn, cleaned))]
+    (result,) = bind(eqn, cleaned)
+    # A NaN that is made only where it is needed does not set off `jax_debug_nans`.
+    return [result + 0 / (finite[0].all() & finite[1].all()).astype(result.dtype)]

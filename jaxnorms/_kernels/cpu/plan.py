@@ -290,10 +290,10 @@ def _spans(x: Any, parts: Sequence[Any]) -> bool:
 
 def _in_range(call: Call) -> str:
     """How XLA keeps a sum in range: by its dtype, or by a check and seldom a second sum."""
-    if all(x.dtype == np.float16 for x in call.operands):  # It takes no branch for these.
+    if not _known(call.operands):
+        return "float64" if _below_float64(call.operands) else "reference"
+    if not _below_float64(call.operands) or all(x.dtype == np.float16 for x in call.operands):
         return "checked"
-    if not _below_float64(call.operands):
-        return "checked" if _known(call.operands) else "reference"
     unseen = _origin(call) == Origin.UNKNOWN
     return "float64" if unseen or all(is_tiny([x]) for x in call.operands) else "checked"
 
