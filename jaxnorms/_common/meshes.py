@@ -142,7 +142,8 @@ def shard_map(
     """`jax.shard_map`, but each device makes its own empty operands, which crash jaxlib 0.11."""
 
     def empty_shard(x: Array, spec: PartitionSpec) -> Array:
-        return jnp.zeros(NamedSharding(mesh, spec).shard_shape(x.shape), x.dtype)
+        zeros = jnp.zeros(NamedSharding(mesh, spec).shard_shape(x.shape), x.dtype)
+        return vary_along(zeros, _split_over(tuple(spec)))
 
     def mapped(*arrays: Array) -> T:
         def local(*shards: Array | None) -> T:
