@@ -18,7 +18,7 @@ import jax
 from report import store
 from timing import keep_freed_memory, progress, summary, table
 
-from jaxnorms._kernels.cpu import library
+from jaxnorms._native import library
 
 SUITES = {
     "drawn": ["drawn"],

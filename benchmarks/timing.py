@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxnorms._kernels.cpu import library
+from jaxnorms._native import library
 
 Row = dict[str, Any]
 

@@ -7,7 +7,7 @@ import jaxlib
 import numpy as np
 
 import jaxnorms
-from jaxnorms._kernels.cpu import library
+from jaxnorms._native import library
 
 
 def main() -> None:

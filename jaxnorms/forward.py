@@ -8,28 +8,28 @@ Examples:
     (Array(2., dtype=float32), Array(-1., dtype=float32))
 """
 
-from jaxnorms._ops._rules import with_forward_mode
-from jaxnorms._ops.clip_by_global_norm import clip_by_global_norm
-from jaxnorms._ops.clip_by_norm import clip_by_norm
-from jaxnorms._ops.clip_gradient import clip_gradient
-from jaxnorms._ops.clipped_sum import clipped_sum
-from jaxnorms._ops.embedding_bag import embedding_bag
-from jaxnorms._ops.global_norm import global_norm
-from jaxnorms._ops.k_nearest import k_nearest
-from jaxnorms._ops.l1_norm import l1_norm
-from jaxnorms._ops.l2_distance import l2_distance
-from jaxnorms._ops.l2_norm import l2_norm
-from jaxnorms._ops.l2_normalize import l2_normalize
-from jaxnorms._ops.layer_norm import layer_norm
-from jaxnorms._ops.leaf_norms import leaf_norms
-from jaxnorms._ops.lp_norm import lp_norm
-from jaxnorms._ops.nearest import nearest
-from jaxnorms._ops.pairwise_distance import pairwise_distance
-from jaxnorms._ops.pairwise_squared_l2_distance import pairwise_squared_l2_distance
-from jaxnorms._ops.reduce_mean import reduce_mean
-from jaxnorms._ops.rms_norm import rms_norm
-from jaxnorms._ops.squared_l2_distance import squared_l2_distance
-from jaxnorms._ops.squared_l2_norm import squared_l2_norm
+from jaxnorms._clipping.clip_by_global_norm import clip_by_global_norm
+from jaxnorms._clipping.clip_by_norm import clip_by_norm
+from jaxnorms._clipping.clip_gradient import clip_gradient
+from jaxnorms._core.rules import with_forward_mode
+from jaxnorms._layers.l2_normalize import l2_normalize
+from jaxnorms._layers.layer_norm import layer_norm
+from jaxnorms._layers.rms_norm import rms_norm
+from jaxnorms._private.clipped_sum import clipped_sum
+from jaxnorms._reductions.global_norm import global_norm
+from jaxnorms._reductions.l1_norm import l1_norm
+from jaxnorms._reductions.l2_distance import l2_distance
+from jaxnorms._reductions.l2_norm import l2_norm
+from jaxnorms._reductions.leaf_norms import leaf_norms
+from jaxnorms._reductions.lp_norm import lp_norm
+from jaxnorms._reductions.reduce_mean import reduce_mean
+from jaxnorms._reductions.squared_l2_distance import squared_l2_distance
+from jaxnorms._reductions.squared_l2_norm import squared_l2_norm
+from jaxnorms._search.k_nearest import k_nearest
+from jaxnorms._search.nearest import nearest
+from jaxnorms._search.pairwise_distance import pairwise_distance
+from jaxnorms._search.pairwise_squared_l2_distance import pairwise_squared_l2_distance
+from jaxnorms._sparse.embedding_bag import embedding_bag
 
 __all__ = [
     "clip_by_global_norm",

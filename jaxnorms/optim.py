@@ -12,16 +12,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxnorms import forward
-from jaxnorms._common import floats
-from jaxnorms._common.checks import Checks, describe
-from jaxnorms._common.norm import safe_sqrt
-from jaxnorms._ops._trees import Counted, is_whole
-from jaxnorms._optim import lazy as _lazy
-from jaxnorms._optim import spikes
-from jaxnorms._optim.skipping import unless
-from jaxnorms._optim.spikes import GuardState
-from jaxnorms._sparse.bcoo import is_bcoo
-from jaxnorms._sparse.selected_rows import is_sparse, sparse_leaf_name
+from jaxnorms._clipping import spikes
+from jaxnorms._clipping.skipping import unless
+from jaxnorms._clipping.spikes import GuardState
+from jaxnorms._core import floats
+from jaxnorms._core.checks import Checks, describe
+from jaxnorms._core.norm import safe_sqrt
+from jaxnorms._rows.bcoo import is_bcoo
+from jaxnorms._rows.selected_rows import is_sparse, sparse_leaf_name
+from jaxnorms._rows.trees import Counted, is_whole
+from jaxnorms._sparse import lazy as _lazy
 
 try:
     import optax

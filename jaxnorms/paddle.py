@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorms._common.axes import Axes, kept_shape
-from jaxnorms._common.checks import Axis, Checks
-from jaxnorms._ops.clip_by_norm import clip_by_norm as _clip_by_norm
-from jaxnorms._ops.l1_norm import l1_norm as _l1_norm
-from jaxnorms._ops.reduce_mean import reduce_mean as _reduce_mean
-from jaxnorms._ops.squared_l2_distance import squared_l2_distance as _squared_l2_distance
-from jaxnorms._sparse.selected_rows import SelectedRows
+from jaxnorms._clipping.clip_by_norm import clip_by_norm as _clip_by_norm
+from jaxnorms._core.axes import Axes, kept_shape
+from jaxnorms._core.checks import Axis, Checks
+from jaxnorms._reductions.l1_norm import l1_norm as _l1_norm
+from jaxnorms._reductions.reduce_mean import reduce_mean as _reduce_mean
+from jaxnorms._reductions.squared_l2_distance import squared_l2_distance as _squared_l2_distance
+from jaxnorms._rows.selected_rows import SelectedRows
 
 __all__ = ["clip_by_norm", "l1_norm", "reduce_mean", "reduce_mean_grad", "squared_l2_distance"]
 

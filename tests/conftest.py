@@ -8,7 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxnorms._kernels.cpu import library, plan
+from jaxnorms._core import cpu_costs as plan
+from jaxnorms._native import library
 
 # This skips only the code generator's optimisations. XLA's rewrites, which can change values, stay.
 _quick = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")

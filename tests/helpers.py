@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from jaxnorms._kernels.cpu import library
+from jaxnorms._native import library
 
 ROOT = Path(__file__).parent.parent
 TEST_ALL = bool(os.environ.get("JAXNORMS_TEST_ALL"))

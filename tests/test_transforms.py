@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from ops_table import OPS, N, scalar
 
 import jaxnorms
-from jaxnorms._common.jaxprs import name_of
+from jaxnorms._core.jaxprs import name_of
 
 pytestmark = pytest.mark.usefixtures("beyond_tiny")
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)

@@ -1,1 +1,1 @@
-"""Sparse rows: the type, reading rows of a table, and adding gradients up."""
+"""Embedding tables, their sparse gradients, and the optimizers that apply those."""

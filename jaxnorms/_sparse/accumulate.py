@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxnorms._common import floats
-from jaxnorms._common.checks import Checks, is_inexact
-from jaxnorms._sparse.selected_rows import is_sparse, sparse_leaf_name, with_values
+from jaxnorms._core import floats
+from jaxnorms._core.checks import Checks, is_inexact
+from jaxnorms._rows.selected_rows import is_sparse, sparse_leaf_name, with_values
 
 Tree = TypeVar("Tree")
 

@@ -1,0 +1,1 @@
+"""Clipping by a norm, and the guard that skips bad steps."""

@@ -1,1 +1,0 @@
-"""What is not a kernel: argument checks, floats, meshes, axes and scaled norms."""

@@ -1,0 +1,208 @@
+"""Defines a kernel: a primitive that picks its implementation when it is lowered.
+
+Only then is it known whether the program is for the CPU, is split over devices, or is being
+exported. Tracing therefore gives the same jaxpr everywhere.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxnorms._core import cpu_costs as cpu_plan
+from jaxnorms._core import gpu_plan
+from jaxnorms._core.axes import BatchAxes
+from jaxnorms._core.call import Call, Origin
+from jaxnorms._core.meshes import spec_of, with_spec
+from jaxnorms._core.origins import Program
+from jaxnorms._native import library
+
+Form = Callable[..., Sequence[Array]]
+
+_PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+def _is_local(module: mlir.ModuleContext) -> bool:
+    if module.lowering_parameters.for_export:
+        return False
+    context = module.axis_context
+    if isinstance(context, mlir.ShardingContext):
+        return context.num_devices == 1
+    return all(
+        size == 1 or name in context.manual_axes for name, size in context.mesh.shape.items()
+    )
+
+
+def _needs_x64(x: Any) -> bool:
+    return x.dtype.itemsize >= (16 if x.dtype.kind == "c" else 8)
+
+
+def route_of(call: Call) -> str:
+    return (cpu_plan if call.platform == "cpu" else gpu_plan).route(call)
+
+
+def batch_in_front(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
+    """Gives every argument a leading batch axis."""
+    first = next(jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True) if d is not None)
+    moved = [batching.bdim_at_front(x, d, first.shape[0]) for x, d in zip(args, dims, strict=True)]
+    return [with_spec(x, spec_of(first)[:1] + spec_of(x)[1:], first) for x in moved]
+
+
+class KernelPrimitive(Primitive):
+    """Lets a reader of jaxprs get from an equation to its kernel."""
+
+    kernel: "Kernel"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """A primitive with several results. Each function also gets the parameters of `bind`.
+
+    Attributes:
+        name: Shown in jaxprs, after `jaxnorms_`.
+        reference: The kernel's meaning, in JAX. It is the route that any call can take.
+        types: A cheaper function whose results have the same types. It is traced, never run.
+        batch: Maps operands and their batch axes to results and theirs. By default, or if it gives
+            None, that is `jax.vmap` of `reference`, which suits one that is made of other kernels.
+        jvp: Maps operands, results and the operands' tangents to the results' tangents, or None
+            for a result that has none. By default that is `jax.jvp` of `reference`.
+        linear: Whether it can be transposed, being linear in the operands that JAX would ask for.
+        transpose: In place of that, maps the results' cotangents and the operands to theirs.
+        on_mesh: Maps the operands' types, in a program that XLA would partition, to a form that
+            sees their shardings, or to None.
+        mixes: Maps the operands' shapes to the sizes of the axes along which it combines elements.
+            By default, `optim.lazy` finds those out by reading `reference`.
+        routes: Other ways to compute `reference`, by the names that the plans give them.
+    """
+
+    name: str
+    reference: Form
+    types: Form | None = None
+    batch: Callable[..., tuple[Sequence[Array], Sequence[int | None]] | None] | None = None
+    jvp: Callable[..., Sequence[Array | None]] | None = None
+    linear: bool = False
+    transpose: Callable[..., Sequence[Array | None]] | None = None
+    on_mesh: Callable[..., Form | None] | None = None
+    mixes: Callable[..., Iterable[int]] | None = None
+    routes: dict[str, Form] = dataclasses.field(default_factory=dict)
+
+    def route(self, name: str) -> Callable[[Form], Form]:
+        """A decorator that adds a route."""
+        return functools.partial(self.routes.setdefault, name)
+
+    def bind(self, *operands: Array, **params: Any) -> list[Array]:
+        return self._primitive.bind(*operands, **params)
+
+    @functools.cached_property
+    def _primitive(self) -> Primitive:
+        primitive = KernelPrimitive(f"jaxnorms_{self.name}")
+        primitive.kernel = self
+        primitive.multiple_results = True
+        primitive.def_impl(self._run)
+        primitive.def_abstract_eval(self._result_types)
+        # JAX's cache would give every call with these types the route of the first.
+        mlir.register_lowering(primitive, self._lower, cacheable=False)
+        batching.fancy_primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._differentiate
+        if self.linear or self.transpose:
+            ad.primitive_transposes[primitive] = self._transpose
+        return primitive
+
+    def _run(self, *operands: Array, **params: Any) -> list[Array]:
+        with jax.disable_jit(False):
+            return _compiled(self, **params)(*operands)
+
+    def _result_types(self, *operands: jax.core.ShapedArray, **params: Any) -> list[Any]:
+        types = functools.partial(self.types or self.reference, **params)
+        return jax.make_jaxpr(types)(*operands).out_avals
+
+    def _lower(self, ctx: Any, *values: Any, **params: Any) -> Any:
+        local = _is_local(ctx.module_context)
+        partitioned = not (local or ctx.module_context.lowering_parameters.for_export)
+        if partitioned and self.on_mesh and (placed := self.on_mesh(*ctx.avals_in, **params)):
+            return mlir.lower_fun(placed)(ctx, *values)
+        # The results' types are settled, so the forms can be written as if there were no mesh.
+        operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
+        static = all(isinstance(size, int) for x in operands for size in x.shape)
+        has_64_bits = any(map(_needs_x64, (*ctx.avals_in, *ctx.avals_out)))
+
+        def form(name: str) -> Form:
+            platform = _PLATFORMS.get(name, "other")
+            native = platform == "cpu" and local and library.loaded is not None
+            origins = [Origin.UNKNOWN] * len(values)
+            if platform == "cpu":
+                origins = list(map(Program(ctx.module_context).origin, values))
+            route = route_of(Call(self.name, operands, origins, params, platform, local, native))
+            chosen = self.reference if route == "reference" else self.routes[route]
+            # A CPU route may sum in float64, whatever the program's own setting. On other platforms
+            # that would make a float64 constant of every Python number in the route. And JAX cannot
+            # lower a symbolic size to both int32 and int64 in one program.
+            if has_64_bits or (platform == "cpu" and static):
+                chosen = jax.enable_x64(True)(chosen)
+            return functools.partial(chosen, **params)
+
+        # One rule serves all platforms, because JAX cannot export a rule that is both specific to
+        # a platform and not cacheable.
+        *others, last = ctx.platforms or ctx.module_context.platforms
+        fun = form(last)
+        if others:
+            forms = {name: form(name) for name in others}
+            fun = functools.partial(lax.platform_dependent, **forms, default=fun)
+        with jax.sharding.use_abstract_mesh(_NO_MESH):
+            return mlir.lower_fun(fun)(ctx.replace(avals_in=operands), *values)
+
+    def _batch(self, _: object, args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
+        if all(dim is None for dim in dims):
+            results = self.bind(*args, **params)
+            return results, [None] * len(results)
+        if self.batch and (folded := self.batch(args, dims, **params)):
+            return folded
+        results = jax.vmap(lambda *xs: list(self.reference(*xs, **params)), tuple(dims))(*args)
+        return results, [0] * len(results)
+
+    def _differentiate(
+        self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+    ) -> Any:
+        tangents = [ad.instantiate_zeros(t) for t in tangents]
+        if self.jvp:
+            results = self.bind(*primals, **params)
+            out = self.jvp(primals, results, tangents, **params)
+        else:
+            results, out = jax.jvp(
+                functools.partial(self.reference, **params), [*primals], tangents
+            )
+        return results, [
+            ad.Zero(jax.typeof(result).to_tangent_aval())
+            if tangent is None or tangent.dtype == jax.dtypes.float0
+            else tangent
+            for result, tangent in zip(results, out, strict=True)
+        ]
+
+    def _transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+        cotangents = [ad.instantiate_zeros(c) for c in cotangents]
+        if self.transpose:
+            return list(self.transpose(cotangents, *operands, **params))
+        # A linear function's transpose is its pullback, at any point.
+        zeros = {
+            i: ad.zeros_like_aval(x.aval)
+            for i, x in enumerate(operands)
+            if ad.is_undefined_primal(x)
+        }
+
+        def apply(chosen: dict[int, Array]) -> list[Array]:
+            return self.bind(*(chosen.get(i, x) for i, x in enumerate(operands)), **params)
+
+        (found,) = jax.vjp(apply, zeros)[1](cotangents)
+        return [found.get(i) for i in range(len(operands))]
+
+
+@functools.cache
+def _compiled(kernel: Kernel, **params: Any) -> Callable[..., list[Array]]:
+    return jax.jit(functools.partial(kernel.bind, **params))

@@ -1,0 +1,111 @@
+"""Reads what makes an operand from the StableHLO under construction.
+
+XLA cannot fuse through a native call or a branch, so the CPU's plan asks whether an operand is in
+memory anyway. The answer may change a program's speed, and never its meaning.
+"""
+
+import math
+import re
+from typing import Any, NamedTuple
+
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jaxnorms._core.call import Origin
+
+# XLA computes these where their result is used. They have no effects, and so can be run twice.
+_FUSIBLE = {
+    f"stablehlo.{name}"
+    for name in (
+        "abs", "add", "and", "atan2", "bitcast_convert", "broadcast_in_dim", "cbrt", "ceil",
+        "clamp", "compare", "complex", "convert", "cosine", "count_leading_zeros", "divide",
+        "exponential", "exponential_minus_one", "floor", "imag", "iota", "is_finite", "log",
+        "log_plus_one", "logistic", "maximum", "minimum", "multiply", "negate", "not", "or", "pad",
+        "popcnt", "power", "real", "reduce_precision", "remainder", "reshape", "reverse",
+        "round_nearest_afz", "round_nearest_even", "rsqrt", "select", "shift_left",
+        "shift_right_arithmetic", "shift_right_logical", "sign", "sine", "slice", "sqrt",
+        "subtract", "tan", "tanh", "transpose", "xor",
+    )
+} | {
+    f"chlo.{name}"
+    for name in (
+        "acos", "acosh", "asin", "asinh", "atan", "atanh", "conj", "cosh", "erf", "erf_inv", "erfc",
+        "next_after", "sinh", "square", "tan",
+    )
+} | {"sdy.sharding_constraint"}  # fmt: skip
+
+# The result of one of these is the memory of its operand.
+_VIEWS = {"sdy.sharding_constraint", "stablehlo.reshape"}
+
+# The names that JAX gives to the functions whose arguments are in memory: the program, a `cond`,
+# and the body of a `scan`. A name that is taken gets a number. tests/test_origins.py fails if JAX
+# renames one.
+_STORED_ARGUMENTS = re.compile(r"main|(cond|closed_call|eval_jaxpr)(_\d+)?")
+
+# XLA writes out part of an expression of more operations than this anyway.
+LONGEST_FUSION = 64
+
+
+class _Function(NamedTuple):
+    fuses: bool
+    results: list[ir.Value]
+
+
+class Program:
+    """The module that is being lowered."""
+
+    def __init__(self, module: mlir.ModuleContext) -> None:
+        self._symbols = module.symbol_table
+        # Each of a function's results may go to a kernel of its own. Reading the function again for
+        # each would take quadratic time, so what was read is kept for as long as the module is.
+        self._functions: dict[str, _Function] = module.cached_primitive_lowerings.setdefault(
+            Program, {}
+        )
+
+    def origin(self, value: ir.Value) -> Origin:
+        while (op := maker(value)) is not None and op.name in _VIEWS:
+            value = op.operands[0]
+        if op is None:
+            holder = ir.BlockArgument(value).owner.owner.operation
+            if holder.name != "func.func":  # a loop, or a `shard_map`
+                return Origin.STORED
+            stored = _STORED_ARGUMENTS.fullmatch(ir.StringAttr(holder.attributes["sym_name"]).value)
+            return Origin.STORED if stored else Origin.UNKNOWN
+        if self.fuses(op):
+            return Origin.COMPUTED
+        if op.name == "func.call":
+            returned = self._callee(op).results[ir.OpResult(value).result_number]
+            return Origin.STORED if self.origin(returned) == Origin.STORED else Origin.UNKNOWN
+        return Origin.STORED
+
+    def fuses(self, op: Any) -> bool:
+        """Whether XLA can compute the result of `op` where it is used."""
+        if op.name == "func.call":
+            return self._callee(op).fuses
+        if op.name == "stablehlo.dot_general":  # only if its factors cost little to keep
+            lhs, rhs, result = (_size(x) for x in (*op.operands, op.result))
+            return 0 < lhs + rhs <= 2 * result
+        return op.name in _FUSIBLE
+
+    def _callee(self, call: Any) -> _Function:
+        name = call.attributes["callee"].value
+        if name not in self._functions:
+            block = self._symbols[name].regions[0].blocks[0]
+            *body, end = (op.operation for op in block.operations)
+            steps = [op for op in body if not is_constant(op)]
+            fuses = len(steps) <= LONGEST_FUSION and all(map(self.fuses, steps))
+            self._functions[name] = _Function(fuses, list(end.operands))
+        return self._functions[name]
+
+
+def maker(value: ir.Value) -> Any:
+    """The operation whose result is `value`, or None for an argument."""
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def is_constant(op: Any) -> bool:
+    return op.name == "stablehlo.constant"
+
+
+def _size(value: ir.Value) -> int:
+    return math.prod(ir.ShapedType(value.type).shape)

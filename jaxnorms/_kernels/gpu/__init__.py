@@ -1,1 +1,0 @@
-"""How kernels run on GPUs and TPUs."""

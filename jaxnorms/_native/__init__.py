@@ -1,0 +1,1 @@
+"""The native CPU library: its loader, the way to call it, and its C++ in `src`."""

@@ -1,0 +1,51 @@
+cmake_minimum_required(VERSION 3.18)
+project(jaxnorms LANGUAGES CXX)
+
+set(JAXNORMS_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined")
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-trapping-math)
+if(JAXNORMS_SANITIZE)  # optimising the instrumented loops takes longer than it saves in the tests
+  add_compile_options(-fsanitize=${JAXNORMS_SANITIZE} -fno-sanitize-recover=all -g1 -O0)
+  add_link_options(-fsanitize=${JAXNORMS_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
+
+add_library(jaxnorms MODULE clipped_sum.cc distance.cc isa.cc layer.cc reduce.cc rows.cc search.cc)
+target_include_directories(jaxnorms SYSTEM PRIVATE ${JAXLIB_DIR}/include)
+target_link_libraries(jaxnorms PRIVATE Threads::Threads)
+
+# The loader refuses a library whose sources are not the ones beside it.
+file(GLOB sources CONFIGURE_DEPENDS *.cc *.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${sources})
+foreach(source ${sources})
+  file(SHA256 ${source} digest)
+  string(APPEND digests ${digest})
+endforeach()
+string(SHA256 digest ${digests})
+set_source_files_properties(
+  isa.cc PROPERTIES COMPILE_DEFINITIONS JAXNORMS_SOURCES=jaxnorms_sources_${digest})
+
+# loops.cc is compiled once for each instruction set, and isa.cc picks one at run time.
+function(add_loops isa)
+  add_library(${isa} OBJECT loops.cc)
+  target_compile_definitions(${isa} PRIVATE JAXNORMS_LOOPS=${isa}_loops)
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  target_link_libraries(jaxnorms PRIVATE ${isa})
+endfunction()
+
+add_loops(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_loops(avx2 -mavx2 -mfma -mf16c)
+  add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+
+install(TARGETS jaxnorms LIBRARY DESTINATION jaxnorms/_native)

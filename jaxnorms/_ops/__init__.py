@@ -1,1 +1,0 @@
-"""One file an op: its public function, its checks, and its forward and backward rules."""

@@ -1,1 +1,0 @@
-"""What is behind `jaxnorms.optim`. None of it imports optax."""

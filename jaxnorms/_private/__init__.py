@@ -1,0 +1,1 @@
+"""Per-example clipping, as in DP-SGD."""

@@ -1,0 +1,306 @@
+"""Per-example clipping of a model's gradient, without a copy of the model for each example."""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxnorms._core import meshes
+from jaxnorms._core.checks import Checks, describe, is_array
+from jaxnorms._core.retry import never_remade
+from jaxnorms._core.walker import trace
+from jaxnorms._private import isolation
+from jaxnorms._private.dependence import dependent_uses
+from jaxnorms._private.factoring import factored
+from jaxnorms._private.microbatches import in_microbatches
+from jaxnorms._private.per_example import Held, clip_and_sum, hold, method_of
+from jaxnorms._rows.selected_rows import is_sparse
+from jaxnorms._rows.trees import Counted
+from jaxnorms._sparse.arguments import Positions, call_pure, check_function, split_aux, table_names
+
+_check = Checks("clipped_grad")
+
+_RANDOM_ADVICE = " For dropout, give each example a key of its own, at `batch_argnums`."
+
+
+class PerExample(NamedTuple):
+    """What `clipped_grad` gives for each example. None of it is private.
+
+    Attributes:
+        values: The losses.
+        norms: The gradients' norms before clipping, with the structure of `max_norm`.
+        aux: With `has_aux`, the second result of `fun`, and otherwise None.
+    """
+
+    values: Array
+    norms: Any
+    aux: Any
+
+
+def clipped_grad(
+    fun: Callable[..., Any],
+    max_norm: Any,
+    argnums: int | Sequence[int] = 0,
+    *,
+    batch_argnums: int | Sequence[int] = 1,
+    has_aux: bool = False,
+    sparse: Any = None,
+    microbatch_size: int | None = None,
+    axis_name: Hashable | None = None,
+) -> "ClippedGrad":
+    """Computes `clipped_sum(vmap(grad(fun))(...), max_norm)`, at about the cost of one gradient.
+
+    The model needs no change. Where a weight's gradient is a matrix product, a convolution or a
+    lookup of rows, each example's norm comes from the factors, and the example's own gradient is
+    never formed. Any other leaf is materialised. No example adds more than `1.002 * max_norm`, and
+    one that is masked or not finite adds nothing. The result cannot be differentiated again.
+
+    The bound covers only the arguments at `batch_argnums`. Private data that reaches `fun` in any
+    other way, such as labels that are left out, is in every example's gradient.
+
+    Args:
+        fun: The loss of one example: a scalar, or with `has_aux` a scalar and anything else.
+        max_norm: As for `clip_by_global_norm`: a scalar, or a prefix of the tree.
+        argnums: The position or positions of the arguments to differentiate.
+        batch_argnums: Those of the arguments whose arrays all have a leading example axis.
+        has_aux: Whether `fun` returns a pair.
+        sparse: As for `sparse_grad`. The sums of these tables are `SelectedRows`.
+        microbatch_size: The most examples to work on at once, which bounds the memory.
+        axis_name: As for `global_norm`: the mesh axes that the parameters are shards along. Inside
+            `jax.shard_map` the sums cover this device's examples, and the caller adds `psum`. A
+            collective along any other axis, of a value that depends on the examples, is an error.
+
+    Returns:
+        A function that is called as `fun` is, and also takes `where`, one boolean an example. It
+        returns the sums, in float32 or wider and with None for leaves that are not floats, and a
+        `PerExample`. Its method `explain` takes the same arguments and says how each leaf is held.
+
+    Examples:
+        >>> private = jaxnorms.clipped_grad(lambda w, x: w @ x, 5.0)
+        >>> sums, examples = private(jnp.ones(2), jnp.array([[6.0, 8.0], [1.0, 0.0]]))
+        >>> sums, examples.norms
+        (Array([4., 4.], dtype=float32), Array([10.,  1.], dtype=float32))
+    """
+    check_function(_check, fun)
+    for bound in jax.tree.leaves(max_norm, lambda x: x is None):
+        _check.threshold("max_norm", bound, jnp.float32)
+    size = _check.static("microbatch_size", microbatch_size)
+    if size is not None and (isinstance(size, bool) or not hasattr(size, "__index__")):
+        raise _check.type_error(f"`microbatch_size` is {describe(size)}. Pass an int, or None.")
+    if size is not None and size < 1:
+        raise _check.value_error(f"`microbatch_size` is {size}. Pass 1 or more, or None.")
+    positions = (
+        Positions(_check, "argnums", argnums),
+        Positions(_check, "batch_argnums", batch_argnums),
+    )
+    return ClippedGrad(
+        fun, max_norm, *positions, has_aux, sparse, size and operator.index(size), axis_name
+    )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ClippedGrad:
+    """The function that `clipped_grad` returns."""
+
+    fun: Callable[..., Any]
+    max_norm: Any
+    params: Positions
+    batch: Positions
+    has_aux: bool
+    sparse: Any
+    microbatch_size: int | None
+    axis_name: Hashable | None
+
+    def __call__(
+        self, *args: Any, where: ArrayLike | None = None, **kwargs: Any
+    ) -> tuple[Any, PerExample]:
+        call = _Call(self, args, kwargs, where)
+        with never_remade():
+            results = in_microbatches(call.sums, call.examples, call.mask, self.microbatch_size)
+        sums, (values, norms, aux) = _final(results)
+        sums = [
+            x.merge() if is_sparse(x) else meshes.placed_like(x, leaf)
+            for x, leaf in zip(sums, call.counted.arrays, strict=True)
+        ]
+        norms = jax.tree.unflatten(jax.tree.structure(self.max_norm), norms)
+        return call.counted.with_leaves(sums, keep_others=False), PerExample(
+            values, norms, call.rebuild_aux(aux)
+        )
+
+    def explain(self, *args: Any, where: ArrayLike | None = None, **kwargs: Any) -> str:
+        """A table of each leaf's method and of the bytes that it holds for an example.
+
+        It ends with the arrays that are not split into examples, and so are outside the bound.
+        """
+        call = _Call(self, args, kwargs, where)
+        lines = [("leaf", "method", "bytes an example")]
+        for i, held in enumerate(jax.eval_shape(call.each_gradient, call.examples)[0]):
+            size = sum(
+                functools.reduce(operator.mul, x.shape[1:], x.dtype.itemsize)
+                for x in jax.tree.leaves(held)
+            )
+            lines.append((call.counted.path(i) or "(the argument)", method_of(held), f"{size:,}"))
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        table = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}" for a, b, c in lines]
+        if shared := call.shared_arguments():
+            table.append(f"not split into examples, and so not private: {', '.join(shared)}")
+        return "\n".join(table)
+
+
+class _Call:
+    """The checked arguments of one call."""
+
+    def __init__(self, owner: ClippedGrad, args: Any, kwargs: Any, where: Any) -> None:
+        if set(owner.params.places(args)) & set(owner.batch.places(args)):
+            raise _check.value_error(
+                "`argnums` and `batch_argnums` overlap. An argument holds either parameters or "
+                "examples."
+            )
+        self.owner, self.args, self.kwargs = owner, args, kwargs
+        tree = owner.params.pick(args)
+        self.counted = Counted(_check, tree, merge=False)
+        if not self.counted.arrays:
+            raise _check.value_error(
+                "the argument at `argnums` has no float array. Pass the parameters there."
+            )
+        self.scope = self.counted.scope(owner.axis_name)
+        self.groups = self.counted.groups(owner.max_norm)
+        names = None if owner.sparse is None else table_names(_check, tree, owner.sparse)
+        self.tables = [names[i] if names else None for i in self.counted.places]
+        self.examples, self.mask = _check_batch(owner.batch, args, where)
+
+        # JAX sums the gradient of a replicated parameter over the devices, unless it is cast first.
+        across = meshes.varying_axes_of((self.examples, self.mask))
+        split = jax.tree.leaves([meshes.spec_of(x)[0] for x in (*self.examples, self.mask)])
+        self.leaves = [
+            meshes.vary_along(meshes.unsplit(x, split), across) for x in self.counted.arrays
+        ]
+        # Devices may work on one example together along an axis of `axis_name`, unless that cast
+        # or a mask shows that each of them has examples of its own.
+        cast = frozenset().union(*(across - meshes.varying_axes(x) for x in self.counted.arrays))
+        self.model_axes = set(self.scope.mesh_axes) - cast - meshes.varying_axes(self.mask)
+        self.rebuild_aux: Callable[[list[Array]], Any] = lambda _: None
+
+    def shared_arguments(self) -> list[str]:
+        """Describes each argument with arrays that every example sees whole."""
+        owner, args = self.owner, self.args
+        taken = owner.params.places(args) + owner.batch.places(args)
+        others = {f"args[{i}]": x for i, x in enumerate(args) if i not in taken} | self.kwargs
+        shapes = {
+            name: [x.shape for x in jax.tree.leaves(tree) if is_array(x)]
+            for name, tree in others.items()
+        }
+        return [
+            f"{name} of shape {found[0]}" if len(found) == 1 else f"{name} of {len(found)} arrays"
+            for name, found in shapes.items()
+            if found
+        ]
+
+    def each_gradient(self, examples: list[Array]) -> tuple[list[Held], Array, list[Array]]:
+        """`gradient` of every example, with a leading example axis."""
+        try:
+            return jax.vmap(functools.partial(self.gradient, batched=True))(examples)
+        except NotImplementedError:  # Some operations, such as `ragged_dot`, cannot be batched.
+            pass
+        whole = [meshes.unshard(x, 0) for x in examples]
+        results = lax.map(functools.partial(self.gradient, batched=False), whole)
+        return jax.tree.map(lambda x: meshes.spread_like(x, examples[0]), results)
+
+    def gradient(
+        self, example: list[Array], batched: bool
+    ) -> tuple[list[Held], Array, list[Array]]:
+        """For one example: each leaf's gradient, the loss, and the arrays of `aux`."""
+
+        def differentiate(arrays: tuple[list[Array], list[Array]]) -> Any:
+            (value, aux), grads = jax.value_and_grad(self.loss, has_aux=True)(*arrays)
+            return grads, value, aux
+
+        jaxpr, rebuild = trace(differentiate, (self.leaves, example))
+        count = len(self.leaves)
+        uses = dependent_uses(jaxpr, [False] * count + [True] * len(example))
+        isolation.refuse_collectives(_check, uses, self.model_axes)
+        grouped = isolation.grouped_by_vmap(uses) if batched else frozenset()
+        is_gradient = [i < count for i in range(len(jaxpr.outvars))]
+        results = factored(jaxpr, self.leaves + example, is_gradient, grouped)
+        self.rebuild_aux = lambda arrays: rebuild(iter([None] * (count + 1) + arrays))[2]
+        held = list(map(functools.partial(hold, _check), results, jaxpr.out_avals, self.tables))
+        return held, results[count], results[count + 1 :]
+
+    def loss(self, leaves: list[Array], example: list[Array]) -> tuple[Array, Any]:
+        owner = self.owner
+        structure = jax.tree.structure(owner.batch.pick(self.args))
+        args = owner.batch.replace(self.args, jax.tree.unflatten(structure, example))
+        of_params = lambda params: owner.fun(*owner.params.replace(args, params), **self.kwargs)
+        result = call_pure(_check, of_params, self.counted.with_arrays(leaves), _RANDOM_ADVICE)
+        value, aux = split_aux(_check, result, owner.has_aux)
+        if (
+            not (is_array(value) or isinstance(value, float))
+            or jnp.shape(value)
+            or not jnp.issubdtype(jnp.result_type(value), jnp.floating)
+        ):
+            raise _check.type_error(
+                f"`fun` returned {describe(value)}. It must give one example's loss, a real "
+                "scalar, or with `has_aux` a pair of that and anything else."
+            )
+        return jnp.asarray(value), aux
+
+    def sums(self, examples: list[Array], mask: Array) -> tuple[list[Any], Any]:
+        held, values, aux = self.each_gradient(examples)
+        sums: dict[int, Any] = {}
+        norms = []
+        for bound, members in self.groups:
+            leaves = [(held[i], self.leaves[i], self.tables[i]) for i in members]
+            found, norm = clip_and_sum(self.scope, leaves, bound, mask)
+            sums.update(zip(members, found, strict=True))
+            norms.append(norm)
+        return [sums[i] for i in sorted(sums)], (values, norms, aux)
+
+
+def _check_batch(positions: Positions, args: Any, where: Any) -> tuple[list[Array], Array]:
+    found = [
+        (f"`args[{i}]{jax.tree_util.keystr(path)}`", x)
+        for i in positions.places(args)
+        for path, x in jax.tree.leaves_with_path(args[i])
+    ]
+    if not found:
+        raise _check.value_error("`batch_argnums` chooses no array. Choose the examples.")
+    for name, x in found:
+        if not (is_array(x) and x.ndim):
+            raise _check.value_error(
+                f"{name} is {describe(x)}, with no example axis. Leave it out of `batch_argnums`."
+            )
+        if x.shape[0] != found[0][1].shape[0]:
+            raise _check.value_error(
+                f"{name} has {x.shape[0]} examples, but {found[0][0]} has {found[0][1].shape[0]}. "
+                "Give every argument at `batch_argnums` the same leading axis."
+            )
+    examples = [x if isinstance(x, Array) else _check.array(name, x) for name, x in found]
+    shape = examples[0].shape[:1]
+    mask = jnp.ones(shape, bool) if where is None else _check.mask("where", where)
+    if mask.shape != shape:
+        raise _check.value_error(
+            f"`where` has shape {mask.shape}. Pass one boolean an example, of shape {shape}."
+        )
+    # `vmap` needs all its arguments split alike.
+    lead = next((x for x in (*examples, mask) if meshes.spec_of(x)[0]), mask)
+    alike = lambda x: meshes.with_spec(x, meshes.spec_of(lead)[:1] + meshes.spec_of(x)[1:], lead)
+    return list(map(alike, examples)), alike(mask)
+
+
+@jax.custom_jvp
+def _final(results: Any) -> Any:
+    return results
+
+
+@_final.defjvp
+def _refuse(*_: Any) -> Any:
+    raise _check.type_error(
+        "its results cannot be differentiated again. Use "
+        "clipped_sum(jax.vmap(jax.grad(fun))(...)), which can."
+    )

@@ -1,0 +1,200 @@
+"""Per-example clipping, as in DP-SGD."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorms._clipping.clip_rule import Scope, clip_backward, valid_bound
+from jaxnorms._core import floats, meshes
+from jaxnorms._core.checks import Checks, is_inexact, is_numeric_array
+from jaxnorms._core.norm import Norm
+from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._core.stored import stored
+from jaxnorms._private.clipped_sum_kernel import clip_weights, clipped_examples
+from jaxnorms._rows.bcoo import is_bcoo
+from jaxnorms._rows.selected_rows import SelectedRows, is_intact, is_sparse
+from jaxnorms._rows.trees import Counted, for_each_part, is_prefix, is_whole
+
+Tree = TypeVar("Tree")
+
+
+def clipped_sum(
+    tree: Tree,
+    max_norm: Any,
+    *,
+    where: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+    axis_name: Hashable | None = None,
+) -> tuple[Tree, Any]:
+    """Computes `sum(example * min(1, max_norm / global_norm(example)))` over the examples.
+
+    No example adds more than `max_norm`: one that is masked out or not finite adds nothing. For
+    differential privacy, add noise before casting the sums to a narrower dtype, and do not release
+    the norms.
+
+    Inside `jax.shard_map`, JAX sums the gradient of a replicated parameter over the devices, and so
+    **adds up different examples before this function can clip them**. Take per-example gradients of
+    `jax.lax.pcast(params, axis_name, to="varying")`, or use `clipped_grad`, which does that.
+
+    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.clipped_sum`.
+
+    Args:
+        tree: A pytree whose float and complex leaves have a leading example axis. A `SelectedRows`
+            must have come out of `jax.vmap`. An integer or boolean array with that leading axis is
+            promoted to float. Other leaves pass through.
+        max_norm: As for `clip_by_global_norm`.
+        where: One boolean an example. False leaves the example out.
+        dtype: The dtype of the sums. By default float32, or wider for a wider leaf.
+        axis_name: As for `global_norm`: the mesh axes that each example is split along.
+
+    Returns:
+        The summed tree, and every example's norm before clipping. A sparse leaf comes back as one
+        merged `SelectedRows`.
+
+    Examples:
+        >>> jaxnorms.clipped_sum(jnp.array([[6.0, 8.0], [1.0, 0.0], [jnp.nan, 9.0]]), 5.0)
+        (Array([4., 4.], dtype=float32), Array([10.,  1., nan], dtype=float32))
+    """
+    check = Checks("clipped_sum")
+    mask = None if where is None else check.mask("where", where)
+    floated = _as_floats(check, tree, mask)
+    if is_prefix(tree, max_norm):
+        mask = _check_examples(check, Counted(check, floated, numbers=False), mask)
+        one = functools.partial(clipped_sum, where=mask, dtype=dtype, axis_name=axis_name)
+        return for_each_part(check, one, tree, max_norm)
+    counted = Counted(check, floated, numbers=False)
+    scope = counted.scope(axis_name)
+    mask = _check_examples(check, counted, mask)
+    bound = check.threshold("max_norm", max_norm, counted.dtype)
+    dtypes = [_sum_dtype(check, x, dtype) for x in counted.arrays]
+    if not counted.arrays:
+        return tree, jnp.zeros(mask.shape, counted.dtype)
+
+    dense = [x for x in counted.leaves if not is_sparse(x)]
+    sparse = [x.values for x in counted.leaves if is_sparse(x)]
+    sums, clipped, norms = call(
+        _clipped_sum, scope, dense, sparse, bound, mask, except_along=scope.mesh_axes
+    )
+    if sparse:
+        # Changed ids make every example NaN, which would otherwise pass for a sum of zeros.
+        intact = jnp.stack([is_intact(x) for x in jax.tree.leaves(tree, is_sparse) if is_sparse(x)])
+        sums, clipped = jax.tree.map(lambda x: floats.nan_unless(intact.all(), x), (sums, clipped))
+    next_sum, next_clipped = iter(sums).__next__, iter(clipped).__next__
+    leaves = [_join(x, next_clipped()) if is_sparse(x) else next_sum() for x in counted.leaves]
+    return counted.with_leaves([x.astype(d) for x, d in zip(leaves, dtypes, strict=True)]), norms
+
+
+def _as_floats(check: Checks, tree: Any, mask: Array | None) -> Any:
+    """Promotes the integer leaves that hold examples, which must not pass through unclipped."""
+    tree = jax.tree.map(lambda x: x.todense() if is_bcoo(x) else x, tree, is_leaf=is_whole)
+    leaves = [x for x in jax.tree.leaves(tree, is_sparse) if is_sparse(x) or is_numeric_array(x)]
+    known = [x for x in leaves if is_inexact(x.dtype)] or ([] if mask is None else [mask])
+    lengths = {x.shape[0] for x in known or leaves if x.shape}
+
+    def promote(x: Any) -> Any:
+        holds_examples = is_numeric_array(x) and x.ndim and x.shape[0] in lengths
+        return check.floats("tree", x) if holds_examples else x
+
+    return jax.tree.map(promote, tree, is_leaf=is_sparse)
+
+
+def _check_examples(check: Checks, counted: Counted, mask: Array | None) -> Array:
+    """Checks that all leaves agree on the number of examples, and returns the mask."""
+    for i, (leaf, x) in enumerate(zip(counted.leaves, counted.arrays, strict=True)):
+        if (leaf.rows.ndim != 2) if is_sparse(leaf) else (x.ndim == 0):
+            raise check.value_error(
+                f"{counted.name(i)} of shape {leaf.shape} needs one example axis. Pass per-example "
+                "gradients, as jax.vmap over the examples returns them."
+            )
+        if x.shape[0] != counted.arrays[0].shape[0]:
+            raise check.value_error(
+                f"{counted.name(i)} has {x.shape[0]} examples, but {counted.name(0)} has "
+                f"{counted.arrays[0].shape[0]}. Give every leaf the same leading axis."
+            )
+    shape = counted.arrays[0].shape[:1] if counted.arrays else None
+    if mask is None:
+        return jnp.ones(shape or 0, bool)
+    if shape and mask.shape != shape:
+        raise check.value_error(
+            f"`where` has shape {mask.shape}. Pass one boolean an example, of shape {shape}."
+        )
+    for i, x in enumerate(counted.arrays):
+        if axes := sorted(meshes.varying_axes(mask) - meshes.varying_axes(x), key=str):
+            raise check.value_error(
+                f"`where` varies along the shard_map axis {axes[0]!r} and {counted.name(i)} does "
+                "not, so JAX has already summed the examples of different devices. Use "
+                "clipped_grad, or take the gradients of "
+                f"jax.lax.pcast(params, {axes[0]!r}, to='varying')."
+            )
+    return mask
+
+
+def _sum_dtype(check: Checks, x: Array, dtype: DTypeLike | None) -> np.dtype:
+    if floats.is_complex(x.dtype):
+        return check.dtype(dtype, x.dtype, allowed=jnp.complexfloating)
+    return check.dtype(dtype, floats.wide_dtype(x.dtype))
+
+
+def _join(examples: SelectedRows, values: Array) -> SelectedRows:
+    rows, values = (lax.collapse(x, 0, 2) for x in (examples.rows, values))
+    return SelectedRows(rows, values, examples.height).merge()
+
+
+Results = tuple[list[Array], list[Array], Array]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _clipped_sum(
+    scope: Scope, dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
+) -> Results:
+    """Returns the sums of `dense`, the clipped examples of `sparse`, and the norms."""
+    return _forward(scope, dense, sparse, max_norm, mask)[0]
+
+
+def _forward(
+    scope: Scope, dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
+) -> tuple[Results, Any]:
+    # The bound holds only if the norms are those of the very numbers that are summed.
+    bound, (dense, sparse) = valid_bound(max_norm), stored((dense, sparse))
+    sums, size = scope.sum_clipped(dense, sparse, bound, mask)
+    weights = clip_weights(size, bound, mask)
+    clipped = [clipped_examples(x, *weights) for x in sparse]
+    return (sums, clipped, size.value()), (dense, sparse, bound, size, weights[0])
+
+
+def _backward(
+    scope: Scope, saved: Any, cotangents: Results
+) -> tuple[list[Array], list[Array], Array, None]:
+    (dense, sparse, bound, size, counts), (dsums, dclipped, dnorms) = saved, cotangents
+    xs = dense + sparse
+    douts = [jnp.zeros_like(x, g.dtype) + g[None] for x, g in zip(dense, dsums, strict=True)]
+    example = functools.partial(_example_backward, scope, bound)
+    dxs, dbound = jax.vmap(example)(xs, size, counts, douts + dclipped, dnorms)
+    dxs = list(map(cotangent, dxs, xs))
+    return dxs[: len(dense)], dxs[len(dense) :], dbound.sum(), None
+
+
+def _example_backward(
+    scope: Scope,
+    bound: Array,
+    xs: list[Array],
+    size: Norm,
+    counts: Array,
+    douts: list[Array],
+    dnorm: Array,
+) -> tuple[list[Array], Array]:
+    """The backward rule of a clip. An example that is not finite is taken to be zero."""
+    finite = jnp.isfinite(size.root)
+    # This does not wait for the norm, so a GPU can read `x` once for that and for `along`.
+    xs = [jnp.where(jnp.isfinite(x), x, 0) for x in map(floats.widen, xs)]
+    size = Norm(jnp.where(finite, size.root, 0), size.scale)
+    return clip_backward(scope, (xs, bound, size), (douts, dnorm), counts)
+
+
+defvjp(_clipped_sum, _forward, _backward)

@@ -1,0 +1,283 @@
+"""Evaluates the jaxpr of one example's gradient, leaving weights' gradients in factors.
+
+A value that leads to a gradient by linear steps alone is held as a `Sum`. Any other step needs the
+array itself, so what is not recognised is simply multiplied out.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxnorms._core import floats
+from jaxnorms._core.checks import is_inexact
+from jaxnorms._core.jaxprs import name_of, params_of, split_scan
+from jaxnorms._core.walker import MOVES, bind, walk
+from jaxnorms._private import isolation, products
+from jaxnorms._private.factors import Outer, Sum, Term
+
+# These keep the order of the elements, as long as they keep their number.
+_RESHAPES = MOVES | {"broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze"}
+_LINEAR = _RESHAPES | {
+    "add",
+    "add_any",
+    "div",
+    "dynamic_update_slice",
+    "mul",
+    "neg",
+    "scatter-add",
+    "transpose",
+}
+_CALLS = ("jit", "closed_call", "checkpoint")
+
+
+def factored(
+    jaxpr: Any, args: Sequence[Any], gradients: Sequence[bool], grouped: frozenset[int]
+) -> list[Any]:
+    """The jaxpr's results, with a `Sum` or an array for each one that is a gradient.
+
+    `grouped` is what `isolation.grouped_by_vmap` gives. If one of those convolutions is out of
+    reach, this raises `NotImplementedError`, as `vmap` does for anything that it cannot batch.
+    """
+    return _Factoring(grouped).run(jaxpr, args, gradients)
+
+
+def _body(eqn: JaxprEqn) -> Any:
+    params = params_of(eqn)
+    return params.get("jaxpr") or params["call_jaxpr"]
+
+
+def _is_real(var: Any) -> bool:
+    dtype = getattr(var.aval, "dtype", None)
+    return (
+        dtype is not None
+        and is_inexact(dtype)
+        and not floats.is_complex(dtype)
+        and var.aval.size > 0
+    )
+
+
+def _leading_to(jaxpr: Any, outputs: Sequence[bool]) -> set[Var]:
+    """The variables from which linear steps lead to the flagged outputs."""
+    found: set[Var] = set()
+
+    def mark(atoms: Sequence[Any], flags: Sequence[bool]) -> None:
+        pairs = zip(atoms, flags, strict=False)
+        found.update(x for x, flag in pairs if flag and isinstance(x, Var) and _is_real(x))
+
+    mark(jaxpr.outvars, outputs)
+    for eqn in reversed(jaxpr.eqns):
+        name, flags = name_of(eqn), [var in found for var in eqn.outvars]
+        if not any(flags):
+            continue
+        if name in _CALLS or name == "scan":
+            inner = _leading_to(_body(eqn), flags)
+            mark(eqn.invars, [var in inner for var in _body(eqn).invars])
+        elif name == "split":
+            mark(eqn.invars, [True])
+        elif name in _LINEAR:
+            mark(eqn.invars, [x.aval.size == eqn.outvars[0].aval.size for x in eqn.invars])
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class _Factoring:
+    grouped: frozenset[int]
+    # The places of a scan's carry that its body does more with than add to.
+    read: set[int] = dataclasses.field(default_factory=set)
+
+    def run(self, jaxpr: Any, args: Sequence[Any], outputs: Sequence[bool]) -> list[Any]:
+        wanted = _leading_to(jaxpr, outputs)
+
+        def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+            flags = [var in wanted for var in eqn.outvars]
+            if any(flags) or id(eqn) in self.grouped:
+                if name_of(eqn) in _CALLS:
+                    return self._call(eqn, operands, flags)
+                if name_of(eqn) == "scan":
+                    return self._scan(eqn, operands, flags)
+            if any(flags):
+                if name_of(eqn) == "split" and (parts := _split(eqn, operands[0])):
+                    return [
+                        x if flag else self.dense(x, var)
+                        for x, var, flag in zip(parts, eqn.outvars, flags, strict=True)
+                    ]
+                if len(flags) == 1 and (result := self._step(eqn, operands)) is not None:
+                    return [result]
+            arrays = list(map(self.dense, operands, eqn.invars))
+            if id(eqn) not in self.grouped:
+                return bind(eqn, arrays)
+            if name_of(eqn) != "conv_general_dilated":
+                raise NotImplementedError(f"a convolution in `{name_of(eqn)}` cannot be batched")
+            return isolation.convolve_apart(eqn, arrays)
+
+        results = zip(walk(jaxpr, args, apply), jaxpr.outvars, outputs, strict=True)
+        return [x if flag else self.dense(x, var) for x, var, flag in results]
+
+    def dense(self, x: Any, var: Any) -> Any:
+        if not isinstance(x, Sum):
+            return x
+        self.read.update(x.carried)
+        return x.dense(var.aval)
+
+    def _call(self, eqn: JaxprEqn, operands: list[Any], flags: list[bool]) -> list[Any]:
+        if params_of(eqn).get("differentiated") and params_of(eqn)["prevent_cse"]:
+            # As `checkpoint` itself does, keep XLA from reusing the first pass's values.
+            arrays = iter(lax.optimization_barrier([x for x in operands if isinstance(x, Array)]))
+            operands = [next(arrays) if isinstance(x, Array) else x for x in operands]
+        return self.run(_body(eqn), operands, flags)
+
+    def _step(self, eqn: Any, operands: list[Any]) -> Sum | None:
+        """The result as a `Sum`, if this step makes one or can be applied to one."""
+        name, shape = name_of(eqn), eqn.outvars[0].aval.shape
+
+        def arrays(first: int = 0) -> list[Array]:
+            return [jnp.asarray(x) for x in map(self.dense, operands[first:], eqn.invars[first:])]
+
+        if name == "broadcast_in_dim" and _is_zero(eqn.invars[0]):
+            return Sum()
+        if name == "dot_general" and all(map(_is_real, eqn.invars)):
+            return _plus(products.of_dot(eqn, *arrays()))
+        if name == "conv_general_dilated" and all(map(_is_real, eqn.invars)):
+            return _plus(products.of_convolution(eqn, *arrays()))
+        if name == "pad" and _is_zero(eqn.invars[1]) and shape:
+            return _plus(products.of_pad(eqn, arrays()[0]))
+        if name == "dynamic_update_slice" and _is_empty(operands[0]) and shape:
+            return _plus(products.of_update(eqn, *arrays(1)[:2]))
+        if name == "scatter-add" and isinstance(operands[0], Sum):
+            return _plus(products.of_scatter(eqn, *arrays(1)), operands[0])
+        if name == "jaxnorms_spread":
+            return _plus(products.of_bags(shape, *arrays(1)))
+        if not any(isinstance(x, Sum) for x in operands):
+            return None
+        if name in ("add_any", "add") and all(x.aval.shape == shape for x in eqn.invars):
+            return _as_sum(operands[0]) + _as_sum(operands[1])
+        return self._linear(eqn, operands)
+
+    def _linear(self, eqn: Any, operands: list[Any]) -> Sum | None:
+        """Applies a step to each term of the one operand that is a `Sum`."""
+        name, out = name_of(eqn), eqn.outvars[0].aval
+        at = next(i for i, x in enumerate(operands) if isinstance(x, Sum))
+        x, before = operands[at], eqn.invars[at].aval
+        if before.size != out.size or (x.carried and name not in MOVES):
+            return None
+        if name == "reshard":  # this may also change the types of the mesh's axes
+            everywhere = jax.NamedSharding(out.sharding.mesh, jax.P())
+            terms = jax.tree.map(lambda part: jax.reshard(part, everywhere), list(x.terms))
+        elif name in _RESHAPES and _keeps_order(eqn):
+            terms = list(x.terms)
+        elif name in ("transpose", "reshape"):
+            order = eqn.params["permutation" if name == "transpose" else "dimensions"]
+            terms = [term.transposed(before.shape, order) for term in x.terms]
+        elif name in ("neg", "mul") or (name == "div" and at == 0):
+            other = -1.0 if name == "neg" else self.dense(operands[1 - at], eqn.invars[1 - at])
+            factor = floats.widen(jnp.asarray(other))
+            terms = [
+                term.times(out.shape, 1 / factor if name == "div" else factor) for term in x.terms
+            ]
+        else:
+            return None
+        if any(term is None for term in terms):
+            return None
+        if x.rest is None:
+            return Sum(tuple(terms), None, x.carried)
+        rest = [Sum(rest=x.rest) if i == at else v for i, v in enumerate(operands)]
+        (moved,) = bind(eqn, list(map(self.dense, rest, eqn.invars)))
+        return Sum(tuple(terms), moved, x.carried)
+
+    def _scan(self, eqn: JaxprEqn, operands: list[Any], flags: list[bool]) -> list[Any]:
+        """Returns each step's factors from the scan, in place of stacking or adding up products."""
+        body, params, places = _body(eqn), params_of(eqn), split_scan(eqn, operands)
+        count, dense = len(places[1]), lambda i: self.dense(operands[i], eqn.invars[i])
+        consts, xs = list(map(dense, places[0])), list(map(dense, places[2]))
+
+        def step(totals: set[int], carry: list[Any], inputs: list[Array]) -> tuple[list[Any], Any]:
+            """Leaves the places `totals` out of the carry, and gives the terms added to them."""
+            inner = _Factoring(self.grouped)
+            started = [Sum(carried=(k,)) if k in totals else x for k, x in enumerate(carry)]
+            args = dict(zip(itertools.chain(*places), consts + started + inputs, strict=True))
+            wanted = [k in totals for k in range(count)] + flags[count:]
+            results = inner.run(body, [args[i] for i in sorted(args)], wanted)
+            ys = [
+                x if _only_products(x) else inner.dense(x, var)
+                for x, var in zip(results[count:], body.outvars[count:], strict=True)
+            ]
+            for k in totals:
+                total = _as_sum(results[k])
+                if total.carried != (k,) or total.rest is not None:
+                    inner.read.update([k, *total.carried])
+            added = {k: results[k].terms for k in totals - inner.read}
+            return [None if k in totals else results[k] for k in range(count)], (added, ys)
+
+        # Trace the body until all the places left in `totals` only ever get factors added to them.
+        totals = {k for k in range(count) if flags[k] and params["length"]}
+        while True:
+            init = [None if k in totals else dense(i) for k, i in enumerate(places[1])]
+            run = functools.partial(step, totals)
+            look = functools.partial(
+                lambda run, init: run(init, [x[0] for x in xs])[1][0], run, init
+            )
+            if not totals or totals == (kept := set(jax.eval_shape(look))):
+                break
+            totals = kept
+
+        options = {key: params[key] for key in ("length", "reverse", "unroll")}
+        carry, (added, ys) = lax.scan(run, init, xs, **options)
+        for k, terms in added.items():
+            carry[k] = _as_sum(operands[places[1][k]]) + Sum(tuple(t.summed() for t in terms))
+        return carry + [_stacked(y) if isinstance(y, Sum) else y for y in ys]
+
+
+def _as_sum(x: Any) -> Sum:
+    return x if isinstance(x, Sum) else Sum(rest=jnp.asarray(x))
+
+
+def _plus(term: Term | None, start: Sum | None = None) -> Sum | None:
+    return None if term is None else (start or Sum()) + Sum((term,))
+
+
+def _split(eqn: Any, x: Any) -> list[Sum] | None:
+    """The gradients of weights that the model joins before it uses them."""
+    if not (_only_products(x) and all(eqn.params["sizes"])):
+        return None
+    shape, edges = (
+        eqn.invars[0].aval.shape,
+        itertools.accumulate(map(int, eqn.params["sizes"]), initial=0),
+    )
+    parts = [
+        tuple(term.sliced(shape, eqn.params["axis"], *stretch) for term in x.terms)
+        for stretch in itertools.pairwise(edges)
+    ]
+    return None if any(term is None for terms in parts for term in terms) else list(map(Sum, parts))
+
+
+def _stacked(y: Any) -> Sum:
+    return Sum(tuple(term.stacked() for term in y.terms))
+
+
+def _is_zero(atom: Any) -> bool:
+    return isinstance(atom, Literal) and not jnp.shape(atom.val) and atom.val == 0
+
+
+def _is_empty(x: Any) -> bool:
+    return isinstance(x, Sum) and not x.terms and x.rest is None and not x.carried
+
+
+def _keeps_order(eqn: JaxprEqn) -> bool:
+    order = eqn.params.get("dimensions") if name_of(eqn) == "reshape" else None
+    return order is None or list(order) == sorted(order)
+
+
+def _only_products(x: Any) -> bool:
+    return (
+        isinstance(x, Sum)
+        and x.rest is None
+        and not x.carried
+        and all(isinstance(term, Outer) for term in x.terms)
+    )

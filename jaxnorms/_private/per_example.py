@@ -1,0 +1,109 @@
+"""How each leaf's per-example gradients are held, and their clipped sum."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnorms._clipping.clip_rule import Scope, valid_bound
+from jaxnorms._core import floats, meshes
+from jaxnorms._core.checks import Checks
+from jaxnorms._core.stored import stored
+from jaxnorms._private import ghost_norms
+from jaxnorms._private.clipped_sum_kernel import clip_weights, clipped_examples
+from jaxnorms._private.factors import Outer, Rows, Sum, Term, pays
+from jaxnorms._rows.merge import merge_rows
+from jaxnorms._rows.selected_rows import SelectedRows
+
+# The gradient itself, or terms of one layout with `Rows` last. No terms stand for zero.
+Held = Array | list[Term]
+
+
+def hold(check: Checks, gradient: Array | Sum, like: Any, table: str | None) -> Held:
+    """Keeps one example's gradient in factors if that is cheaper. `table` names a sparse leaf."""
+    terms = None
+    if isinstance(gradient, Sum) and gradient.rest is None:
+        terms = sorted(gradient.joined(), key=lambda term: isinstance(term, Rows))
+    match terms:
+        case [] if table:
+            values = jnp.zeros((0, like.size // like.shape[0]), like.dtype)
+            return [Rows(jnp.zeros(0, int), values, like.shape[0])]
+        case [Rows() as rows] if table and rows.height == like.shape[0]:
+            return [rows]
+        case _ if table:
+            raise check.value_error(
+                f"{table} is not only read by whole rows, so its sum cannot stay sparse. Leave "
+                "this leaf out of `sparse`."
+            )
+        case []:
+            return []
+        case [Rows() as rows] if len(rows.ids) < rows.height:
+            return [rows]
+        case [Outer() as outer] if outer.pays:
+            return [outer]
+        case [Outer() as outer, Rows() as rows] if outer.pattern == rows.pattern and pays(
+            outer.a.shape[1] + len(rows.ids), outer.a.shape[2], outer.b.shape[2]
+        ):
+            return [outer, rows]
+    return gradient.dense(like) if isinstance(gradient, Sum) else jnp.asarray(gradient)
+
+
+def method_of(held: Held) -> str:
+    if not isinstance(held, list):
+        return "materialised"
+    return "rows" if held and isinstance(held[0], Rows) else "factored"
+
+
+def clip_and_sum(
+    scope: Scope, leaves: Sequence[tuple[Held, Array, str | None]], max_norm: Any, mask: Array
+) -> tuple[list[Any], Array]:
+    """The sums of leaves that are clipped together, and the examples' norms.
+
+    Each leaf comes with its parameter, and with its name if its sum is to stay sparse.
+    """
+    # The bound holds only if the norms are those of the very numbers that are summed.
+    leaves = [(stored(held), param, table) for held, param, table in leaves]
+    dense = [held for held, _, _ in leaves if not isinstance(held, list)]
+    unfinished = {i: _start(*leaf) for i, leaf in enumerate(leaves) if isinstance(leaf[0], list)}
+    dtype = floats.wide_dtype(*(param.dtype for _, param, _ in leaves))
+    others = [x for parts, _ in unfinished.values() for x in parts]
+    others = others or ([] if dense else [jnp.zeros_like(mask, dtype)])
+    arrays = dense, others, valid_bound(jnp.asarray(max_norm, dtype)), mask
+    dense, others, bound, mask = meshes.vary_together(arrays, except_along=scope.mesh_axes)
+
+    totals, norm = scope.sum_clipped(dense, others, bound, mask)
+    weights, next_total = clip_weights(norm, bound, mask), iter(totals).__next__
+    sums = [
+        (unfinished[i][1](weights) if i in unfinished else next_total()).astype(
+            floats.widen(param).dtype
+        )
+        for i, (_, param, _) in enumerate(leaves)
+    ]
+    return sums, norm.value()
+
+
+def _start(terms: Any, param: Array, table: str | None) -> tuple[list[Array], Callable[[Any], Any]]:
+    """Arrays that have the examples' norms, and a function from their weights to the sum."""
+    like = floats.widen(param)
+    if not terms:
+        return [], lambda _: jnp.zeros_like(like)
+    if isinstance(rows := terms[0], Rows):
+        ids, size = merge_rows(rows.ids, rows.values, rows.height)
+        finish = functools.partial(_sum_rows, Rows(ids, size, rows.height), like, table)
+    else:
+        units = [ghost_norms.Units.of(term) for term in terms]
+        size = ghost_norms.example_norms(units)
+        finish = functools.partial(ghost_norms.weighted_sum, units, like=like)
+    return [meshes.vary_along(size, meshes.varying_axes(param))], finish
+
+
+def _sum_rows(rows: Rows, like: Array, table: str | None, weights: Any) -> Any:
+    ids, values = rows.ids, clipped_examples(rows.values, *weights)
+    if table:
+        ids, values = (lax.collapse(meshes.unshard(x, 0), 0, 2) for x in (ids, values))
+        return SelectedRows(ids, values.reshape(len(ids), *like.shape[1:]), rows.height)
+    add = lambda ids, values: Rows(ids, values, rows.height).dense(like.shape)
+    return jax.jit(meshes.auto_sharded(add, like))(ids, values)

@@ -1,0 +1,101 @@
+"""Recognises the equations that make a weight's gradient, and gives their results as factors."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorms._private.factors import Outer, Rows, pays, rows, tidy, whole
+from jaxnorms._sparse import bag_kernels as bags
+from jaxnorms._sparse.reads import window_rows
+
+
+def of_dot(eqn: Any, lhs: Array, rhs: Array) -> Outer | None:
+    summed, groups = eqn.params["dimension_numbers"]
+
+    def factor(side: int, x: Array) -> Array:
+        free = [axis for axis in range(x.ndim) if axis not in (*summed[side], *groups[side])]
+        parts = groups[side], summed[side], free
+        moved = x.transpose([axis for part in parts for axis in part])
+        return moved.reshape([math.prod(x.shape[axis] for axis in part) for part in parts])
+
+    a, b = factor(0, whole(lhs)), factor(1, whole(rhs))
+    term = Outer(a, b, tidy([("g", len(a)), ("i", a.shape[2]), ("j", b.shape[2])]))
+    return term if term.pays else None
+
+
+def of_convolution(eqn: Any, lhs: Array, rhs: Array) -> Outer | None:
+    """A kernel's gradient is a convolution too, whose window is the cotangent of the output."""
+    params = eqn.params
+    lhs_axes, rhs_axes, out_axes = params["dimension_numbers"]
+    inputs, outputs, *taps = shape = [eqn.outvars[0].aval.shape[axis] for axis in out_axes]
+    groups = params["batch_group_count"]
+    images, window = rhs.shape[rhs_axes[1]], [rhs.shape[axis] for axis in rhs_axes[2:]]
+    positions, patch = images * math.prod(window), math.prod(taps) * inputs
+    if params["feature_group_count"] > 1 or not pays(positions, patch, outputs // groups):
+        return None
+
+    # With the channels last, each slice is of long runs.
+    x = whole(lhs).transpose(*lhs_axes[1:], lhs_axes[0])
+    edges = zip(params["padding"], params["lhs_dilation"], strict=True)
+    padding = [(0, 0, 0), *((*edge, apart - 1) for edge, apart in edges), (0, 0, 0)]
+    x = lax.pad(x, np.zeros((), x.dtype), padding)
+    steps = zip(taps, window, params["window_strides"], params["rhs_dilation"], strict=True)
+    for axis, (count, size, stride, apart) in enumerate(steps, start=1):
+        starts = range(0, count * stride, stride)
+        slices = [lax.slice_in_dim(x, s, s + (size - 1) * apart + 1, apart, axis) for s in starts]
+        x = jnp.stack(slices, -2)
+    a = jnp.moveaxis(x.reshape(positions, math.prod(taps), groups, inputs), 2, 0)
+    b = whole(rhs).transpose(*rhs_axes[1:], rhs_axes[0]).reshape(positions, groups, -1)
+
+    pattern = tidy([("i", patch), ("g", groups), ("j", outputs // groups)])
+    term = Outer(a.reshape(groups, positions, patch), b.swapaxes(0, 1), pattern)
+    order = [*out_axes[2:], *out_axes[:2]]
+    return term.transposed((*shape[2:], *shape[:2]), [order.index(k) for k in range(len(order))])
+
+
+def of_scatter(eqn: Any, indices: Array, updates: Array) -> Rows | None:
+    """What a `scatter-add` adds, if that is whole rows."""
+    numbers, (height, *row) = eqn.params["dimension_numbers"], eqn.outvars[0].aval.shape
+    sizes = iter(updates.shape[axis] for axis in numbers.update_window_dims)
+    window = [
+        1 if axis in numbers.inserted_window_dims else next(sizes, 0)
+        for axis in range(1 + len(row))
+    ]
+    if numbers.operand_batching_dims or window != [1, *row]:
+        return None
+    ids = window_rows(
+        height, whole(indices), numbers.scatter_dims_to_operand_dims, eqn.params["mode"]
+    )
+    if ids is None:
+        return None
+    within = numbers.update_window_dims
+    values = jnp.moveaxis(whole(updates), within, range(-len(within), 0))
+    return rows(ids.ravel(), values.reshape(ids.size, math.prod(row)), height)
+
+
+def of_pad(eqn: Any, block: Array) -> Rows | None:
+    """A block that is padded with rows of zeros."""
+    (low, high, between), *others = eqn.params["padding_config"]
+    fits = min(low, high) >= 0 and not any(map(any, others))
+    return _block(eqn, block, low, between + 1) if fits else None
+
+
+def of_update(eqn: Any, block: Array, start: Array) -> Rows | None:
+    """A block that is written into zeros."""
+    return _block(eqn, block, jnp.clip(start, 0, eqn.outvars[0].aval.shape[0] - len(block)), 1)
+
+
+def _block(eqn: Any, block: Array, start: Any, apart: int) -> Rows | None:
+    height, *row = eqn.outvars[0].aval.shape
+    if list(block.shape[1:]) != row:
+        return None
+    ids = jnp.asarray(start, int) + apart * jnp.arange(len(block))
+    return rows(ids, whole(block).reshape(len(block), math.prod(row)), height)
+
+
+def of_bags(shape: tuple[int, ...], ids: Array, values: Array, weights: Array) -> Rows:
+    added = bags.terms(whole(values), whole(weights))
+    return rows(whole(ids).ravel(), added.reshape(ids.size, math.prod(shape[1:])), shape[0])

@@ -1,0 +1,1 @@
+"""Norms, distances and means, of arrays and of trees."""

@@ -1,0 +1,73 @@
+"""The norm of a whole tree."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnorms._clipping.clip_rule import Scope
+from jaxnorms._core.checks import Checks
+from jaxnorms._core.floats import times
+from jaxnorms._core.norm import Norm
+from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._core.sums import Term
+from jaxnorms._reductions.leaf_rule import Measure, check_term, measure
+from jaxnorms._rows.trees import Counted
+
+
+def global_norm(
+    tree: Any, *, ord: float = 2, squared: bool = False, axis_name: Hashable | None = None
+) -> Array:
+    """Computes `sqrt(sum(abs(leaf)**2))` over all leaves, even where the squares overflow.
+
+    The gradient is `dout * leaf / norm`, and 0 where the norm is 0.
+
+    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.global_norm`.
+
+    Args:
+        tree: Any pytree. Float and complex arrays count, and sparse ones count merged. So does a
+            Python float, unless it is an attribute such as a dropout rate. Others are ignored.
+        ord: 2, or 1 or `math.inf` for that norm of all the elements together.
+        squared: Whether to give the norm's square. For `ord=2` that has the true Hessian at zero.
+        axis_name: Inside `jax.shard_map`, the mesh axis or tuple of axes that the leaves are shards
+            along. A leaf that is replicated along an axis counts once. A `SelectedRows` that
+            varies is a shard of a table split by rows, with ids local to the shard.
+
+    Returns:
+        A float32 scalar, or float64 if a leaf is that precise.
+
+    Examples:
+        >>> jaxnorms.global_norm({"w": jnp.array([3.0], jnp.bfloat16), "b": jnp.array([4.0])})
+        Array(5., dtype=float32)
+    """
+    check = Checks("global_norm")
+    counted, term = Counted(check, tree), check_term(check, ord)
+    scope, squared = counted.scope(axis_name), bool(check.static("squared", squared))
+    if not counted.arrays:
+        return jnp.zeros((), counted.dtype)
+    if term == Term.SQUARE and not squared:
+        return call(_global_norm, scope, counted.arrays, except_along=scope.mesh_axes)
+    how = Measure(term, scope, joint=True)
+    (result,) = call(measure, how, counted.arrays, except_along=scope.mesh_axes)
+    return result * result if squared and term != Term.SQUARE else result
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _global_norm(scope: Scope, xs: list[Array]) -> Array:
+    return _forward(scope, xs)[0]
+
+
+def _forward(scope: Scope, xs: list[Array]) -> tuple[Array, tuple[list[Array], Norm]]:
+    size = scope.joint_norm(xs)
+    return size.value(), (xs, size)
+
+
+def _backward(scope: Scope, saved: tuple[list[Array], Norm], dout: Array) -> tuple[list[Array]]:
+    xs, size = saved
+    return ([cotangent(times(size.direction(x.conj()), dout), x) for x in xs],)
+
+
+defvjp(_global_norm, _forward, _backward)

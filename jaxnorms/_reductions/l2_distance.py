@@ -1,0 +1,68 @@
+"""The L2 distance."""
+
+import functools
+from typing import Literal
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorms._core.checks import Axis
+from jaxnorms._core.floats import rounded, times
+from jaxnorms._core.norm import Norm
+from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._reductions.arguments import Reduction, distance_arguments
+from jaxnorms._reductions.norm_kernel import norm
+
+
+def l2_distance(
+    x: ArrayLike,
+    y: ArrayLike,
+    axis: Axis | Literal["row"] = "row",
+    *,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """Computes `sqrt(sum(abs(x - y)**2))`, even where the squares overflow or underflow.
+
+    The gradients are `dout * (x - y) / distance` and its negative, and 0 where the points coincide.
+    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.l2_distance`.
+
+    Args:
+        x: An array. Integers and booleans are promoted to float.
+        y: An array of the same rank, where axes of size 1 broadcast, or one whose shape is exactly
+            the last axes of `x`.
+        axis: The axes to sum over. `"row"` means all but the first, or the only axis of two
+            vectors. None means all: pass that under `jax.vmap` over images.
+        keepdims: Whether to keep those axes, with size 1.
+        dtype: The result's dtype. By default that of `x - y`, made real.
+
+    Returns:
+        By default one distance a row, of shape `(N,)`.
+
+    Examples:
+        >>> jaxnorms.l2_distance(jnp.array([[3.0, 4.0], [0.0, 1.0]]), jnp.zeros(2))
+        Array([5., 1.], dtype=float32)
+    """
+    return call(_l2_distance, *distance_arguments("l2_distance", x, y, axis, keepdims, dtype))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _l2_distance(how: Reduction, x: Array, y: Array) -> Array:
+    return _forward(how, x, y)[0]
+
+
+def _forward(how: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Array, Norm]]:
+    size = norm(x, y, how.axes)
+    return how.finish(size.value()), (x, y, size)
+
+
+def _backward(how: Reduction, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
+    x, y, size = saved
+    # The gradient jumps where the points are equal, so a 16-bit one must not skip its rounding.
+    direction = size.expand(how.axes).direction_between(rounded(x), rounded(y))
+    gradient = times(direction.conj(), how.expand(dout))
+    return cotangent(gradient, x), -cotangent(gradient, y)
+
+
+defvjp(_l2_distance, _forward, _backward)

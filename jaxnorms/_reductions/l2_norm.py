@@ -1,0 +1,59 @@
+"""The L2 norm."""
+
+import functools
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorms._core.checks import Axis
+from jaxnorms._core.floats import times
+from jaxnorms._core.norm import Norm
+from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._reductions.arguments import Reduction, norm_arguments
+from jaxnorms._reductions.norm_kernel import norm
+
+
+def l2_norm(
+    x: ArrayLike, axis: Axis = None, *, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Array:
+    """Computes `sqrt(sum(abs(x)**2))`, even where the squares overflow or underflow.
+
+    The gradient is `dout * x / norm`, and 0 where the norm is 0. So `l2_norm(x)**2` has a Hessian
+    of 0 at zero: use `squared_l2_norm` for that.
+    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.l2_norm`.
+
+    Args:
+        x: An array. Integers and booleans are promoted to float.
+        axis: The axes to sum over. None means all.
+        keepdims: Whether to keep those axes, with size 1.
+        dtype: The result's dtype. By default that of `x`, made real.
+
+    Returns:
+        The norm of each slice.
+
+    Examples:
+        >>> jaxnorms.l2_norm(jnp.array([3.0, 4.0]) * 2.0**100) / 2.0**100
+        Array(5., dtype=float32)
+        >>> jax.grad(jaxnorms.l2_norm)(jnp.zeros(2))
+        Array([0., 0.], dtype=float32)
+    """
+    return call(_l2_norm, *norm_arguments("l2_norm", x, axis, keepdims, dtype))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _l2_norm(how: Reduction, x: Array) -> Array:
+    return _forward(how, x)[0]
+
+
+def _forward(how: Reduction, x: Array) -> tuple[Array, tuple[Array, Norm]]:
+    size = norm(x, None, how.axes)
+    return how.finish(size.value()), (x, size)
+
+
+def _backward(how: Reduction, saved: tuple[Array, Norm], dout: Array) -> tuple[Array]:
+    x, size = saved
+    return (cotangent(times(size.expand(how.axes).direction(x.conj()), how.expand(dout)), x),)
+
+
+defvjp(_l2_norm, _forward, _backward)

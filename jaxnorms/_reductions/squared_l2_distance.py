@@ -1,0 +1,69 @@
+"""The squared L2 distance."""
+
+import functools
+from typing import Literal
+
+import jax
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxnorms._core.checks import Axis
+from jaxnorms._core.floats import times
+from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._core.sums import difference, total_squares
+from jaxnorms._reductions.arguments import Reduction, distance_arguments
+
+
+def squared_l2_distance(
+    x: ArrayLike,
+    y: ArrayLike,
+    axis: Axis | Literal["row"] = "row",
+    *,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """Computes `sum(abs(x - y)**2)`.
+
+    The gradients are `2 * dout * (x - y)` and its negative, each summed over its broadcast axes.
+    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use
+    `jaxnorms.forward.squared_l2_distance`.
+
+    Args:
+        x: An array. Integers and booleans are promoted to float.
+        y: An array of the same rank, where axes of size 1 broadcast, or one whose shape is exactly
+            the last axes of `x`.
+        axis: The axes to sum over. `"row"` means all but the first, or the only axis of two
+            vectors. None means all: pass that under `jax.vmap` over images.
+        keepdims: Whether to keep those axes, with size 1.
+        dtype: The result's dtype. By default that of `x - y`, made real.
+
+    Returns:
+        By default one distance a row, of shape `(N,)`.
+
+    Examples:
+        >>> jaxnorms.squared_l2_distance(jnp.array([[3.0, 4.0], [0.0, 1.0]]), jnp.zeros(2))
+        Array([25.,  1.], dtype=float32)
+    """
+    return call(
+        _squared_l2_distance,
+        *distance_arguments("squared_l2_distance", x, y, axis, keepdims, dtype),
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _squared_l2_distance(how: Reduction, x: Array, y: Array) -> Array:
+    return how.finish(total_squares(x, y, how.axes, how.dtype))
+
+
+def _forward(how: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Array]]:
+    # The difference is not saved: taking it again fuses into the backward rule for nothing.
+    return _squared_l2_distance.fun(how, x, y), (x, y)
+
+
+def _backward(how: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[Array, Array]:
+    x, y = saved
+    gradient = times(difference(x, y).conj(), 2 * how.expand(dout))
+    return cotangent(gradient, x), -cotangent(gradient, y)
+
+
+defvjp(_squared_l2_distance, _forward, _backward)

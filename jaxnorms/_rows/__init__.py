@@ -1,0 +1,1 @@
+"""`SelectedRows`, and the trees in which it is a leaf beside arrays."""

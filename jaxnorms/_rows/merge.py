@@ -1,0 +1,89 @@
+"""Sorts row ids and sums the values of equal ones, keeping the length of the list."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorms._core import floats, meshes
+from jaxnorms._core.axes import BatchAxes
+from jaxnorms._core.jaxprs import inline_jit
+from jaxnorms._core.kernel import Kernel, batch_in_front
+
+_PIECE = 1024
+
+
+@functools.partial(inline_jit, static_argnums=2)
+def merge_rows(rows: Array, values: Array, height: int) -> Sequence[Array]:
+    """Merges each list in `rows` of shape `(..., n)` and `values` of shape `(..., n, *row)`.
+
+    Returns the distinct ids in `[0, height)` and their wide sums, padded with `height` and zeros.
+    """
+    rows, values = meshes.unshard(rows, -1), meshes.unshard(values, rows.ndim - 1)
+    merge = functools.partial(kernel.bind, height=height)
+    return meshes.around_reduced(merge, *meshes.vary_together((rows, values)))
+
+
+@functools.partial(inline_jit, static_argnums=(2, 3))
+def resized(rows: Array, values: Array, height: int, size: int) -> tuple[Array, Array]:
+    """Cuts or pads merged lists to `size`. The values of one that does not fit are NaN."""
+    axis = rows.ndim - 1
+
+    def fit(x: Array, fill: int) -> Array:
+        edges = [(0, size - rows.shape[-1] if i == axis else 0, 0) for i in range(x.ndim)]
+        return lax.pad(x, jnp.asarray(fill, x.dtype), edges)
+
+    fits = (rows[..., size : size + 1] == height).all(-1)
+    mark = functools.reduce(lambda fun, _: jax.vmap(fun), fits.shape, floats.nan_unless)
+    return fit(rows, height), mark(fits, fit(values, 0))
+
+
+def _types(rows: Array, values: Array, *, height: int) -> list[Array]:
+    return [rows, floats.widen(values)]
+
+
+def _reference(rows: Array, values: Array, *, height: int) -> list[Array]:
+    if rows.ndim > 1:
+        return jax.vmap(functools.partial(_reference, height=height))(rows, values)
+    values, count = floats.widen(values), rows.size
+    rows = jnp.where((rows >= 0) & (rows < height), rows, height)
+    rows, order = lax.sort_key_val(rows, lax.iota(np.int32, count))
+    runs = jnp.cumsum(rows != jnp.concatenate([rows[:1], rows[:-1]]), dtype=np.int32)
+    slots = jnp.where(rows < height, runs, count)
+    return [
+        jnp.full_like(rows, height).at[slots].min(rows, mode="drop", indices_are_sorted=True),
+        _sum_runs(values[order], slots),
+    ]
+
+
+def _sum_runs(values: Array, slots: Array) -> Array:
+    """Adds `values` into the sorted `slots`, each run in short pieces first.
+
+    A scatter adds one by one, and a million such additions in float32 drift by 1%.
+    """
+    count = slots.size
+    options: dict[str, Any] = {"mode": "drop", "indices_are_sorted": True}
+    if not isinstance(count, int) or count > _PIECE:
+        starts = (slots != jnp.roll(slots, 1)) | (lax.iota(np.int32, count) % _PIECE == 0)
+        pieces = jnp.cumsum(starts, dtype=np.int32) - 1
+        values = jnp.zeros_like(values).at[pieces].add(values, **options)
+        slots = jnp.full_like(slots, count).at[pieces].min(slots, **options)
+    return jnp.zeros_like(values).at[slots].add(values, **options)
+
+
+def _batch(args: Sequence[Array], dims: BatchAxes, *, height: int) -> tuple[list[Array], list[int]]:
+    return kernel.bind(*batch_in_front(args, dims), height=height), [0, 0]
+
+
+def _jvp(
+    operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array], *, height: int
+) -> list[Array | None]:
+    merged = meshes.auto_sharded(lambda *args: _reference(*args, height=height)[1], results[1])
+    return [None, merged(operands[0], tangents[1])]
+
+
+kernel = Kernel("merge", _reference, types=_types, batch=_batch, jvp=_jvp, linear=True)

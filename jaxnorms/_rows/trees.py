@@ -1,0 +1,143 @@
+"""Picks the leaves of a tree that count towards its norm, and puts new ones in their place."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxnorms._clipping.clip_rule import Scope
+from jaxnorms._core import floats, meshes
+from jaxnorms._core.checks import Checks, is_array, is_inexact
+from jaxnorms._rows import bcoo
+from jaxnorms._rows.selected_rows import is_sparse, merged_wide, with_values
+
+
+def is_whole(node: Any) -> bool:
+    """Whether this is a sparse array, whose parts make sense only together."""
+    return is_sparse(node) or bcoo.is_bcoo(node)
+
+
+def _is_inexact(leaf: Any) -> bool:
+    return is_sparse(leaf) or ((is_array(leaf) or bcoo.is_bcoo(leaf)) and is_inexact(leaf.dtype))
+
+
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, (float, complex))
+
+
+def _are_entries(treedef: Any, entry: bool = True) -> list[bool]:
+    """For each leaf, whether it is the whole tree or an entry of a list, tuple or dict."""
+    if (node := treedef.node_data()) is None:
+        return [entry]
+    entry = issubclass(node[0], (list, tuple, Mapping))
+    return [flag for child in treedef.children() for flag in _are_entries(child, entry)]
+
+
+class Counted:
+    """The float and complex leaves of a tree. Those that are sparse count merged, if `merge`.
+
+    A Python float counts where it is an entry of a list, tuple or dict, as it would under `jit`.
+    As an attribute it is a setting, such as a module's dropout rate.
+    """
+
+    def __init__(
+        self, check: Checks, tree: Any, *, merge: bool = True, numbers: bool = True
+    ) -> None:
+        self._check = check
+        found, self._treedef = jax.tree.flatten_with_path(tree, is_leaf=is_whole)
+        self._paths = [path for path, _ in found]
+        self._all = [leaf for _, leaf in found]
+        entries = numbers and any(map(_is_number, self._all)) and _are_entries(self._treedef)
+        self.places = [
+            i
+            for i, leaf in enumerate(self._all)
+            if _is_inexact(leaf) or (entries and entries[i] and _is_number(leaf))
+        ]
+
+        def counted(leaf: Any) -> Any:
+            if is_sparse(leaf):
+                return merged_wide(leaf) if merge else leaf
+            if bcoo.is_bcoo(leaf):
+                return bcoo.merged_data(leaf) if merge else leaf.data
+            return check.floats("tree", leaf)
+
+        self.leaves: list[Any] = [counted(self._all[i]) for i in self.places]
+        self.arrays: list[Array] = [x.values if is_sparse(x) else x for x in self.leaves]
+        self.dtype: np.dtype = floats.wide_dtype(*(x.dtype for x in self.arrays))
+
+    def key_path(self, i: int) -> Any:
+        return self._paths[self.places[i]]
+
+    def path(self, i: int) -> str:
+        return jax.tree_util.keystr(self.key_path(i))
+
+    def name(self, i: int) -> str:
+        """Names counted leaf `i` in an error."""
+        return f"`tree{self.path(i)}`"
+
+    def with_leaves(self, leaves: Sequence[Any], *, keep_others: bool = True) -> Any:
+        new = dict(zip(self.places, leaves, strict=True))
+        others = self._all if keep_others else [None] * len(self._all)
+        return jax.tree.unflatten(self._treedef, [new.get(i, x) for i, x in enumerate(others)])
+
+    def groups(self, max_norm: Any) -> list[tuple[Any, list[int]]]:
+        """For each bound in `max_norm`, a prefix of the tree, the counted leaves under it."""
+        bounds, prefix = jax.tree.flatten(max_norm)
+        numbered = jax.tree.unflatten(self._treedef, range(len(self._all)))
+        counted = {place: i for i, place in enumerate(self.places)}
+        return [
+            (bound, [counted[place] for place in jax.tree.leaves(part) if place in counted])
+            for bound, part in zip(bounds, _split(self._check, prefix, numbered), strict=True)
+        ]
+
+    def with_arrays(self, arrays: Sequence[Array]) -> Any:
+        """The tree with new `arrays`, each leaf of the type and dtype that it had."""
+
+        def rebuilt(given: Any, leaf: Any, x: Array) -> Any:
+            if is_sparse(given):
+                return with_values(leaf, x.astype(given.dtype))
+            return bcoo.with_data(given, x) if bcoo.is_bcoo(given) else x
+
+        given = (self._all[i] for i in self.places)
+        return self.with_leaves(list(map(rebuilt, given, self.leaves, arrays)))
+
+    def scope(self, axis_name: Hashable | Sequence[Hashable] | None) -> Scope:
+        """Checks that the leaves can be counted as shards along `axis_name`."""
+        names = self._check.mesh_axes(axis_name)
+        for name in (n for n in names if n not in meshes.varying_axes(lax.axis_index(n))):
+            raise self._check.value_error(
+                f"JAX does not track which leaves vary along `axis_name` {name!r}, so replicated "
+                "ones cannot be counted once. Use jax.shard_map with check_vma=True; for a vmap "
+                "axis, call this outside the vmap."
+            )
+        return Scope(mesh_axes=names)
+
+
+def is_prefix(tree: Any, max_norm: Any) -> bool:
+    """Whether `max_norm` has a bound for each of several parts of `tree`."""
+    is_node = lambda x: x is not None and not jax.tree_util.all_leaves([x]) and not is_whole(x)
+    return is_node(max_norm) and is_node(tree)
+
+
+def for_each_part(
+    check: Checks, clip: Callable[..., Any], tree: Any, max_norm: Any, *others: Any
+) -> Any:
+    """Calls `clip` on each part of `tree` with its own bound, and joins the pairs of results.
+
+    Each of `others` has the structure of `max_norm`, and gives `clip` one more argument.
+    """
+    bounds, prefix = jax.tree.flatten(max_norm)
+    results = list(map(clip, _split(check, prefix, tree), bounds, *map(jax.tree.leaves, others)))
+    return tuple(jax.tree.unflatten(prefix, [result[k] for result in results]) for k in (0, 1))
+
+
+def _split(check: Checks, prefix: Any, tree: Any) -> list[Any]:
+    try:
+        return prefix.flatten_up_to(tree)
+    except ValueError as error:
+        raise check.value_error(
+            "`max_norm` is not a prefix of the tree. Pass one real number, or give it the tree's "
+            f"structure down to each bound. {error}"
+        ) from None

@@ -1,0 +1,156 @@
+"""`jax.grad` for models with embedding tables, whose gradients it returns as `SelectedRows`."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxnorms._core.checks import Checks
+from jaxnorms._core.walker import trace
+from jaxnorms._rows.trees import Counted
+from jaxnorms._sparse.arguments import Positions, call_pure, check_function, split_aux, table_names
+from jaxnorms._sparse.probes import Interpreter, Table, is_read, plain, probes_for
+from jaxnorms._sparse.table_gradient import finished, rows_of
+
+MaxRows = int | Callable[[Any], int | None] | None
+
+
+def sparse_value_and_grad(
+    fun: Callable[..., Any],
+    sparse: Any,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    max_rows: MaxRows = None,
+) -> Callable[..., tuple[Any, Any]]:
+    """`jax.value_and_grad`, except that the leaves chosen by `sparse` get a `SelectedRows`.
+
+    The model needs no change. The loss may depend on a chosen leaf only by reading whole rows, as
+    `table[ids]`, `jnp.take`, `embedding_bag` and the embedding layers of Flax and Equinox do, also
+    inside `jit`, `vmap`, `checkpoint` and `scan`. Any other use that needs a gradient is an error.
+    Leaves that are not floats get None. `fun` is traced, as under `jax.jit`.
+
+    Args:
+        fun: A function that returns a scalar, or with `has_aux` a scalar and anything else.
+        sparse: A tree of booleans that is a prefix of the differentiated argument, or a function
+            from a leaf's key path to a boolean. With several `argnums`, it describes their tuple.
+        argnums: The position or positions of the arguments to differentiate.
+        has_aux: Whether `fun` returns a pair.
+        max_rows: The length to merge each sparse gradient to, or a function from a leaf's key path
+            to that or None. More distinct ids give NaN values, and never a dropped row. With None
+            there is one row for each id that is read, padding too.
+
+    Returns:
+        A function that returns the result of `fun` and the gradient.
+
+    Examples:
+        >>> loss = lambda table, ids: table[ids].sum()
+        >>> step = jaxnorms.sparse_value_and_grad(loss, sparse=True)
+        >>> value, grad = step(jnp.ones((1000, 2)), jnp.array([7, 3]))
+        >>> value, grad.rows, grad.shape
+        (Array(4., dtype=float32), Array([7, 3], dtype=int32), (1000, 2))
+    """
+    check = Checks("sparse_value_and_grad")
+    return _transform(_Options(check, sparse, has_aux, max_rows, True), fun, argnums)
+
+
+def sparse_grad(
+    fun: Callable[..., Any],
+    sparse: Any,
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    max_rows: MaxRows = None,
+) -> Callable[..., Any]:
+    """`jax.grad`, except that the leaves chosen by `sparse` get a `SelectedRows`.
+
+    Args:
+        fun: As for `sparse_value_and_grad`.
+        sparse: As for `sparse_value_and_grad`.
+        argnums: The position or positions of the arguments to differentiate.
+        has_aux: Whether `fun` returns a pair.
+        max_rows: As for `sparse_value_and_grad`.
+
+    Returns:
+        A function that returns the gradient, or with `has_aux` the gradient and the second result.
+
+    Examples:
+        >>> params = {"table": jnp.ones((3, 1)), "scale": jnp.float32(2)}
+        >>> loss = lambda p: p["scale"] * p["table"][jnp.array([2, 2])].sum()
+        >>> grads = jaxnorms.sparse_grad(loss, {"table": True, "scale": False})(params)
+        >>> grads["table"].to_dense().ravel(), grads["scale"]
+        (Array([0., 0., 4.], dtype=float32), Array(2., dtype=float32))
+    """
+    options = _Options(Checks("sparse_grad"), sparse, has_aux, max_rows, False)
+    value_and_grad = _transform(options, fun, argnums)
+
+    @functools.wraps(fun)
+    def grad(*args: Any, **kwargs: Any) -> Any:
+        value, grads = value_and_grad(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return grad
+
+
+class _Options(NamedTuple):
+    check: Checks
+    sparse: Any
+    has_aux: bool
+    max_rows: MaxRows
+    gives_value: bool
+
+    def size(self, path: Any) -> int | None:
+        size = self.max_rows(path) if callable(self.max_rows) else self.max_rows
+        return None if size is None else self.check.count("max_rows", size)
+
+
+def _transform(
+    options: _Options, fun: Callable[..., Any], argnums: Any
+) -> Callable[..., tuple[Any, Any]]:
+    check_function(options.check, fun)
+    if not callable(options.max_rows):
+        options.size(())
+    positions = Positions(options.check, "argnums", argnums)
+
+    @functools.wraps(fun)
+    def value_and_grad(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        of_chosen = lambda chosen: fun(*positions.replace(args, chosen), **kwargs)
+        return _differentiate(options, of_chosen, positions.pick(args))
+
+    return value_and_grad
+
+
+def _differentiate(options: _Options, fun: Callable[[Any], Any], argument: Any) -> tuple[Any, Any]:
+    check, has_aux = options.check, options.has_aux
+    counted, names = (
+        Counted(check, argument, merge=False),
+        table_names(check, argument, options.sparse),
+    )
+    leaves = list(enumerate(zip(counted.arrays, (names[i] for i in counted.places), strict=True)))
+    tables = {i: Table(x, i, name) for i, (x, name) in leaves if name}
+    dense = {i: x for i, (x, name) in leaves if not name}
+    jaxpr, rebuild = trace(
+        lambda arrays: call_pure(check, fun, counted.with_arrays(arrays)), counted.arrays
+    )
+    differentiated = [i == 0 for i in range(len(jaxpr.outvars))]
+
+    def run(dense: dict[int, Array], probes: Any) -> tuple[Any, Any]:
+        args = [(tables if i in tables else dense)[i] for i in range(len(leaves))]
+        results, reads = Interpreter(check).run(jaxpr, args, probes, differentiated)
+        results = list(map(plain, results))
+        return split_aux(check, rebuild(iter(results)), has_aux)[0], (results, reads)
+
+    probes = probes_for(jax.eval_shape(lambda: run(dense, None)[1][1]))
+    (_, (results, reads)), (grads, read_grads) = jax.value_and_grad(run, (0, 1), has_aux=True)(
+        dense, probes
+    )
+    found = list(zip(jax.tree.leaves(reads, is_read), jax.tree.leaves(read_grads), strict=True))
+    given = 0 if options.gives_value else 1
+    results[given:], done = finished(results[given:])
+    for i, table in tables.items():
+        own = [(read, g) for read, g in found if read.table == i]
+        grads[i] = rows_of(table.value, own, options.size(counted.key_path(i)), done)
+    gradient = counted.with_leaves([grads[i] for i in range(len(leaves))], keep_others=False)
+    return rebuild(iter(results)), gradient

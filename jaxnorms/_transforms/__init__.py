@@ -1,1 +1,0 @@
-"""Function transformations, which work by reading a jaxpr."""

@@ -1,0 +1,121 @@
+"""What the CPU's plan reads of a program, and the names of JAX's that the package relies on."""
+
+import jax
+import jax.ad_checkpoint
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_values
+from jax import lax
+
+import jaxnorms as jn
+from jaxnorms._core import floats, jaxprs, origins
+from jaxnorms._core import kernel as primitive
+from jaxnorms._core.call import Origin
+
+STORED, COMPUTED, UNKNOWN = Origin.STORED, Origin.COMPUTED, Origin.UNKNOWN
+
+
+def named(name, fun):
+    helper = lambda *args: fun(*args)
+    helper.__name__ = name
+    return jax.jit(helper)
+
+
+def _chain(x):
+    for _ in range(2 * origins.LONGEST_FUSION):
+        x = jnp.sin(x)
+    return x
+
+
+def _scans(op, x):
+    """The second body's function gets a number after its name."""
+    return [lax.scan(lambda c, _, k=k: (c * op(c) * k, None), x, length=2)[0] for k in (1, 2)]
+
+
+PROGRAMS = {
+    "argument": (STORED, lambda op, x: op(x.ravel())),
+    "branch": (STORED, lambda op, x: lax.cond(x[0, 0] > 0, op, lambda x: op(x) + 1, x)),
+    "scan": (STORED, _scans),
+    "while": (STORED, lambda op, x: lax.while_loop(lambda v: op(v) < 9, lambda v: v * op(v), x)),
+    "sorted": (STORED, lambda op, x: op(jnp.sort(x))),
+    "unlisted": (STORED, lambda op, x: op(lax.top_k(x, 2)[0])),
+    "arithmetic": (COMPUTED, lambda op, x: op(jnp.tanh(x) - 1)),
+    "short_function": (COMPUTED, lambda op, x: op(jax.nn.softplus(x))),
+    "long_function": (UNKNOWN, lambda op, x: op(jax.jit(_chain)(x))),
+    "take": (UNKNOWN, lambda op, x: op(jnp.take(x, np.arange(2), 0))),
+    "checkpoint": (UNKNOWN, lambda op, x: jax.checkpoint(op)(x)),
+    **{
+        name: (UNKNOWN, lambda op, x, name=name: named(name, op)(x))
+        for name in ("loss", "main", "main_loss", "condition", "closed_caller")
+    },
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_origin(name, monkeypatch):
+    """A failure after an upgrade of JAX means that it has renamed one of its functions."""
+    (right, program), planned, seen = PROGRAMS[name], primitive.route_of, set()
+    monkeypatch.setattr(primitive, "route_of", lambda c: seen.update(c.origins) or planned(c))
+    traced = jax.jit(lambda x: program(jn.l1_norm, x)).trace(jnp.ones((2, 3)))
+    traced.lower(lowering_platforms=("cpu",))
+    assert seen == {right}
+
+
+@pytest.mark.parametrize("name", ["loss", "main_loss", "checkpoint", "take"])
+def test_a_mean_that_cannot_see_its_operand_stays_in_range(name):
+    mean = jax.jit(lambda x: PROGRAMS[name][1](jn.reduce_mean, x))
+    assert_values(mean(jnp.full((2, 100_000), 1e35)), 1e35)
+
+
+def test_the_name_of_a_helper_costs_no_memory(fused):
+    program = jax.jit(lambda a, b: named("main_loss", jn.l2_norm)(a - b))
+    x = jax.ShapeDtypeStruct((3000, 2100), np.float32)
+    assert program.lower(x, x).compile().memory_analysis().temp_size_in_bytes < 1e6
+
+
+def test_a_function_is_read_once_for_all_its_results(monkeypatch):
+    read, fuses = [], origins.Program.fuses
+    monkeypatch.setattr(origins.Program, "fuses", lambda *args: read.append(1) or fuses(*args))
+    doubled = jax.jit(lambda xs: [2 * x for x in xs])
+    jax.jit(lambda xs: [*map(jn.l1_norm, doubled(xs))]).lower([jnp.ones(3)] * 30)
+    assert 30 <= len(read) <= 4 * 30
+
+
+def _with_rules(decorator):
+    fun = decorator(lambda x: x)
+    if decorator is jax.custom_jvp:
+        fun.defjvp(lambda xs, dxs: (*xs, *dxs))
+    else:
+        fun.defvjp(lambda x: (x, None), lambda _, dout: (dout,))
+    return fun
+
+
+UPGRADES = {
+    "checkpoint": ("jax_remat3", lambda: jax.checkpoint(jnp.sin)),
+    "name": ("jax_remat3", lambda: lambda x: jax.ad_checkpoint.checkpoint_name(x, "x")),
+    "scan": ("jax_scan3", lambda: lambda x: lax.scan(lambda c, v: (c, v), None, x)),
+    "custom_jvp_call": ("jax_custom_jvp3", lambda: _with_rules(jax.custom_jvp)),
+    "custom_vjp_call": ("jax_custom_vjp3", lambda: _with_rules(jax.custom_vjp)),
+}
+
+
+@pytest.mark.parametrize("upgraded", [False, True])
+@pytest.mark.parametrize("name", UPGRADES)
+def test_the_names_of_jaxs_primitives(name, upgraded):
+    flag, make = UPGRADES[name]
+    if flag not in jax.config.values:
+        pytest.skip("a flag of a newer JAX")
+    before = jax.config.values[flag]
+    jax.config.update(flag, upgraded)
+    try:
+        eqns = jax.make_jaxpr(make())(jnp.ones(2)).eqns
+    finally:
+        jax.config.update(flag, before)
+    assert name in map(jaxprs.name_of, eqns)
+
+
+def test_a_pin_does_not_look_like_a_step_that_does_nothing():
+    """XLA's GPU pipeline removes a `reduce_precision` to exactly the operand's own format."""
+    (eqn,) = jax.make_jaxpr(floats.pin)(np.float32(1)).eqns
+    assert eqn.params["exponent_bits"] > 8 and eqn.params["mantissa_bits"] == 23

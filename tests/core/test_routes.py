@@ -1,0 +1,270 @@
+"""Each route, forced on small arrays at the edges of vectors, and the plan that picks one."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, isas, make_mesh, normal, slow_if, wide
+from jax.sharding import PartitionSpec as P
+from ops_table import OPS, N, Op, scalar
+
+import jaxnorms as jn
+from jaxnorms._core import kernel as primitive
+
+_counted = lambda x: (1000 * jax.lax.stop_gradient(x)).astype(np.float32).astype(np.int32)
+_of_bags = lambda bag: lambda x: jnp.sin(bag(x, np.array([[5, -1, 2], [2, 2, 0]]))).sum()
+MORE = [
+    Op(
+        "integer_mean",
+        lambda m, x: x[:, 0] + m.reduce_mean(_counted(x), 1).astype(x.dtype),
+        lambda x: (
+            x[:, 0] + jnp.trunc(_counted(x).sum(1).astype(x.dtype) / x.shape[1] * (1 + 1e-12))
+        ),
+        ((N, 3),),
+    ),
+    Op(
+        "sparse_bags",
+        lambda m, x: jn.sparse_grad(_of_bags(m.embedding_bag), True, max_rows=4)(x).to_dense(),
+        jax.grad(_of_bags(lambda x, ids: jn.embedding_lookup(x, ids).sum(1))),
+        ((N, 3),),
+    ),
+]
+BY_NAME = {op.name: op for op in OPS + MORE}
+NORMS = ["l2_norm", "l2_distance", "global_norm"]
+LAYERS = ["rms_norm", "layer_norm"]
+MEANS = ["reduce_mean", "reduce_mean_where"]
+
+# For each kernel and route, the ops that can take it.
+ROUTES = {
+    "sum": dict.fromkeys(
+        ["reference", "by_axis", "unrolled", "native"],
+        ("l1_norm", "squared_l2_distance", "max_norm"),
+    )
+    | {"nan_flag": ["max_norm"]},
+    "stored": dict.fromkeys(["reference", "branch"], ("max_norm", "clipped_sum")),
+    "each": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
+    "mean": dict.fromkeys(["reference", "float64", "checked", "unrolled", "native"], MEANS),
+    "weighted_mean": dict.fromkeys(
+        ["reference", "float64", "checked", "unrolled", "one_read"], ("weighted_mean",)
+    ),
+    "count": dict.fromkeys(["reference", "native"], MEANS[1:]),
+    "integer_mean": dict.fromkeys(
+        ["reference", "int64", "float64", "unrolled", "native"], ("integer_mean",)
+    ),
+    "norm": dict.fromkeys(["reference", "float64", "checked", "native"], NORMS)
+    | {"few_kernels": ["global_norm"], "unrolled": NORMS[:2]},
+    "along": dict.fromkeys(["reference", "checked", "three_scales", "native"], ("clip_rows",)),
+    "clip": dict.fromkeys(["reference", "float64", "stored", "native_rows"], ("clip_rows",))
+    | {"native_factors": ["clip_rows", "clip_by_global_norm"]},
+    "normalize": dict.fromkeys(
+        ["reference", "float64", "stored", "native_rows"], ("l2_normalize",)
+    ),
+    "scaled_only": dict.fromkeys(["reference", "one_kernel"], ("clip_rows", "l2_normalize")),
+    "across": dict.fromkeys(
+        ["reference", "native", "native_in_place"], ("clip_rows", "l2_normalize")
+    ),
+    "layer": dict.fromkeys(
+        ["reference", "float64", "three_scales", "one_kernel", "native"], LAYERS
+    ),
+    "layer_backward": dict.fromkeys(["reference", "native", "native_in_place"], LAYERS)
+    | {"three_scales": LAYERS[:1]},
+    "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
+    "clipped_sums": dict.fromkeys(["reference", "one_by_one"], ("clipped_sum",)),
+    "pairwise": dict.fromkeys(
+        ["reference", "by_feature", "float64", "native"], ("pairwise", "pairwise_distance")
+    ),
+    "pull": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")),
+    "nearest": dict.fromkeys(["reference", "native"], ("nearest", "k_nearest", "k_most_similar"))
+    | {"float64": ["nearest", "k_nearest"]},
+    "bag": dict.fromkeys(["reference", "by_slot", "native"], ("embedding_bag",)),
+    "bag_dot": dict.fromkeys(["reference", "by_slot"], ("embedding_bag",)),
+    "bag_merge": dict.fromkeys(["reference", "native"], ("sparse_bags",)),
+    "spread": dict.fromkeys(
+        ["reference", "by_slot", "float64", "float64_by_slot", "native"],
+        ("embedding_bag", "nearest"),
+    ),
+    "merge": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
+    "scatter": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
+}
+
+
+CAN_TAKE = {
+    ("sum", "nan_flag"): lambda call: call.params["how"].term.name == "LARGEST",
+    ("layer", "one_kernel"): lambda call: not call.params["saved"],
+    ("scatter", "native"): lambda call: call.operands[1].ndim == 1,
+    ("norm", "few_kernels"): lambda call: len(call.params["axes"][0]) == call.operands[0].ndim,
+}
+
+
+def test_every_route_is_listed():
+    kernels = [x for x in gc.get_objects() if type(x) is primitive.Kernel and x.routes]
+    assert {k.name: {"reference", *k.routes} for k in kernels} == {
+        k: set(v) for k, v in ROUTES.items()
+    }
+
+
+def results(fun, args, batch):
+    both = lambda *xs: (fun(*xs), jax.grad(scalar(fun), range(len(xs)))(*xs))
+    return both(*args), jax.vmap(both, (0, *[None] * (len(args) - 1)))(batch, *args[1:])
+
+
+_expected = {}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "route", "name"),
+    [
+        pytest.param(k, route, name, marks=slow_if(name != names[0]))
+        for k, routes in ROUTES.items()
+        for route, names in routes.items()
+        for name in names
+    ],
+)
+def test_route(kernel, route, name, backend, monkeypatch):
+    native = route.startswith("native")
+    if native and backend != "native":
+        pytest.skip("a route of the native library")
+    planned, taken = primitive.route_of, []
+
+    def route_of(call):
+        if call.kernel != kernel or not CAN_TAKE.get((kernel, route), bool)(call):
+            return planned(call)
+        taken.append(route)
+        return route
+
+    monkeypatch.setattr(primitive, "route_of", route_of)
+    for shape in [(9, 7), (17, 33)] if native else [(9, 7) if route == "unrolled" else (17, 33)]:
+        op = BY_NAME[name].resized(*shape)
+        args = (
+            [np.asarray(x) / (4 if x.ndim else 1) for x in op.args()],
+            np.asarray(op.args(1, (2,))[0]) / 4,
+        )
+        if (name, shape) not in _expected:
+            with jax.enable_x64(True):
+                exact = jax.tree.map(np.float64, args)
+                _expected[name, shape] = jax.device_get(
+                    jax.jit(results, static_argnums=0)(op.plain, *exact)
+                )
+        program = jax.jit(lambda *args, op=op: results(op, *args))
+        for _ in isas():
+            # The loss's derivative is a cosine, so its error is that of results up to 300.
+            assert_close(program(*args), _expected[name, shape], 1e-4)
+    assert taken
+
+
+def temporaries(fun, *shapes, dtype=np.float32):
+    args = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+BIG, POINTS, CODES, TABLE = (3000, 2100), (4096, 64), (1024, 64), (100_000, 64)
+_norm = lambda x, axis=None: jnp.sqrt(jnp.sum(x * x, axis))
+_least = lambda x, codes: jax.vmap(jn.nearest, (0, None))(x, codes)[1].sum()
+_pairwise = lambda point, y: jn.pairwise_squared_l2_distance(point[None], y)
+_BAGS = np.arange(200).reshape(20, 10) * 7
+_bags = lambda table: table[_BAGS].sum(1)
+CORNERS = {
+    "difference": (lambda a, b: jn.l2_norm(a - b), lambda a, b: _norm(a - b), BIG, BIG),
+    "ravel": (lambda a, b: jn.l1_norm((a - b).ravel()), lambda a, b: abs(a - b).sum(), BIG, BIG),
+    "log1p": (lambda a: jn.l1_norm(jnp.log1p(a)), lambda a: abs(jnp.log1p(a)).sum(), BIG),
+    "helper": (lambda a, b: jax.jit(jn.l2_norm)(a - b), lambda a, b: _norm(a - b), BIG, BIG),
+    "helper_mean": (
+        lambda a, b: jax.jit(jn.reduce_mean)(a - b),
+        lambda a, b: (a - b).mean(),
+        BIG,
+        BIG,
+    ),
+    "outer": (
+        lambda x, y: jn.l2_norm(x[:, None] - y[None], -1),
+        lambda x, y: _norm(x[:, None] - y[None], -1),
+        POINTS,
+        CODES,
+    ),
+    "cast_table": (lambda a: jn.embedding_bag(a.astype(jnp.bfloat16), _BAGS), _bags, TABLE),
+    "helper_table": (lambda a: jax.jit(jn.embedding_bag)(a.T, _BAGS), _bags, TABLE[::-1]),
+    "bag_weights": (
+        jax.grad(lambda w, a: jn.embedding_bag(2 * a, _BAGS, weights=w).sum()),
+        lambda w, a: _bags(a),
+        _BAGS.shape,
+        TABLE,
+    ),
+    "shared_codes": (jax.grad(_least, (0, 1)), lambda x, y: x, POINTS, CODES),
+    "shared_gradient": (
+        jax.grad(lambda x, y: jnp.sin(jax.vmap(_pairwise, (0, None))(x, y)).sum(), (0, 1)),
+        jax.grad(lambda x, y: jnp.sin(jnp.sin(x @ y.T)).sum(), (0, 1)),
+        POINTS,
+        CODES,
+    ),
+    "shared_points": (
+        jax.vmap(_pairwise, (0, None)),
+        lambda x, y: x,
+        POINTS,
+        CODES,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_an_operand_is_not_written_out(name, backend, fused):
+    ours, plain, *shapes = CORNERS[name]
+    # A few arrays the size of the result are allowed for, such as a norm's root and scale.
+    result = jax.eval_shape(ours, *(np.empty(shape, np.float32) for shape in shapes))
+    allowed = 1e6 + 5 * sum(4 * x.size for x in jax.tree.leaves(result))
+    if backend == "xla" and "shared" in name:  # its search and its loops hold the distances
+        allowed += 4 * POINTS[0] * CODES[0]
+    assert temporaries(ours, *shapes) <= temporaries(plain, *shapes) + allowed
+
+
+def test_a_route_does_not_depend_on_earlier_calls(backend, rng):
+    mesh, x = make_mesh((2,)), normal(rng, (32, 600))
+    total = lambda x: jn.clipped_sum(x, 1.0)[0]
+    local = jax.shard_map(total, mesh=mesh, in_specs=P(), out_specs=P())
+    for first, second in [(local, total), (total, local)]:
+        program = jax.jit(lambda x, a=first, b=second: (a(x), b(x)))
+        text = program.lower(jax.device_put(x, jax.NamedSharding(mesh, P()))).as_text()
+        assert text.count("@jaxnorms_clipped_sum") == (backend == "native")
+
+
+def test_equal_calls_give_the_same_bits(rng):
+    arrays = [normal(rng, size) for size in (130, 70_000, 300_000)]
+    each = lambda xs: [(jn.l1_norm(x), jn.clip_by_norm(x, 1.0), jn.l2_norm(x + 1)) for x in xs]
+    first, second = jax.jit(lambda xs, ys: (each(xs), each(ys)))(arrays, arrays)
+    assert_close(first, second, 0)
+
+
+def test_an_operand_is_made_again_from_calls_and_loops(rng):
+    x = normal(rng, (400, 400))
+
+    def run(x, size):
+        first, second = jax.jit(lambda x: (jax.nn.relu(x) * size, x @ x))(x)
+        carried = jax.lax.fori_loop(0, 2, lambda _, v: jnp.where(v > 0, v, -v), x)
+        chain = x
+        for _ in range(100):
+            chain = jnp.maximum(chain, -chain)
+        return [jn.l2_norm(v) for v in (first, second * size, carried * size, chain * size)]
+
+    wide = x.astype(float)
+    for size in (1, 1e25, 1e-25):
+        right = [size * np.linalg.norm(v) for v in (np.maximum(wide, 0), wide @ wide, wide, wide)]
+        assert_close(jax.jit(run)(x, np.float32(size)), right)
+
+
+@pytest.mark.parametrize("route", ["float64", "checked", "one_read"])
+def test_weighted_means_of_elements_and_weights_of_any_size(route, monkeypatch, rng):
+    planned = primitive.route_of
+    forced = lambda call: route if call.kernel == "weighted_mean" else planned(call)
+    monkeypatch.setattr(primitive, "route_of", forced)
+
+    def draw(shape=(5000, 5)):
+        spread = rng.integers(3, size=shape) * rng.choice([0, 1, 30, -100], (shape[0], 1))
+        exponents = rng.integers(-126, 127, (shape[0], 1)) + spread
+        return np.float32(rng.uniform(1, 2, shape) * 2.0 ** np.clip(exponents, -125, 126))
+
+    x, weights = draw(), draw()
+    weights[::2, 0] = 0
+    found, pullback = jax.vjp(jax.jit(lambda x: jn.reduce_mean(x, 1, weights=weights)), x)
+    shares = wide(weights) / wide(weights).sum(1, keepdims=True)
+    np.testing.assert_allclose(found, np.sum(x * shares, 1), rtol=2e-6)
+    assert_close(pullback(jnp.ones_like(found)), shares)
