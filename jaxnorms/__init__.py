@@ -3,11 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxnorms import forward, paddle
+from jaxnorms import _former_names, forward, paddle  # noqa: F401
 from jaxnorms._clipping.clip_by_global_norm import clip_by_global_norm
 from jaxnorms._clipping.clip_by_norm import clip_by_norm
 from jaxnorms._clipping.clip_gradient import clip_gradient
-from jaxnorms._core import cpu_native, cpu_xla, gpu_xla  # noqa: F401
 from jaxnorms._layers.l2_normalize import l2_normalize
 from jaxnorms._layers.layer_norm import layer_norm
 from jaxnorms._layers.rms_norm import rms_norm

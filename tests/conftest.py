@@ -8,8 +8,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxnorms._core import cpu_costs as plan
+from jaxnorms._core import cpu_costs
 from jaxnorms._native import library
+from jaxnorms._search import pairwise_kernels
 
 # This skips only the code generator's optimisations. XLA's rewrites, which can change values, stay.
 _quick = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -40,18 +41,18 @@ def _free_compiled_programs():
 
 @contextlib.contextmanager
 def _planned_as(size):
-    """Has the plan take every array for a `tiny` one, one that is `cached`, or a `large` one.
+    """Has the kernels take every array for a `tiny` one, one that is `cached`, or a `large` one.
 
     A `long` one is large, and has too many terms in each sum to spell them out.
     """
     with pytest.MonkeyPatch.context() as patch:
         if size != "tiny":
-            patch.setattr(plan, "CALL_OPERATIONS", 0)
-            patch.setattr(plan, "PANEL_POINTS", 0)
+            patch.setattr(cpu_costs, "CALL_OPERATIONS", 0)
+            patch.setattr(pairwise_kernels, "PANEL_POINTS", 0)
         if size in ("cached", "long"):
-            patch.setattr(plan, "UNROLLED_TERMS", 0)
+            patch.setattr(cpu_costs, "UNROLLED_TERMS", 0)
         if size in ("large", "long"):
-            patch.setattr(plan, "CACHED_BYTES", 0)
+            patch.setattr(cpu_costs, "CACHED_BYTES", 0)
         yield size
 
 

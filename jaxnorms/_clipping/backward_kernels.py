@@ -1,78 +1,150 @@
-"""Splits `dout` into its parts along `x` and across it, as every scaling's backward rule does."""
+"""Splits a cotangent into its parts along `x` and across it, for a rescaling's backward rule."""
 
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats
-from jaxnorms._core.axes import Axes, BatchAxes, batch_in_place
-from jaxnorms._core.kernel import Form, Kernel
-from jaxnorms._core.norm import Norm, scale_to_the
+from jaxnorms._core import cpu_costs, floats
+from jaxnorms._core.axes import (
+    Axes,
+    BatchAxes,
+    batch_in_place,
+    is_static,
+    reduced_type,
+    slice_length,
+)
+from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.norm import Norm, scale_power
+from jaxnorms._core.retry import retry_unless
 from jaxnorms._core.sums import sum_axis_by_axis
+from jaxnorms._native import calls
+from jaxnorms._reductions import safe_squares
 
 
-def along(x: Array, dout: Array, divisor: Norm, axes: Axes) -> Array:
-    """The sum over `axes` of `dout * x / divisor`, with those axes kept, as `divisor` has them."""
-    parts = (lax.expand_dims(part, range(x.ndim - part.ndim)) for part in divisor)
-    return kernel.bind(x, dout, *parts, axes=axes)[0]
+def dot_with_direction(x: Array, dout: Array, norm: Norm, axes: Axes) -> Array:
+    """The sum over `axes` of `dout * x / norm`, with those axes kept, as `norm` has them."""
+    parts = (lax.expand_dims(part, range(x.ndim - part.ndim)) for part in norm)
+    return dot_kernel.bind(x, dout, *parts, axes=axes)[0]
 
 
-def across(
-    x: Array, dout: Array, divisor: Norm, whole: Array, factors: Sequence[Array], axes: Axes
+def rescale_backward(
+    x: Array, dout: Array, norm: Norm, linear: Array, factors: Sequence[Array], axes: Axes
 ) -> list[Array]:
-    """`dout` less its part along `x` (except where `whole`), times two `factors`; and `along`."""
-    return across_kernel.bind(x, dout, *divisor, whole, *factors, axes=axes)
+    """`across_direction` times two `factors`, and `dot_with_direction`."""
+    return backward_kernel.bind(x, dout, *norm, linear, *factors, axes=axes)
 
 
-def remainder(x: Array, dout: Array, inverse: Sequence[Array], part: Array, whole: Array) -> Array:
-    dout = floats.widen(dout, part.dtype)
-    return jnp.where(whole, dout, dout - floats.times(x.conj(), *inverse, part))
+def across_direction(
+    x: Array, dout: Array, inverse: Sequence[Array], dot: Array, linear: Array
+) -> Array:
+    """`dout` less its part along `x`, except where the result was `linear` in `x`."""
+    dout = floats.widen(dout, dot.dtype)
+    return jnp.where(linear, dout, dout - floats.times(x.conj(), *inverse, dot))
 
 
-def _across(
-    x: Array,
-    dout: Array,
-    root: Array,
-    scale: Array,
-    whole: Array,
-    a: Array,
-    b: Array,
-    *,
-    axes: Axes,
-) -> list[Array]:
-    part = along(x, dout, Norm(root, scale), axes)
-    # XLA would work these out again for each element.
-    inverse, whole, a, b = lax.optimization_barrier((Norm(root, scale).inverse(), whole, a, b))
-    return [floats.times(remainder(x, dout, inverse, part, whole), a, b).astype(x.dtype), part]
+def _sum_keeping_axes(terms: Array, axes: Axes) -> Array:
+    return lax.expand_dims(sum_axis_by_axis(terms, axes), axes)
 
 
-def _reference(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> list[Array]:
-    terms = floats.real_product(Norm(root, scale).direction(x), dout)
-    return [lax.expand_dims(sum_axis_by_axis(terms, axes), axes)]
+def _dot(x: Array, dout: Array, *norm: Array, axes: Axes) -> list[Array]:
+    return [_sum_keeping_axes(floats.real_product(Norm(*norm).direction(x), dout), axes)]
 
 
-def half_factor(root: Array, scale: Array) -> Array:
-    """The square root of `1 / norm`. Unlike that, it is far from the ends of the range."""
-    return jnp.sqrt(floats.inverse_or_zero(root)) * scale_to_the(scale, 0.5)
+def _backward(x: Array, dout: Array, *parts: Array, axes: Axes) -> list[Array]:
+    norm, (linear, *factors) = Norm(*parts[:2]), parts[2:]
+    dot = dot_with_direction(x, dout, norm, axes)
+    # Without the barrier, XLA fuses these into the elementwise loop and recomputes them for each
+    # element.
+    inverse, linear, factors = lax.optimization_barrier((norm.inverse(), linear, factors))
+    dx = floats.times(across_direction(x, dout, inverse, dot, linear), *factors)
+    return [dx.astype(x.dtype), dot]
 
 
-def _define(name: str, reference: Form) -> Kernel:
-    def batch(
-        args: Sequence[Array], dims: BatchAxes, *, axes: Axes
-    ) -> tuple[list[Array], BatchAxes]:
+def _broadcast_to(x: Any, parts: Sequence[Any]) -> bool:
+    """Whether `parts` broadcast to `x`. Under `vmap` it may be the other way round."""
+    return all(a in (1, b) for part in parts for a, b in zip(part.shape, x.shape, strict=True))
+
+
+def _dot_cpu_route(call: Call, x: Any, dout: Any, *norm: Any, axes: Axes) -> str:
+    if cpu_costs.is_tiny([x]) or not is_static(*call.operands):
+        return "reference"
+    fits = x.dtype == dout.dtype and cpu_costs.can_reduce_natively(call, [x, dout], axes, True)
+    return "native" if fits and _broadcast_to(x, norm) else "checked"
+
+
+def _backward_cpu_route(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) -> str:
+    alike = (x.shape, x.dtype) == (dout.shape, dout.dtype) and _broadcast_to(x, parts)
+    fits = alike and cpu_costs.native_in_precision_of(parts[0], [x])
+    return "native" if fits and cpu_costs.native_rows_pay(call, x, axes) else "reference"
+
+
+def _define(name: str, reference: Form, **routing: Any) -> Kernel:
+    def batch(args: Sequence[Array], dims: BatchAxes, *, axes: Axes) -> Any:
         args, axes, _ = batch_in_place(args, dims, axes)
         at, results = next(d for d in dims if d is not None), kernel.bind(*args, axes=axes)
         # A result of size 1 there, in a larger batch, depends on no batched operand.
         size = next(x.shape[at] for x, d in zip(args, dims, strict=True) if d is not None)
-        found = [at if x.shape[at] == size else None for x in results]
-        return [
-            x.squeeze(at) if d is None else x for x, d in zip(results, found, strict=True)
-        ], found
+        result_dims = [at if x.shape[at] == size else None for x in results]
+        return [x if x.shape[at] == size else x.squeeze(at) for x in results], result_dims
 
-    kernel = Kernel(name, reference, batch=batch, linear=True)
+    kernel = Kernel(name, reference, batch=batch, linear=True, **routing)
     return kernel
 
 
-kernel = _define("along", _reference)
-across_kernel = _define("across", _across)
+dot_kernel = _define(
+    "dot_with_direction", _dot, cpu=_dot_cpu_route, accelerator=lambda *_, axes: "three_scales"
+)
+backward_kernel = _define("rescale_backward", _backward, cpu=_backward_cpu_route)
+
+
+def _inverse_root(root: Array, scale: Array) -> Array:
+    """The square root of `1 / norm`. Unlike that, it is far from the ends of the range."""
+    return jnp.sqrt(floats.inverse_or_zero(root)) * scale_power(scale, 0.5)
+
+
+@dot_kernel.route("native")
+def _native_dot(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> list[Array]:
+    result, view = reduced_type(x, axes), calls.reduction_view([x, dout], axes, subtract=True)
+    factor = jnp.broadcast_to(lax.squeeze(_inverse_root(root, scale), axes), result.shape)
+    (dot,) = calls.call("dot_with_direction", [result], factor.astype(np.float64), x, dout, **view)
+    return [lax.expand_dims(dot, axes).astype(root.dtype)]
+
+
+@dot_kernel.route("checked")
+def _checked_dot(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> list[Array]:
+    """XLA's CPU backend cannot fuse a pin into a sum, and a norm that is in range needs none."""
+
+    def retry(x: Array, dout: Array, root: Array, scale: Array) -> list[Array]:
+        factor = _inverse_root(root, scale).astype(floats.widen(x, root.dtype).dtype)
+        direction = x.astype(factor.dtype) * factor * factor
+        return [_sum_keeping_axes(floats.real_product(direction, dout), axes)]
+
+    plain = _sum_keeping_axes(floats.real_product(x, dout), axes)
+    dot, fits = (
+        floats.times(plain, floats.inverse_or_zero(root)),
+        jnp.isfinite(plain) & (scale == 1),
+    )
+    return retry_unless(fits, [dot], retry, x, dout, root, scale)
+
+
+@dot_kernel.route("three_scales")
+def dot_at_three_scales(x: Array, dout: Array, *norm: Array, axes: Axes) -> list[Array]:
+    """These sums do not wait for the norm, so XLA can take them in the norm's own read."""
+    root, scale = norm
+    terms = lambda scale: floats.real_product(floats.pin(floats.times(x, scale)), dout)
+    three = safe_squares.sum_at_three_scales(terms, root.dtype, axes)
+    dot = safe_squares.at_scale(scale, *(lax.expand_dims(part, axes) for part in three))
+    return [dot * floats.inverse_or_zero(root)]
+
+
+@backward_kernel.route("native")
+def _native_backward(x: Array, dout: Array, *parts: Array, axes: Axes) -> list[Array]:
+    norm, (linear, *factors) = Norm(*parts[:2]), parts[2:]
+    dot, columns = reduced_type(x, axes, keepdims=True), np.int64(slice_length(x, axes))
+    for_each_row = functools.partial(jnp.broadcast_to, shape=dot.shape)
+    rows = map(for_each_row, (*norm.inverse(), (~linear).astype(dot.dtype), *factors))
+    return calls.call("rescale_backward", [x, dot], x, dout, *rows, columns=columns)

@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorms._clipping.clip_rule import Scope, clip, valid_bound
-from jaxnorms._clipping.rescale_kernel import rescale
+from jaxnorms._clipping.rescale_kernel import rescale, valid_bound
+from jaxnorms._clipping.tree_rule import clip_together, joint_dot_with_direction
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, defvjp
+from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.trees import Counted, for_each_part, is_prefix
 
 Tree = TypeVar("Tree")
@@ -50,13 +51,16 @@ def clip_by_global_norm(
         )
         return for_each_part(check, one, tree, max_norm, *([] if norm is None else [norm]))
     counted = Counted(check, tree)
-    bound, scope = check.threshold("max_norm", max_norm, counted.dtype), counted.scope(axis_name)
+    bound = check.threshold("max_norm", max_norm, counted.dtype)
+    shards = Shards.along(check, axis_name)
     if norm is not None:
         norm = jnp.asarray(check.threshold("norm", norm, counted.dtype, zero_ok=True))
         return counted.with_arrays(_by_given_norm(counted.arrays, bound, norm)), norm
     if not counted.arrays:
         return tree, jnp.zeros((), counted.dtype)
-    clipped, norm = call(clip, scope, counted.arrays, bound, except_along=scope.mesh_axes)
+    clipped, norm = call(
+        clip_together, shards, counted.arrays, bound, except_along=shards.axis_names
+    )
     return counted.with_arrays(clipped), norm
 
 
@@ -72,20 +76,20 @@ def _by_given_norm(xs: list[Array], bound: Array, norm: Array) -> list[Array]:
 
 
 @jax.custom_vjp
-def _clip_by(xs: list[Array], max_norm: Array, norm: Array) -> list[Array]:
-    return _forward(xs, max_norm, norm)[0]
+def _clip_by(xs: list[Array], max_norm: Array, given: Array) -> list[Array]:
+    return _forward(xs, max_norm, given)[0]
 
 
-def _forward(xs: list[Array], max_norm: Array, norm: Array) -> tuple[list[Array], Any]:
-    bound, size = valid_bound(max_norm), Norm.of(valid_bound(norm))
-    factors = size.clip_factors(bound)
-    return [rescale(x, *factors) for x in xs], (xs, size, factors, size.at_most(bound))
+def _forward(xs: list[Array], max_norm: Array, given: Array) -> tuple[list[Array], Any]:
+    bound, norm = valid_bound(max_norm), Norm.of(valid_bound(given))
+    factors = norm.clip_factors(bound)
+    return [rescale(x, *factors) for x in xs], (xs, norm, factors, norm.at_most(bound))
 
 
 def _backward(saved: Any, douts: list[Array]) -> tuple[list[Array], Array, Array]:
-    xs, size, factors, keep = saved
-    along = jnp.where(keep, 0, Scope().along(xs, douts, size))
-    return [rescale(dout, *factors) for dout in douts], along, -floats.times(along, *factors)
+    xs, norm, factors, unclipped = saved
+    dot = jnp.where(unclipped, 0, joint_dot_with_direction(Shards(), xs, douts, norm))
+    return [rescale(dout, *factors) for dout in douts], dot, -floats.times(dot, *factors)
 
 
 defvjp(_clip_by, _forward, _backward)

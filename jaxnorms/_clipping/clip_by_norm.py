@@ -1,18 +1,35 @@
-"""Clipping one array by its norm."""
+"""Clipping one array by its norm.
 
+With `u = x / norm`, a slice whose norm is at most `max_norm` is left as it is, and otherwise:
+
+    out = max_norm * u
+    dx = (dout - u * dot(u, dout)) * max_norm / norm
+    dmax_norm = dot(u, dout)
+
+The forward rule is that of Paddle's `clip_by_norm` kernel, which also merges the rows of a
+`SelectedRows` first. Paddle has no gradient for it, and no axes. Where its squares overflow it
+gives zeros, and Paddle 1.8 gives NaN for a norm of zero. This op gives the true result for both.
+"""
+
+import functools
 from typing import Any, overload
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorms._clipping.clip_rule import Scope, clip
-from jaxnorms._core.axes import Axes
+from jaxnorms._clipping.backward_kernels import rescale_backward
+from jaxnorms._clipping.rescale_kernel import apply_factors, clip_arrays, valid_bound, without_norm
+from jaxnorms._core.axes import Axes, kept_shape
 from jaxnorms._core.checks import Axis, Checks, is_array
 from jaxnorms._core.floats import wide_dtype
 from jaxnorms._core.meshes import unshard
-from jaxnorms._core.rules import call
+from jaxnorms._core.norm import Norm
+from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._core.sums import total
+from jaxnorms._reductions.norm_kernel import norm_of
 from jaxnorms._rows.selected_rows import SelectedRows, merged_wide, with_values
 
 
@@ -64,13 +81,41 @@ def clip_by_norm(
         bound = _bounds(check, max_norm, x.shape, axes, x.dtype)
     else:
         bound = check.threshold("max_norm", max_norm, wide_dtype(x.dtype))
-    (clipped,), _ = call(clip, Scope(axes), [x], bound)
-    return clipped
+    return call(_clip_by_norm, axes, x, bound)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _clip_by_norm(axes: Axes, x: Array, max_norm: Array) -> Array:
+    """`max_norm` is a scalar, or has the rank of `x` and holds a bound for each slice."""
+    if max_norm.ndim:
+        return _forward(axes, x, max_norm)[0]
+    return without_norm(x, axes, valid_bound(max_norm), unit=False)
+
+
+def _forward(axes: Axes, x: Array, max_norm: Array) -> tuple[Array, tuple[Array, Array, Norm]]:
+    bound = valid_bound(max_norm)
+    if bound.ndim:
+        norm = norm_of(x, None, axes)
+        out = apply_factors(x, axes, *norm.clip_factors(lax.squeeze(bound, axes)))
+    else:
+        (out,), norm = clip_arrays([x], axes, bound)
+    return out, (x, bound, norm.expand(axes))
+
+
+def _backward(axes: Axes, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
+    x, bound, norm = saved
+    unclipped = norm.at_most(bound)
+    dx, dot = rescale_backward(x, dout, norm, unclipped, norm.clip_factors(bound), axes)
+    dbound = jnp.where(unclipped, 0, dot)
+    dbound = cotangent(dbound, bound) if bound.ndim else total(dbound, tuple(range(x.ndim)))
+    return cotangent(dx, x), dbound
+
+
+defvjp(_clip_by_norm, _forward, _backward)
 
 
 def _bounds(check: Checks, given: Any, shape: tuple[int, ...], axes: Axes, dtype: Any) -> Array:
     bounds = check.real("max_norm", given).astype(wide_dtype(dtype))
     if isinstance(given, np.ndarray) and not np.all(given >= 0):
         raise check.value_error(f"`max_norm` holds {given.min()}. Pass numbers of 0 or more.")
-    norms = tuple(1 if i in axes else size for i, size in enumerate(shape))
-    return check.broadcast("max_norm", bounds, norms, "the norms")
+    return check.broadcast("max_norm", bounds, kept_shape(shape, axes, keepdims=True), "the norms")

@@ -8,12 +8,13 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._clipping.clip_rule import Scope, clip
+from jaxnorms._clipping.tree_rule import clip_together
 from jaxnorms._core import meshes
 from jaxnorms._core.axes import BatchAxes
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.kernel import Kernel, batch_in_front
 from jaxnorms._core.rules import call, defvjp, in_forward_mode
+from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.trees import Counted
 
 Tree = TypeVar("Tree")
@@ -56,7 +57,7 @@ def _forward(xs: list[Array], max_norm: Array) -> tuple[list[Array], Array]:
 
 
 def _backward(max_norm: Array, douts: list[Array]) -> tuple[list[Array], None]:
-    return clip.fun(Scope(), douts, max_norm)[0], None
+    return clip_together.fun(Shards(), douts, max_norm)[0], None
 
 
 defvjp(_clip_gradient, _forward, _backward)

@@ -37,7 +37,7 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
     early, settled = {}, set()
     for i, (old, new) in enumerate(zip(jaxpr.invars, jaxpr.outvars, strict=False)):
         maker = None if isinstance(new, Literal) else makers.get(new)
-        if new is old or (maker and _is(maker, _written) and maker.invars[0] is old):
+        if new is old or (maker and _row_update.made(maker) and maker.invars[0] is old):
             settled.add(i)
         elif maker and new not in early:
             early[new] = olds[i]
@@ -47,7 +47,7 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
         return jnp.where(skip, jnp.asarray(old).astype(new.dtype), new)
 
     def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> list[Array]:
-        if _is(eqn, _droppable):
+        if _droppable.made(eqn):
             return [jnp.where(skip, eqn.params["height"], operands[0])]
         results = zip(eqn.outvars, bind(eqn, operands), strict=True)
         return [choose(early[var], x) if var in early else x for var, x in results]
@@ -65,10 +65,6 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
     return updates_def.unflatten(map(zeroed, updates, parts)), state_def.unflatten(news)
 
 
-def _is(eqn: JaxprEqn, kernel: Kernel) -> bool:
-    return eqn.primitive.name == f"jaxnorms_{kernel.name}"
-
-
 # These change nothing. They show `unless` which rows a lazy step writes, and to what.
 
 
@@ -76,10 +72,10 @@ def droppable(rows: Array, height: int) -> Array:
     return _droppable.bind(rows, height=height)[0]
 
 
-def written(old: Array, new: Array) -> Array:
+def row_update(old: Array, new: Array) -> Array:
     """`new`, which differs from `old` only in rows that are `droppable`."""
-    return _written.bind(old, new)[0]
+    return _row_update.bind(old, new)[0]
 
 
 _droppable = Kernel("droppable", lambda rows, *, height: [rows])
-_written = Kernel("written", lambda old, new: [new])
+_row_update = Kernel("row_update", lambda old, new: [new])

@@ -1,6 +1,7 @@
 """Elementwise arithmetic that treats real and complex arrays of any precision alike."""
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +22,11 @@ def real_dtype(dtype: np.dtype) -> np.dtype:
 def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
     """The real dtype to compute in: float32, or float64 if one of `dtypes` is that precise."""
     return np.dtype("f8" if any(real_dtype(np.dtype(d)).itemsize == 8 for d in dtypes) else "f4")
+
+
+def below_float64(*arrays: Any) -> bool:
+    """Whether the arrays are computed in float32, so that float64 has range and digits to spare."""
+    return wide_dtype(*(x.dtype for x in arrays)) == np.float32
 
 
 def widen(x: Array, at_least: DTypeLike = np.float32) -> Array:

@@ -18,26 +18,29 @@ from jaxnorms._core.rules import compiled, in_forward_mode
 Folded = tuple[list[Array], list[int]] | None
 
 
-def folding(name: str, fold: Callable[..., Folded]) -> Callable[..., list[Array]]:
-    """Makes a function like `call`, for a rule of one static argument and then arrays.
+def call_foldable(kernel: Kernel, rule: jax.custom_vjp, static: Any, *arrays: Array) -> list[Array]:
+    """As `rules.call`, for a rule of one static argument and then arrays, through `foldable`."""
+    return kernel.bind(*arrays, rule=rule, static=static, twin=in_forward_mode())
 
-    `fold(again, how, arrays, batch_axes)` gives the results and their batch axes, by calling
-    `again(how, *arrays)` on larger arrays, or None to leave the batch to JAX.
+
+def foldable(name: str, fold: Callable[..., Folded]) -> Kernel:
+    """A kernel that holds a rule back until `vmap` has had its turn.
+
+    `fold(again, static, arrays, batch_axes)` gives the results and their batch axes, by calling
+    `again(static, *arrays)` on larger arrays, or None to leave the batch to JAX.
     """
 
-    def run(*arrays: Array, rule: jax.custom_vjp, how: Any, twin: bool) -> list[Array]:
-        return jax.tree.leaves(compiled(rule, twin)(how, *arrays))
+    def run(*arrays: Array, rule: jax.custom_vjp, static: Any, twin: bool) -> list[Array]:
+        return jax.tree.leaves(compiled(rule, twin)(static, *arrays))
 
-    def batch(args: Sequence[Array], dims: BatchAxes, *, how: Any, **params: Any) -> Any:
-        again = lambda how, *arrays: kernel.bind(*arrays, how=how, **params)
-        if folded := fold(again, how, args, dims):
+    def batch(args: Sequence[Array], dims: BatchAxes, *, static: Any, **params: Any) -> Any:
+        again = lambda static, *arrays: kernel.bind(*arrays, static=static, **params)
+        if folded := fold(again, static, args, dims):
             return folded
-        results = jax.vmap(functools.partial(run, how=how, **params), tuple(dims))(*args)
+        results = jax.vmap(functools.partial(run, static=static, **params), tuple(dims))(*args)
         return results, [0] * len(results)
 
     kernel = Kernel(
         name, run, batch=batch, on_mesh=lambda *_, **params: functools.partial(run, **params)
     )
-    return lambda rule, how, *arrays: kernel.bind(
-        *arrays, rule=rule, how=how, twin=in_forward_mode()
-    )
+    return kernel

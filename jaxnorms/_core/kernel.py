@@ -6,27 +6,45 @@ exported. Tracing therefore gives the same jaxpr everywhere.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxnorms._core import cpu_costs as cpu_plan
-from jaxnorms._core import gpu_plan
-from jaxnorms._core.axes import BatchAxes
-from jaxnorms._core.call import Call, Origin
+from jaxnorms._core.axes import BatchAxes, is_static
 from jaxnorms._core.meshes import spec_of, with_spec
-from jaxnorms._core.origins import Program
+from jaxnorms._core.origins import Origin, Program
 from jaxnorms._native import library
 
 Form = Callable[..., Sequence[Array]]
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
 _NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """All that the choice of a kernel's route may depend on.
+
+    Attributes:
+        operands: Their shapes and dtypes.
+        origins: One for each operand.
+        params: The parameters of `bind`.
+        platform: "cpu", "gpu" or "other".
+        local: Whether XLA will leave the call on one device, with shapes that are known.
+        native: Whether the native library can be called.
+    """
+
+    operands: Sequence[jax.core.ShapedArray]
+    origins: Sequence[Origin]
+    params: Mapping[str, Any]
+    platform: str
+    local: bool
+    native: bool
 
 
 def _is_local(module: mlir.ModuleContext) -> bool:
@@ -44,8 +62,9 @@ def _needs_x64(x: Any) -> bool:
     return x.dtype.itemsize >= (16 if x.dtype.kind == "c" else 8)
 
 
-def route_of(call: Call) -> str:
-    return (cpu_plan if call.platform == "cpu" else gpu_plan).route(call)
+def route_of(kernel: "Kernel", call: Call) -> str:
+    choose = kernel.cpu if call.platform == "cpu" else kernel.accelerator
+    return choose(call, *call.operands, **call.params) if choose else "reference"
 
 
 def batch_in_front(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
@@ -79,7 +98,10 @@ class Kernel:
             sees their shardings, or to None.
         mixes: Maps the operands' shapes to the sizes of the axes along which it combines elements.
             By default, `optim.lazy` finds those out by reading `reference`.
-        routes: Other ways to compute `reference`, by the names that the plans give them.
+        cpu: Maps a `Call` on the CPU and its operands' types to the name of a route, as a pure
+            function. By default that is "reference".
+        accelerator: The same for a GPU or TPU.
+        routes: Other ways to compute `reference`, by name.
     """
 
     name: str
@@ -91,11 +113,17 @@ class Kernel:
     transpose: Callable[..., Sequence[Array | None]] | None = None
     on_mesh: Callable[..., Form | None] | None = None
     mixes: Callable[..., Iterable[int]] | None = None
+    cpu: Callable[..., str] | None = None
+    accelerator: Callable[..., str] | None = None
     routes: dict[str, Form] = dataclasses.field(default_factory=dict)
 
     def route(self, name: str) -> Callable[[Form], Form]:
         """A decorator that adds a route."""
         return functools.partial(self.routes.setdefault, name)
+
+    def made(self, eqn: JaxprEqn) -> bool:
+        """Whether an equation is a call of this kernel."""
+        return eqn.primitive is self._primitive
 
     def bind(self, *operands: Array, **params: Any) -> list[Array]:
         return self._primitive.bind(*operands, **params)
@@ -130,7 +158,6 @@ class Kernel:
             return mlir.lower_fun(placed)(ctx, *values)
         # The results' types are settled, so the forms can be written as if there were no mesh.
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
-        static = all(isinstance(size, int) for x in operands for size in x.shape)
         has_64_bits = any(map(_needs_x64, (*ctx.avals_in, *ctx.avals_out)))
 
         def form(name: str) -> Form:
@@ -139,14 +166,14 @@ class Kernel:
             origins = [Origin.UNKNOWN] * len(values)
             if platform == "cpu":
                 origins = list(map(Program(ctx.module_context).origin, values))
-            route = route_of(Call(self.name, operands, origins, params, platform, local, native))
+            route = route_of(self, Call(operands, origins, params, platform, local, native))
             chosen = self.reference if route == "reference" else self.routes[route]
             # A CPU route may sum in float64, whatever the program's own setting. On other platforms
             # that would make a float64 constant of every Python number in the route. And JAX cannot
             # lower a symbolic size to both int32 and int64 in one program.
-            if has_64_bits or (platform == "cpu" and static):
+            if has_64_bits or (platform == "cpu" and is_static(*operands)):
                 chosen = jax.enable_x64(True)(chosen)
-            return functools.partial(chosen, **params)
+            return lambda *arrays: list(chosen(*arrays, **params))
 
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to
         # a platform and not cacheable.

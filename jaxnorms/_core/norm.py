@@ -17,7 +17,7 @@ def power_of_two(exponent: int, dtype: DTypeLike) -> float:
     return 2.0 ** (exponent * jnp.finfo(dtype).maxexp // 128)
 
 
-def step(dtype: DTypeLike) -> float:
+def scale_ratio(dtype: DTypeLike) -> float:
     """The ratio between neighbouring scales. It brings any norm outside the range inside it."""
     return power_of_two(84, dtype)
 
@@ -28,22 +28,22 @@ def in_range(squares: Array) -> Array:
     return (low <= squares) & (squares <= high)
 
 
-def scale_to_the(scale: Array, power: float) -> Array:
+def scale_power(scale: Array, power: float) -> Array:
     """A power of a scale, by selection: XLA gives each division or root a kernel of its own."""
-    up = step(scale.dtype) ** power
+    up = scale_ratio(scale.dtype) ** power
     return jnp.where(scale < 1, 1 / up, jnp.where(scale > 1, up, jnp.ones_like(scale)))
 
 
 def choose_scale(squares: Array, dtype: DTypeLike | None = None) -> Array:
-    """What to multiply terms by, given the plain sum of their squares: 1, `step` or its inverse.
+    """The scale for terms with this plain sum of squares: `scale_ratio` to the -1, 0 or 1.
 
     Above the range there is no room to add more sums. Below it, squares that were flushed to zero
-    could have mattered. cpu/range.h has the same constants.
+    could have mattered. range.h has the same constants.
     """
     dtype = dtype or squares.dtype
     high, low = squares > power_of_two(100, dtype), squares < power_of_two(-68, dtype)
     one = jnp.ones_like(squares)
-    return jnp.where(high, 1 / step(dtype), jnp.where(low, step(dtype), one))
+    return jnp.where(high, 1 / scale_ratio(dtype), jnp.where(low, scale_ratio(dtype), one))
 
 
 def safe_sqrt(squares: Array) -> Array:
@@ -74,7 +74,7 @@ class Norm(NamedTuple):
         return Norm(root / scale, jnp.ones_like(scale))
 
     def value(self) -> Array:
-        return self.root * scale_to_the(self.scale, -1)
+        return self.root * scale_power(self.scale, -1)
 
     def at_most(self, bound: Array) -> Array:
         """Whether the norm is at most `bound`, even if it does not fit its dtype. False for NaN."""
@@ -96,13 +96,13 @@ class Norm(NamedTuple):
     @inline_jit
     def inverse(self) -> tuple[Array, Array]:
         """Two factors of `1 / norm`. For a large norm both are below 1, or one would flush."""
-        shift = jnp.minimum(scale_to_the(self.scale, 0.5), 1)
+        shift = jnp.minimum(scale_power(self.scale, 0.5), 1)
         return jnp.maximum(self.scale, shift), floats.inverse_or_zero(self.root) * shift
 
     def reciprocal(self) -> tuple[Array, Array]:
         """As `inverse`, for multiplying what may be of any size."""
         # With half of the scale in each, both factors move it the same way, so neither overshoots.
-        half = scale_to_the(self.scale, 0.5)
+        half = scale_power(self.scale, 0.5)
         return floats.inverse_or_zero(self.root) * half, half
 
     @inline_jit
@@ -140,8 +140,8 @@ def join(parts: Sequence[Norm], add: Callable[[list[Array]], Array] | None = Non
     large, middle, small = add(binned) if add else sum(binned[1:], binned[0])
     # The largest bin in use sets the scale, and only the next one can still matter.
     has_large, has_middle = large != 0, middle != 0
-    one, down = jnp.ones_like(large), 1 / step(dtype)
+    one, down = jnp.ones_like(large), 1 / scale_ratio(dtype)
     ratio = jnp.where(has_large | has_middle, down, one)
     lower = jnp.where(has_large, middle, small) * ratio * ratio
-    scale = jnp.where(has_large, down, jnp.where(has_middle, one, step(dtype)))
+    scale = jnp.where(has_large, down, jnp.where(has_middle, one, scale_ratio(dtype)))
     return Norm(safe_sqrt(jnp.where(has_large, large, middle) + lower), scale)

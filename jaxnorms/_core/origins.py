@@ -1,9 +1,10 @@
 """Reads what makes an operand from the StableHLO under construction.
 
-XLA cannot fuse through a native call or a branch, so the CPU's plan asks whether an operand is in
-memory anyway. The answer may change a program's speed, and never its meaning.
+XLA cannot fuse through a native call or a branch, so the choice of a CPU route asks whether an
+operand is in memory anyway. The answer may change a program's speed, and never its meaning.
 """
 
+import enum
 import math
 import re
 from typing import Any, NamedTuple
@@ -11,7 +12,14 @@ from typing import Any, NamedTuple
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jaxnorms._core.call import Origin
+
+class Origin(enum.Enum):
+    """Where an operand comes from."""
+
+    STORED = enum.auto()  # It is in memory whatever we do.
+    COMPUTED = enum.auto()  # XLA could fuse what makes it into a sum, and never write it out.
+    UNKNOWN = enum.auto()  # It may be either, as the argument of an inner `jit` may.
+
 
 # XLA computes these where their result is used. They have no effects, and so can be run twice.
 _FUSIBLE = {
@@ -38,8 +46,8 @@ _FUSIBLE = {
 _VIEWS = {"sdy.sharding_constraint", "stablehlo.reshape"}
 
 # The names that JAX gives to the functions whose arguments are in memory: the program, a `cond`,
-# and the body of a `scan`. A name that is taken gets a number. tests/test_origins.py fails if JAX
-# renames one.
+# and the body of a `scan`. A name that is taken gets a number. tests/core/test_origins.py fails if
+# JAX renames one.
 _STORED_ARGUMENTS = re.compile(r"main|(cond|closed_call|eval_jaxpr)(_\d+)?")
 
 # XLA writes out part of an expression of more operations than this anyway.

@@ -4,7 +4,7 @@
 operands again from what is stored, so the program pays nothing for it until it is taken. XLA may
 round the copies differently from their originals, which is why the branch is fenced in:
 
-- Only the CPU's plan uses it, and only for static shapes.
+- Only CPU routes use it, and only for static shapes.
 - Only the operations that `origins.py` lists are copied.
 - A slice that was in range keeps its first result, so that it does not depend on its neighbours.
 - Nothing is copied inside `never_remade()`.

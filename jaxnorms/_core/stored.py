@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._core.axes import BatchAxes
-from jaxnorms._core.kernel import Kernel
+from jaxnorms._core.kernel import Call, Kernel
 
 T = TypeVar("T")
 
@@ -35,4 +36,16 @@ def _jvp(operands: Any, results: Any, tangents: Sequence[Array]) -> Sequence[Arr
     return tangents
 
 
-kernel = Kernel("stored", _behind_barriers, types=lambda *xs: xs, batch=_batch, jvp=_jvp)
+def _cpu_route(call: Call, *arrays: Any) -> str:
+    """Before jaxlib 0.11.2, the CPU backend removes barriers and then fuses across them."""
+    return "branch" if jax.__version_info__ < (0, 11, 2) else "reference"
+
+
+kernel = Kernel("stored", _behind_barriers, lambda *xs: xs, _batch, _jvp, cpu=_cpu_route)
+
+
+@kernel.route("branch")
+def _through_a_branch(*arrays: Array) -> Sequence[Array]:
+    """XLA writes out the operands of a branch, and the barriers keep it from removing this one."""
+    always = lax.optimization_barrier(jnp.array(True))
+    return lax.cond(always, _behind_barriers, _behind_barriers, *arrays)

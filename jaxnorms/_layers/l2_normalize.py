@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._clipping import backward_kernels as projection
-from jaxnorms._clipping.rescale_kernel import normalize, scaled_only
+from jaxnorms._clipping.backward_kernels import rescale_backward
+from jaxnorms._clipping.rescale_kernel import normalize, without_norm
 from jaxnorms._core import floats
 from jaxnorms._core.axes import Axes
 from jaxnorms._core.checks import Axis, Checks
@@ -44,20 +44,20 @@ def l2_normalize(x: ArrayLike, axis: Axis = -1, *, eps: ArrayLike = 0.0) -> Arra
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _l2_normalize(axes: Axes, x: Array, eps: Array) -> Array:
-    return scaled_only("normalize", x, axes, eps)
+    return without_norm(x, axes, eps, unit=True)
 
 
 def _forward(axes: Axes, x: Array, eps: Array) -> tuple[Array, tuple[Array, Array, Norm]]:
-    out, size = normalize(x, axes, eps)
-    return out, (x, eps, size.expand(axes))
+    out, norm = normalize(x, axes, eps)
+    return out, (x, eps, norm.expand(axes))
 
 
 def _backward(axes: Axes, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
-    x, eps, size = saved
-    divisor, floored = size.at_least(eps), size.at_most(eps)
+    x, eps, norm = saved
+    divisor, floored = norm.at_least(eps), norm.at_most(eps)
     # The part of `dout` along the result goes to the divisor: to the norm, or else to `eps`.
-    dx, along = projection.across(x, dout, divisor, floored, divisor.reciprocal(), axes)
-    deps = jnp.where(floored, -floats.times(along, *divisor.reciprocal()), 0)
+    dx, dot = rescale_backward(x, dout, divisor, floored, divisor.reciprocal(), axes)
+    deps = jnp.where(floored, -floats.times(dot, *divisor.reciprocal()), 0)
     return cotangent(dx, x), total(deps, tuple(range(x.ndim)))
 
 

@@ -1,4 +1,4 @@
-"""The forward and backward rules of RMS and layer normalisation, at any magnitude.
+"""The forward and backward kernels of RMS and layer normalisation.
 
 `weights` is a scale, or for a centred layer a scale and a bias. They are wide, have one shape, and
 broadcast against `x`, whose rank they have.
@@ -7,46 +7,35 @@ broadcast against `x`, whose rank they have.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, meshes
-from jaxnorms._core.axes import Axes, BatchAxes, batch_in_place
-from jaxnorms._core.kernel import Kernel
-from jaxnorms._core.norm import choose_scale, scale_to_the, scaled_difference
-from jaxnorms._core.sums import sum_axis_by_axis
-
-
-class Moments(NamedTuple):
-    """What normalises each slice, with the rank of `x`: `((x - pivot) * scale - mean) * inverse`.
-
-    The pivot is near the slice's mean, and `mean` is what is left of that. So neither a large mean
-    nor an outlier costs digits, and a constant slice gives exact zeros. The scale is a value of
-    `choose_scale`. A layer that is not centred has no pivot and no mean.
-    """
-
-    scale: Array
-    inverse: Array
-    pivot: Array | None = None
-    mean: Array | None = None
-
-    def parts(self) -> list[Array]:
-        return [part for part in self if part is not None]
-
-    def deviations(self, x: Array) -> Array:
-        if self.pivot is None or self.mean is None:
-            return floats.times(x, self.scale)
-        return floats.pin(scaled_difference(x, self.pivot, self.scale)) - self.mean
-
-    def reciprocal(self) -> tuple[Array, Array]:
-        """Two factors of one over the deviation, which move what they multiply the same way."""
-        half = scale_to_the(self.scale, 0.5)
-        return self.inverse * half, half
-
-    def normalised(self, x: Array) -> Array:
-        return floats.times(self.deviations(x), self.inverse)
+from jaxnorms._clipping.backward_kernels import dot_at_three_scales
+from jaxnorms._clipping.rescale_kernel import fits_one_gpu_kernel
+from jaxnorms._core import cpu_costs, floats, meshes, sums
+from jaxnorms._core.axes import (
+    Axes,
+    BatchAxes,
+    batch_in_place,
+    is_static,
+    kept_shape,
+    reduced_type,
+    slice_length,
+)
+from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._layers.moments import (
+    Moments,
+    at_three_scales,
+    average,
+    from_largest,
+    in_float64,
+    inverse_length,
+)
+from jaxnorms._native import calls
 
 
 def forward(x: Array, eps: Array, weights: Sequence[Array], axes: Axes) -> tuple[Array, Moments]:
@@ -62,105 +51,44 @@ def forward_only(x: Array, eps: Array, weights: Sequence[Array], axes: Axes) -> 
 def backward(
     x: Array, dout: Array, scale: Array, moments: Moments, axes: Axes
 ) -> tuple[Array, Array, list[Array]]:
-    """The gradient of `x`, each slice's mean of `normalised * dout * scale`, and the weights'."""
+    """The gradient of `x`, each slice's mean of `normalized * dout * scale`, and the weights'."""
     shared = tuple(i for i in range(x.ndim) if scale.shape[i] != x.shape[i])
-    dx, along, *dweights = backward_kernel.bind(
+    dx, dot, *dweights = backward_kernel.bind(
         x, dout, scale, *moments.parts(), axes=axes, shared=shared
     )
-    return dx, along, dweights
+    return dx, dot, dweights
 
 
-def average(x: Array, axes: Axes) -> Array:
-    return lax.expand_dims(sum_axis_by_axis(x, axes), axes) * share(x, axes)
-
-
-def share(x: Array, axes: Axes) -> Array:
-    """One over the length of a slice."""
-    count = math.prod(x.shape[axis] for axis in axes)
-    return floats.inverse_or_zero(
-        jnp.asarray(float(count) if type(count) is int else count, floats.wide_dtype(x.dtype))
-    )
-
-
-def scale_for(variance: Array, eps: Array, dtype: Any = None) -> Array:
-    """A large `eps` alone needs no scale, which would flush small elements."""
-    down = choose_scale(jnp.where(jnp.isnan(variance), jnp.inf, variance), dtype)
-    return jnp.where(down < 1, down, jnp.maximum(choose_scale(variance + eps, dtype), 1))
-
-
-def first_element(x: Array, axes: Axes) -> Array:
-    """A first pivot, which takes no pass over `x`."""
-    first = x[tuple(slice(1 if i in axes else None) for i in range(x.ndim))]
-    return floats.widen(first).sum(axes, keepdims=True)  # zero for an empty slice
-
-
-def moved_pivot(pivot: Array, mean: Array, scale: Array) -> Array:
-    """`pivot + mean / scale`, even where that step alone would overflow."""
-    down, up = jnp.minimum(scale, 1), jnp.maximum(scale, 1)
-    step = floats.times(mean, scale_to_the(up, -1))
-    step = jnp.where(abs(step) < least_step(step.dtype), 0, step)
-    return lax.stop_gradient(floats.times(floats.times(pivot, down) + step, scale_to_the(down, -1)))
-
-
-def least_step(dtype: Any) -> float:
-    """A pivot moves no less than this, or the differences from it could be subnormal."""
-    info = jnp.finfo(dtype)
-    return float(info.tiny) / float(info.eps)
-
-
-def inverse_root(squares: Array) -> Array:
-    return jnp.where(squares == 0, 0, lax.rsqrt(jnp.where(squares == 0, 1, squares)))
-
-
-def _moments(x: Array, eps: Array, axes: Axes, centred: bool) -> Moments:
-    x = floats.widen(x)
-    largest = lambda v: lax.stop_gradient(v).max(axes, keepdims=True, initial=-jnp.inf)
-    pivot = largest(x) if centred else None
-    # An estimate of the variance will do. It may be too large by the length of a slice.
-    scale = scale_for(largest(jnp.square(x if pivot is None else x - pivot)), eps)
-    mean = None
-    if pivot is not None:
-        pivot = moved_pivot(pivot, average(scaled_difference(x, pivot, scale), axes), scale)
-        mean = average(scaled_difference(x, pivot, scale), axes)
-    moments = Moments(scale, scale, pivot, mean)
-    variance = average(jnp.square(floats.pin(moments.deviations(x))), axes)
-    return moments._replace(inverse=inverse_root(variance + floats.times(eps, scale, scale)))
-
-
-def affine(normalised: Array, x: Array, scale: Array, bias: Array | None = None) -> Array:
-    out = floats.times(normalised, scale)
+def _affine(normalized: Array, x: Array, scale: Array, bias: Array | None = None) -> Array:
+    out = floats.times(normalized, scale)
     return (out if bias is None else out + bias).astype(x.dtype)
 
 
-def forward_from(find: Callable[[Array, Array, Axes, bool], Moments]) -> Callable[..., list[Array]]:
+def _forward_from(find: Callable[[Array, Array, Axes, bool], Moments]) -> Form:
     """Makes a route of a way to find the moments."""
 
     def route(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
         moments = find(x, eps, axes, len(weights) == 2)
-        return [affine(moments.normalised(x), x, *weights), *moments.parts() * saved]
+        out = _affine(moments.normalize(x), x, *weights)
+        return [out, *moments.parts()] if saved else [out]
 
     return route
 
 
 def _backward(
-    x: Array,
-    dout: Array,
-    scale: Array,
-    *parts: Array,
-    axes: Axes,
-    shared: Axes,
-    along: Array | None = None,
+    x: Array, dout: Array, scale: Array, *parts: Array, axes: Axes, shared: Axes, dot: Any = None
 ) -> list[Array]:
+    """`shared` are the axes that the weights are broadcast along."""
     moments, dout = Moments(*parts), floats.widen(dout)
-    out, g = moments.normalised(x), dout * scale
-    along = average(out * g, axes) if along is None else along
-    across = g - out * along - (0 if moments.mean is None else average(g, axes))
+    out, scaled = moments.normalize(x), dout * scale
+    dot = average(out * scaled, axes) if dot is None else dot
+    across = scaled - out * dot - (0 if moments.mean is None else average(scaled, axes))
     terms = [dout * out] if moments.mean is None else [dout * out, dout]
-    dweights = [lax.expand_dims(sum_axis_by_axis(term, shared), shared) for term in terms]
-    return [floats.times(across, *moments.reciprocal()).astype(x.dtype), along, *dweights]
+    dweights = [lax.expand_dims(sums.sum_axis_by_axis(term, shared), shared) for term in terms]
+    return [floats.times(across, *moments.reciprocal()).astype(x.dtype), dot, *dweights]
 
 
-def batch_slices(
+def _batch_slices(
     args: Sequence[Array], dims: BatchAxes, axes: Axes, full: int
 ) -> tuple[list[Array], Axes]:
     """Gives every argument a leading axis. Only the first `full` are broadcast along it."""
@@ -177,7 +105,7 @@ def fold_forward(
     if dims[0] is not None:
         return None
     full = 1 if all(d is None for d in dims[2:]) else len(args)
-    arrays, axes = batch_slices(args[1:], dims[1:], axes, full)
+    arrays, axes = _batch_slices(args[1:], dims[1:], axes, full)
     results = bind(args[0], *arrays, axes=axes)
     return results, [0] * len(results)
 
@@ -188,14 +116,117 @@ def _batch_forward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, saved:
 
 def _batch_backward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, shared: Axes) -> Any:
     """Each member of the batch gets its own gradients for the weights, even for shared ones."""
-    order = [0, 1, *range(3, len(args)), 2]
-    moved, axes = batch_slices(
-        [args[i] for i in order], [dims[i] for i in order], axes, len(args) - 1
-    )
-    operands = [moved[order.index(i)] for i in range(len(args))]
-    results = backward_kernel.bind(*operands, axes=axes, shared=tuple(axis + 1 for axis in shared))
+    scale_last = lambda xs: [*xs[:2], *xs[3:], xs[2]]
+    moved, axes = _batch_slices(scale_last(args), scale_last(dims), axes, len(args) - 1)
+    x, dout, *moments, scale = moved
+    shared = tuple(axis + 1 for axis in shared)
+    results = backward_kernel.bind(x, dout, scale, *moments, axes=axes, shared=shared)
     return results, [0] * len(results)
 
 
-forward_kernel = Kernel("layer", forward_from(_moments), batch=_batch_forward)
-backward_kernel = Kernel("layer_backward", _backward, batch=_batch_backward, linear=True)
+def _weight_groups(x: Any, shape: Sequence[int], axes: Axes) -> int:
+    """How many runs of the rows of `x` have a row each in weights of `shape`, or 0 if not so."""
+    leading = x.ndim - len(axes)
+    own = max((i + 1 for i in range(leading) if shape[i] != 1), default=0)
+    fits = tuple(shape[:own]) == x.shape[:own] and tuple(shape[leading:]) == x.shape[leading:]
+    return math.prod(shape[:own]) if fits else 0
+
+
+def _forward_cpu_route(call: Call, eps: Any, x: Any, *weights: Any, axes: Axes, saved: bool) -> str:
+    if cpu_costs.native_rows_pay(call, x, axes) and _weight_groups(x, weights[0].shape, axes):
+        return "native"
+    return "float64" if floats.below_float64(x) and is_static(x) else "reference"
+
+
+def _forward_accelerator_route(
+    call: Call, eps: Any, x: Any, *_: Any, axes: Axes, saved: bool
+) -> str:
+    return "one_kernel" if not saved and fits_one_gpu_kernel(x, axes) else "three_scales"
+
+
+def _backward_cpu_route(call: Call, x: Any, *others: Any, axes: Axes, shared: Axes) -> str:
+    if not cpu_costs.native_rows_pay(call, x, axes):
+        return "reference"
+    shapes = others[1].shape, kept_shape(x.shape, shared, keepdims=True)
+    return "native" if all(_weight_groups(x, shape, axes) for shape in shapes) else "reference"
+
+
+def _backward_accelerator_route(
+    call: Call, x: Any, dout: Any, scale: Any, *parts: Any, **_: Any
+) -> str:
+    return "three_scales" if Moments(*parts).mean is None else "reference"
+
+
+forward_kernel = Kernel(
+    "layer",
+    _forward_from(from_largest),
+    batch=_batch_forward,
+    cpu=_forward_cpu_route,
+    accelerator=_forward_accelerator_route,
+    routes={"float64": _forward_from(in_float64), "three_scales": _forward_from(at_three_scales)},
+)
+backward_kernel = Kernel(
+    "layer_backward",
+    _backward,
+    batch=_batch_backward,
+    linear=True,
+    cpu=_backward_cpu_route,
+    accelerator=_backward_accelerator_route,
+)
+
+
+@forward_kernel.route("native")
+def _native_forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
+    moments = [reduced_type(x, axes, keepdims=True)] * (2 * len(weights) if saved else 0)
+    columns = np.int64(slice_length(x, axes))
+    return calls.call("layer", [x, *moments], eps, x, *weights, columns=columns)
+
+
+@backward_kernel.route("native")
+def _native_backward(
+    x: Array, dout: Array, scale: Array, *moments: Array, axes: Axes, shared: Axes
+) -> list[Array]:
+    """Each task sums the weights' gradients over its own rows, and those sums are added here."""
+    columns, shape = slice_length(x, axes), kept_shape(x.shape, shared, keepdims=True)
+    groups = _weight_groups(x, shape, axes)
+    # A task has enough rows for its sums to be small beside them, and few enough to keep digits.
+    rows = min(max(32, cpu_costs.ROW_BYTES // (columns * x.dtype.itemsize)), 512)
+    tasks = -(-x.size // (groups * columns * rows))
+    partial = jax.ShapeDtypeStruct((groups, tasks, columns), scale.dtype)
+    types = [x, reduced_type(x, axes, keepdims=True), *[partial] * (len(moments) // 2)]
+    dx, dot, *parts = calls.call(
+        "layer_backward", types, x, dout, scale, *moments, columns=np.int64(columns)
+    )
+    return [dx, dot, *(sums.total(part, (1,)).reshape(shape) for part in parts)]
+
+
+@forward_kernel.route("one_kernel")
+def _one_kernel(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
+    """As in rescale_kernel.py. `eps` is scaled with the row, and added to each of its squares."""
+    v, info, root = floats.pin(floats.widen(x)), jnp.finfo(eps.dtype), jnp.sqrt(eps)
+    mean = lambda terms: terms.sum(axes, keepdims=True) * inverse_length(x, axes)
+    centred = len(weights) == 2
+    if centred:
+        # A row of one sign is moved up to zero. No element grows by that, so none loses digits.
+        v -= jnp.maximum(v.min(axes, keepdims=True), 0)
+        v -= jnp.minimum(v.max(axes, keepdims=True), 0)
+    half = lax.rsqrt(jnp.maximum(abs(v).max(axes, keepdims=True), jnp.maximum(root, info.tiny)))
+    half = floats.pin(jnp.broadcast_to(floats.power_of_two_below(half), x.shape))
+    v, root = floats.times(v, half, half), floats.times(half, root, half)
+    if centred:
+        v -= mean(v)
+        v -= mean(v)  # This removes the first mean's error, which matters beside an outlier.
+    before = jnp.maximum(jnp.sqrt(v * v + root * root), 2.0**-40)
+    after = before * lax.rsqrt(mean(before * before))
+    return [_affine(v * (after / before), x, *weights)]
+
+
+@backward_kernel.route("three_scales")
+def _rms_backward(
+    x: Array, dout: Array, weights: Array, scale: Array, inverse: Array, *, axes: Axes, shared: Axes
+) -> list[Array]:
+    """For a layer that is not centred, the row's sum need not wait for its moments."""
+    scaled = floats.widen(dout) * weights
+    (dot,) = dot_at_three_scales(x, scaled, jnp.ones_like(scale), scale, axes=axes)
+    dot *= inverse * inverse_length(x, axes)
+    return _backward(x, dout, weights, scale, inverse, axes=axes, shared=shared, dot=dot)

@@ -4,7 +4,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Axis, Checks
-from jaxnorms._layers.layer_rule import normalise
+from jaxnorms._layers.layer_rule import apply_layer
 
 
 def layer_norm(
@@ -37,4 +37,4 @@ def layer_norm(
         >>> jaxnorms.layer_norm(jnp.array([29999.0, 30001.0]), eps=0)
         Array([-1.,  1.], dtype=float32)
     """
-    return normalise(Checks("layer_norm"), x, {"scale": scale, "bias": bias}, axis, eps, dtype)
+    return apply_layer(Checks("layer_norm"), x, {"scale": scale, "bias": bias}, axis, eps, dtype)

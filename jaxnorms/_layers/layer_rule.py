@@ -11,13 +11,14 @@ from jax import Array, lax
 from jaxnorms._core import floats
 from jaxnorms._core.axes import Axes, BatchAxes
 from jaxnorms._core.checks import Checks
-from jaxnorms._core.folding import Folded, folding
+from jaxnorms._core.folding import Folded, call_foldable, foldable
 from jaxnorms._core.rules import cotangent, defvjp
 from jaxnorms._core.sums import total
 from jaxnorms._layers import layer_kernels as layers
+from jaxnorms._layers.moments import inverse_length
 
 
-def normalise(
+def apply_layer(
     check: Checks, x: Any, weights: dict[str, Any], axis: Any, eps: Any, dtype: Any
 ) -> Array:
     """`weights` has a scale, and for a centred layer a bias too. Either may be None."""
@@ -29,12 +30,12 @@ def normalise(
     wide = floats.wide_dtype(x.dtype, dtype, *(w.dtype for w in given.values() if not w.weak_type))
     eps = check.threshold("eps", eps, wide, zero_ok=True)
     if dtype != x.dtype or wide != floats.wide_dtype(x.dtype):
-        x = x.astype(wide)  # so that the result is rounded once
+        x = x.astype(wide)  # The result is then rounded only once.
     ones = jnp.ones([size if i in axes else 1 for i, size in enumerate(x.shape)], wide)
     shape = jnp.broadcast_shapes(ones.shape, *(w.shape for w in given.values()))
     filled = [given.get(name, ones * float(name == "scale")).astype(wide) for name in weights]
     filled = [w if w.shape == shape else w + jnp.zeros(shape, wide) for w in filled]
-    return _call(_layer, axes, jnp.asarray(eps), x, *filled)[0].astype(dtype)
+    return call_foldable(_kernel, _layer, axes, jnp.asarray(eps), x, *filled)[0].astype(dtype)
 
 
 def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: Axes) -> Array:
@@ -69,9 +70,9 @@ def _forward(axes: Axes, eps: Array, x: Array, *weights: Array) -> tuple[Array, 
 
 def _backward(axes: Axes, saved: Any, dout: Array) -> tuple[Array, ...]:
     x, weights, moments = saved
-    dx, along, dweights = layers.backward(x, dout, weights[0], moments, axes)
-    deps = floats.times(along, *moments.reciprocal() * 2) * floats.inverse_or_zero(
-        -2 * layers.share(x, axes)
+    dx, dot, dweights = layers.backward(x, dout, weights[0], moments, axes)
+    deps = floats.times(dot, *moments.reciprocal() * 2) * floats.inverse_or_zero(
+        -2 * inverse_length(x, axes)
     )
     return total(deps, tuple(range(x.ndim))), *map(cotangent, [dx, *dweights], [x, *weights])
 
@@ -83,4 +84,4 @@ def _fold(again: Any, axes: Axes, args: Sequence[Array], dims: BatchAxes) -> Fol
     return layers.fold_forward(lambda *arrays, axes: again(axes, *arrays), args, dims, axes)
 
 
-_call = folding("normalise", _fold)
+_kernel = foldable("layer_rule", _fold)

@@ -4,7 +4,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Axis, Checks
-from jaxnorms._layers.layer_rule import normalise
+from jaxnorms._layers.layer_rule import apply_layer
 
 
 def rms_norm(
@@ -35,4 +35,4 @@ def rms_norm(
         >>> jaxnorms.rms_norm(jnp.array([-2.0, 2.0]) * 2.0**100, jnp.array([1.0, 3.0]))
         Array([-1.,  3.], dtype=float32)
     """
-    return normalise(Checks("rms_norm"), x, {"scale": scale}, axis, eps, dtype)
+    return apply_layer(Checks("rms_norm"), x, {"scale": scale}, axis, eps, dtype)

@@ -13,22 +13,22 @@ import jax
 ISAS = ("baseline", "avx2", "avx512")
 _HANDLERS = (
     "sum",
-    "each",
+    "leaf_sums",
     "mean",
     "norm",
-    "along",
+    "dot_with_direction",
     "clip_factors",
     "scale_rows",
-    "across",
+    "rescale_backward",
     "layer",
     "layer_backward",
     "clipped_sum",
     "merge",
-    "spread",
+    "bag_backward",
     "bag",
     "set_rows",
     "pairwise",
-    "pull",
+    "pairwise_backward",
     "nearest",
 )
 _REMEDY = (

@@ -19,7 +19,8 @@ from jaxnorms._private import isolation
 from jaxnorms._private.dependence import dependent_uses
 from jaxnorms._private.factoring import factored
 from jaxnorms._private.microbatches import in_microbatches
-from jaxnorms._private.per_example import Held, clip_and_sum, hold, method_of
+from jaxnorms._private.per_example import Gradient, cheapest_form, clip_and_sum, method_of
+from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.selected_rows import is_sparse
 from jaxnorms._rows.trees import Counted
 from jaxnorms._sparse.arguments import Positions, call_pure, check_function, split_aux, table_names
@@ -140,12 +141,14 @@ class ClippedGrad:
         """
         call = _Call(self, args, kwargs, where)
         lines = [("leaf", "method", "bytes an example")]
-        for i, held in enumerate(jax.eval_shape(call.each_gradient, call.examples)[0]):
+        for i, gradients in enumerate(jax.eval_shape(call.each_gradient, call.examples)[0]):
             size = sum(
                 functools.reduce(operator.mul, x.shape[1:], x.dtype.itemsize)
-                for x in jax.tree.leaves(held)
+                for x in jax.tree.leaves(gradients)
             )
-            lines.append((call.counted.path(i) or "(the argument)", method_of(held), f"{size:,}"))
+            lines.append(
+                (call.counted.path(i) or "(the argument)", method_of(gradients), f"{size:,}")
+            )
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         table = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}" for a, b, c in lines]
         if shared := call.shared_arguments():
@@ -169,7 +172,7 @@ class _Call:
             raise _check.value_error(
                 "the argument at `argnums` has no float array. Pass the parameters there."
             )
-        self.scope = self.counted.scope(owner.axis_name)
+        self.shards = Shards.along(_check, owner.axis_name)
         self.groups = self.counted.groups(owner.max_norm)
         names = None if owner.sparse is None else table_names(_check, tree, owner.sparse)
         self.tables = [names[i] if names else None for i in self.counted.places]
@@ -184,7 +187,7 @@ class _Call:
         # Devices may work on one example together along an axis of `axis_name`, unless that cast
         # or a mask shows that each of them has examples of its own.
         cast = frozenset().union(*(across - meshes.varying_axes(x) for x in self.counted.arrays))
-        self.model_axes = set(self.scope.mesh_axes) - cast - meshes.varying_axes(self.mask)
+        self.model_axes = set(self.shards.axis_names) - cast - meshes.varying_axes(self.mask)
         self.rebuild_aux: Callable[[list[Array]], Any] = lambda _: None
 
     def shared_arguments(self) -> list[str]:
@@ -202,7 +205,7 @@ class _Call:
             if found
         ]
 
-    def each_gradient(self, examples: list[Array]) -> tuple[list[Held], Array, list[Array]]:
+    def each_gradient(self, examples: list[Array]) -> tuple[list[Gradient], Array, list[Array]]:
         """`gradient` of every example, with a leading example axis."""
         try:
             return jax.vmap(functools.partial(self.gradient, batched=True))(examples)
@@ -214,7 +217,7 @@ class _Call:
 
     def gradient(
         self, example: list[Array], batched: bool
-    ) -> tuple[list[Held], Array, list[Array]]:
+    ) -> tuple[list[Gradient], Array, list[Array]]:
         """For one example: each leaf's gradient, the loss, and the arrays of `aux`."""
 
         def differentiate(arrays: tuple[list[Array], list[Array]]) -> Any:
@@ -229,8 +232,10 @@ class _Call:
         is_gradient = [i < count for i in range(len(jaxpr.outvars))]
         results = factored(jaxpr, self.leaves + example, is_gradient, grouped)
         self.rebuild_aux = lambda arrays: rebuild(iter([None] * (count + 1) + arrays))[2]
-        held = list(map(functools.partial(hold, _check), results, jaxpr.out_avals, self.tables))
-        return held, results[count], results[count + 1 :]
+        gradients = list(
+            map(functools.partial(cheapest_form, _check), results, jaxpr.out_avals, self.tables)
+        )
+        return gradients, results[count], results[count + 1 :]
 
     def loss(self, leaves: list[Array], example: list[Array]) -> tuple[Array, Any]:
         owner = self.owner
@@ -251,12 +256,12 @@ class _Call:
         return jnp.asarray(value), aux
 
     def sums(self, examples: list[Array], mask: Array) -> tuple[list[Any], Any]:
-        held, values, aux = self.each_gradient(examples)
+        gradients, values, aux = self.each_gradient(examples)
         sums: dict[int, Any] = {}
         norms = []
         for bound, members in self.groups:
-            leaves = [(held[i], self.leaves[i], self.tables[i]) for i in members]
-            found, norm = clip_and_sum(self.scope, leaves, bound, mask)
+            leaves = [(gradients[i], self.leaves[i], self.tables[i]) for i in members]
+            found, norm = clip_and_sum(self.shards, leaves, bound, mask)
             sums.update(zip(members, found, strict=True))
             norms.append(norm)
         return [sums[i] for i in sorted(sums)], (values, norms, aux)

@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._clipping.clip_rule import Scope, clip_backward, valid_bound
+from jaxnorms._clipping.rescale_kernel import valid_bound
+from jaxnorms._clipping.tree_rule import clip_backward
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks, is_inexact, is_numeric_array
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
-from jaxnorms._private.clipped_sum_kernel import clip_weights, clipped_examples
+from jaxnorms._private.clipped_sum_kernel import clip_weights, clipped_examples, sum_clipped
+from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.bcoo import is_bcoo
 from jaxnorms._rows.selected_rows import SelectedRows, is_intact, is_sparse
 from jaxnorms._rows.trees import Counted, for_each_part, is_prefix, is_whole
@@ -69,7 +71,7 @@ def clipped_sum(
         one = functools.partial(clipped_sum, where=mask, dtype=dtype, axis_name=axis_name)
         return for_each_part(check, one, tree, max_norm)
     counted = Counted(check, floated, numbers=False)
-    scope = counted.scope(axis_name)
+    shards = Shards.along(check, axis_name)
     mask = _check_examples(check, counted, mask)
     bound = check.threshold("max_norm", max_norm, counted.dtype)
     dtypes = [_sum_dtype(check, x, dtype) for x in counted.arrays]
@@ -79,7 +81,7 @@ def clipped_sum(
     dense = [x for x in counted.leaves if not is_sparse(x)]
     sparse = [x.values for x in counted.leaves if is_sparse(x)]
     sums, clipped, norms = call(
-        _clipped_sum, scope, dense, sparse, bound, mask, except_along=scope.mesh_axes
+        _clipped_sum, shards, dense, sparse, bound, mask, except_along=shards.axis_names
     )
     if sparse:
         # Changed ids make every example NaN, which would otherwise pass for a sum of zeros.
@@ -151,50 +153,50 @@ Results = tuple[list[Array], list[Array], Array]
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _clipped_sum(
-    scope: Scope, dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
+    shards: Shards, dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
 ) -> Results:
     """Returns the sums of `dense`, the clipped examples of `sparse`, and the norms."""
-    return _forward(scope, dense, sparse, max_norm, mask)[0]
+    return _forward(shards, dense, sparse, max_norm, mask)[0]
 
 
 def _forward(
-    scope: Scope, dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
+    shards: Shards, dense: list[Array], sparse: list[Array], max_norm: Array, mask: Array
 ) -> tuple[Results, Any]:
     # The bound holds only if the norms are those of the very numbers that are summed.
     bound, (dense, sparse) = valid_bound(max_norm), stored((dense, sparse))
-    sums, size = scope.sum_clipped(dense, sparse, bound, mask)
-    weights = clip_weights(size, bound, mask)
+    sums, norm = sum_clipped(shards, dense, sparse, bound, mask)
+    weights = clip_weights(norm, bound, mask)
     clipped = [clipped_examples(x, *weights) for x in sparse]
-    return (sums, clipped, size.value()), (dense, sparse, bound, size, weights[0])
+    return (sums, clipped, norm.value()), (dense, sparse, bound, norm, weights[0])
 
 
 def _backward(
-    scope: Scope, saved: Any, cotangents: Results
+    shards: Shards, saved: Any, cotangents: Results
 ) -> tuple[list[Array], list[Array], Array, None]:
-    (dense, sparse, bound, size, counts), (dsums, dclipped, dnorms) = saved, cotangents
+    (dense, sparse, bound, norm, counts), (dsums, dclipped, dnorms) = saved, cotangents
     xs = dense + sparse
     douts = [jnp.zeros_like(x, g.dtype) + g[None] for x, g in zip(dense, dsums, strict=True)]
-    example = functools.partial(_example_backward, scope, bound)
-    dxs, dbound = jax.vmap(example)(xs, size, counts, douts + dclipped, dnorms)
+    example = functools.partial(_example_backward, shards, bound)
+    dxs, dbound = jax.vmap(example)(xs, norm, counts, douts + dclipped, dnorms)
     dxs = list(map(cotangent, dxs, xs))
     return dxs[: len(dense)], dxs[len(dense) :], dbound.sum(), None
 
 
 def _example_backward(
-    scope: Scope,
+    shards: Shards,
     bound: Array,
     xs: list[Array],
-    size: Norm,
+    norm: Norm,
     counts: Array,
     douts: list[Array],
     dnorm: Array,
 ) -> tuple[list[Array], Array]:
     """The backward rule of a clip. An example that is not finite is taken to be zero."""
-    finite = jnp.isfinite(size.root)
+    finite = jnp.isfinite(norm.root)
     # This does not wait for the norm, so a GPU can read `x` once for that and for `along`.
     xs = [jnp.where(jnp.isfinite(x), x, 0) for x in map(floats.widen, xs)]
-    size = Norm(jnp.where(finite, size.root, 0), size.scale)
-    return clip_backward(scope, (xs, bound, size), (douts, dnorm), counts)
+    norm = Norm(jnp.where(finite, norm.root, 0), norm.scale)
+    return clip_backward(shards, (xs, bound, norm), (douts, dnorm), counts)
 
 
 defvjp(_clipped_sum, _forward, _backward)

@@ -21,6 +21,7 @@ from jaxnorms._core.jaxprs import name_of, params_of, split_scan
 from jaxnorms._core.walker import MOVES, bind, walk
 from jaxnorms._private import isolation, products
 from jaxnorms._private.factors import Outer, Sum, Term
+from jaxnorms._sparse import bag_kernels
 
 # These keep the order of the elements, as long as they keep their number.
 _RESHAPES = MOVES | {"broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze"}
@@ -152,7 +153,7 @@ class _Factoring:
             return _plus(products.of_update(eqn, *arrays(1)[:2]))
         if name == "scatter-add" and isinstance(operands[0], Sum):
             return _plus(products.of_scatter(eqn, *arrays(1)), operands[0])
-        if name == "jaxnorms_spread":
+        if bag_kernels.backward_kernel.made(eqn):
             return _plus(products.of_bags(shape, *arrays(1)))
         if not any(isinstance(x, Sum) for x in operands):
             return None
@@ -167,7 +168,7 @@ class _Factoring:
         x, before = operands[at], eqn.invars[at].aval
         if before.size != out.size or (x.carried and name not in MOVES):
             return None
-        if name == "reshard":  # this may also change the types of the mesh's axes
+        if name == "reshard":  # This may also change the types of the mesh's axes.
             everywhere = jax.NamedSharding(out.sharding.mesh, jax.P())
             terms = jax.tree.map(lambda part: jax.reshard(part, everywhere), list(x.terms))
         elif name in _RESHAPES and _keeps_order(eqn):

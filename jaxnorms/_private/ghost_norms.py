@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxnorms._core import floats, meshes
 from jaxnorms._private.clipped_sum_kernel import clipped_examples
 from jaxnorms._private.factors import Outer, Rows, Term, einsum, lay_out
-from jaxnorms._reductions.norm_kernel import norm
+from jaxnorms._reductions.norm_kernel import norm_of
 
 # Dot products are summed in runs of at most this many terms, which bounds their error.
 _RUN = 256
@@ -23,19 +23,19 @@ _RUN = 256
 class Units(NamedTuple):
     """A term whose factors have unit length, so that no product of them leaves the range.
 
-    A position that is not finite has zeros for factors, and only its `size` shows it.
+    A position that is not finite has zeros for factors, and only its `norms` shows it.
     """
 
     term: Term
-    size: Array  # of each position's outer product, by example, group and position
+    norms: Array  # Those of the outer products, by example, group and position.
 
     @staticmethod
     def of(term: Term) -> "Units":
         if isinstance(term, Rows):
-            values, size = _unit(term.values)
-            return Units(Rows(term.ids, values, term.height), size[:, None])
-        (a, a_size), (b, b_size) = _unit(term.a), _unit(term.b)
-        return Units(Outer(a, b, term.pattern), a_size * b_size)
+            values, norms = _unit(term.values)
+            return Units(Rows(term.ids, values, term.height), norms[:, None])
+        (a, a_norms), (b, b_norms) = _unit(term.a), _unit(term.b)
+        return Units(Outer(a, b, term.pattern), a_norms * b_norms)
 
     @property
     def b(self) -> Array:
@@ -43,12 +43,12 @@ class Units(NamedTuple):
 
 
 def _unit(x: Array) -> tuple[Array, Array]:
-    size = norm(x, None, (x.ndim - 1,))
-    # Without the barrier, XLA would work the factors out again for each element.
+    norm = norm_of(x, None, (x.ndim - 1,))
+    # Without the barrier, XLA would recompute these factors for each element.
     finite, *factors = (
-        v[..., None] for v in lax.optimization_barrier((jnp.isfinite(size.root), *size.inverse()))
+        v[..., None] for v in lax.optimization_barrier((jnp.isfinite(norm.root), *norm.inverse()))
     )
-    return jnp.where(finite, floats.times(x, *factors), 0), size.value()
+    return jnp.where(finite, floats.times(x, *factors), 0), norm.value()
 
 
 def _dots(x: Array, y: Array) -> tuple[Array, int]:
@@ -75,12 +75,12 @@ def _a_dots(x: Term, y: Term) -> tuple[Array, int]:
 
 def example_norms(parts: Sequence[Units]) -> Array:
     """The norm of the sum of `parts`, `Rows` last. It errs up by all that rounding could hide."""
-    if len(parts) == 1 and parts[0].size.shape[2] == 1:  # one product, so nothing can cancel
-        return norm(parts[0].size, None, (1, 2)).value()
-    largest = jnp.stack([part.size.max((1, 2), initial=0) for part in parts]).max(0)
+    if len(parts) == 1 and parts[0].norms.shape[2] == 1:  # One product cannot cancel.
+        return norm_of(parts[0].norms, None, (1, 2)).value()
+    largest = jnp.stack([part.norms.max((1, 2), initial=0) for part in parts]).max(0)
     divisor = jnp.where(largest == 0, 1, largest)[:, None, None]
     # In two steps, since the inverse of a number near overflow would be flushed.
-    shares = [floats.times(part.size, *[lax.rsqrt(divisor)] * 2) for part in parts]
+    shares = [floats.times(part.norms, *[lax.rsqrt(divisor)] * 2) for part in parts]
     rounding = jnp.finfo(largest.dtype).eps / 2
     squares = []
     for k, (x, x_share) in enumerate(zip(parts, shares, strict=True)):
@@ -103,17 +103,17 @@ def weighted_sum(parts: Sequence[Units], weights: Sequence[Array], like: Array) 
 
     def add(parts: Sequence[Units], weights: Sequence[Array]) -> Array:
         totals = []
-        for term, size in parts:
-            size = clipped_examples(size, *weights)[..., None]
+        for term, norms in parts:
+            norms = clipped_examples(norms, *weights)[..., None]
             if isinstance(term, Rows):
                 totals.append(
-                    Rows(term.ids, term.values * size[:, 0], term.height).dense(like.shape)
+                    Rows(term.ids, term.values * norms[:, 0], term.height).dense(like.shape)
                 )
                 continue
             a, b = (
-                (term.a * size, term.b)
+                (term.a * norms, term.b)
                 if term.a.shape[-1] < term.b.shape[-1]
-                else (term.a, term.b * size)
+                else (term.a, term.b * norms)
             )
             totals.append(lay_out(einsum("egti,egtj->gij", a, b), term.pattern, like.shape))
         return sum(totals[1:], totals[0])

@@ -8,21 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorms._clipping.clip_rule import Scope, valid_bound
+from jaxnorms._clipping.rescale_kernel import valid_bound
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.stored import stored
 from jaxnorms._private import ghost_norms
-from jaxnorms._private.clipped_sum_kernel import clip_weights, clipped_examples
+from jaxnorms._private.clipped_sum_kernel import clip_weights, clipped_examples, sum_clipped
 from jaxnorms._private.factors import Outer, Rows, Sum, Term, pays
+from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.merge import merge_rows
 from jaxnorms._rows.selected_rows import SelectedRows
 
 # The gradient itself, or terms of one layout with `Rows` last. No terms stand for zero.
-Held = Array | list[Term]
+Gradient = Array | list[Term]
 
 
-def hold(check: Checks, gradient: Array | Sum, like: Any, table: str | None) -> Held:
+def cheapest_form(check: Checks, gradient: Array | Sum, like: Any, table: str | None) -> Gradient:
     """Keeps one example's gradient in factors if that is cheaper. `table` names a sparse leaf."""
     terms = None
     if isinstance(gradient, Sum) and gradient.rest is None:
@@ -51,30 +52,30 @@ def hold(check: Checks, gradient: Array | Sum, like: Any, table: str | None) -> 
     return gradient.dense(like) if isinstance(gradient, Sum) else jnp.asarray(gradient)
 
 
-def method_of(held: Held) -> str:
-    if not isinstance(held, list):
+def method_of(gradient: Gradient) -> str:
+    if not isinstance(gradient, list):
         return "materialised"
-    return "rows" if held and isinstance(held[0], Rows) else "factored"
+    return "rows" if gradient and isinstance(gradient[0], Rows) else "factored"
 
 
 def clip_and_sum(
-    scope: Scope, leaves: Sequence[tuple[Held, Array, str | None]], max_norm: Any, mask: Array
+    shards: Shards, leaves: Sequence[tuple[Gradient, Array, str | None]], max_norm: Any, mask: Array
 ) -> tuple[list[Any], Array]:
     """The sums of leaves that are clipped together, and the examples' norms.
 
     Each leaf comes with its parameter, and with its name if its sum is to stay sparse.
     """
     # The bound holds only if the norms are those of the very numbers that are summed.
-    leaves = [(stored(held), param, table) for held, param, table in leaves]
-    dense = [held for held, _, _ in leaves if not isinstance(held, list)]
+    leaves = [(stored(gradient), param, table) for gradient, param, table in leaves]
+    dense = [gradient for gradient, _, _ in leaves if not isinstance(gradient, list)]
     unfinished = {i: _start(*leaf) for i, leaf in enumerate(leaves) if isinstance(leaf[0], list)}
     dtype = floats.wide_dtype(*(param.dtype for _, param, _ in leaves))
     others = [x for parts, _ in unfinished.values() for x in parts]
     others = others or ([] if dense else [jnp.zeros_like(mask, dtype)])
     arrays = dense, others, valid_bound(jnp.asarray(max_norm, dtype)), mask
-    dense, others, bound, mask = meshes.vary_together(arrays, except_along=scope.mesh_axes)
+    dense, others, bound, mask = meshes.vary_together(arrays, except_along=shards.axis_names)
 
-    totals, norm = scope.sum_clipped(dense, others, bound, mask)
+    totals, norm = sum_clipped(shards, dense, others, bound, mask)
     weights, next_total = clip_weights(norm, bound, mask), iter(totals).__next__
     sums = [
         (unfinished[i][1](weights) if i in unfinished else next_total()).astype(
@@ -91,13 +92,13 @@ def _start(terms: Any, param: Array, table: str | None) -> tuple[list[Array], Ca
     if not terms:
         return [], lambda _: jnp.zeros_like(like)
     if isinstance(rows := terms[0], Rows):
-        ids, size = merge_rows(rows.ids, rows.values, rows.height)
-        finish = functools.partial(_sum_rows, Rows(ids, size, rows.height), like, table)
+        ids, values = merge_rows(rows.ids, rows.values, rows.height)
+        finish = functools.partial(_sum_rows, Rows(ids, values, rows.height), like, table)
     else:
         units = [ghost_norms.Units.of(term) for term in terms]
-        size = ghost_norms.example_norms(units)
+        values = ghost_norms.example_norms(units)
         finish = functools.partial(ghost_norms.weighted_sum, units, like=like)
-    return [meshes.vary_along(size, meshes.varying_axes(param))], finish
+    return [meshes.vary_along(values, meshes.varying_axes(param))], finish
 
 
 def _sum_rows(rows: Rows, like: Array, table: str | None, weights: Any) -> Any:

@@ -97,5 +97,5 @@ def _block(eqn: Any, block: Array, start: Any, apart: int) -> Rows | None:
 
 
 def of_bags(shape: tuple[int, ...], ids: Array, values: Array, weights: Array) -> Rows:
-    added = bags.terms(whole(values), whole(weights))
+    added = bags.row_terms(whole(values), whole(weights))
     return rows(whole(ids).ravel(), added.reshape(ids.size, math.prod(shape[1:])), shape[0])

@@ -47,8 +47,8 @@ def norm_arguments(
     check = Checks(op)
     x = check.floats("x", x)
     dtype = check.dtype(dtype, floats.real_dtype(x.dtype))
-    how = check_reduction(check, x.shape, axis, keepdims, dtype)
-    return how, how.operand(x)
+    reduction = check_reduction(check, x.shape, axis, keepdims, dtype)
+    return reduction, reduction.operand(x)
 
 
 def distance_arguments(
@@ -71,5 +71,7 @@ def distance_arguments(
     if isinstance(axis, str) and axis == "row":
         axis = range(1, x.ndim) if x.ndim > 1 else None
     dtype = check.dtype(dtype, floats.real_dtype(x.dtype))
-    how = check_reduction(check, jnp.broadcast_shapes(x.shape, y.shape), axis, keepdims, dtype)
-    return how, how.operand(x), how.operand(y)
+    reduction = check_reduction(
+        check, jnp.broadcast_shapes(x.shape, y.shape), axis, keepdims, dtype
+    )
+    return reduction, reduction.operand(x), reduction.operand(y)

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorms._clipping.clip_rule import Scope
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.floats import times
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.sums import Term
-from jaxnorms._reductions.leaf_rule import Measure, check_term, measure
+from jaxnorms._reductions.leaf_rule import LeafNorms, check_term, leaf_rule
+from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.trees import Counted
 
 
@@ -45,29 +45,29 @@ def global_norm(
     """
     check = Checks("global_norm")
     counted, term = Counted(check, tree), check_term(check, ord)
-    scope, squared = counted.scope(axis_name), bool(check.static("squared", squared))
+    shards, squared = Shards.along(check, axis_name), bool(check.static("squared", squared))
     if not counted.arrays:
         return jnp.zeros((), counted.dtype)
     if term == Term.SQUARE and not squared:
-        return call(_global_norm, scope, counted.arrays, except_along=scope.mesh_axes)
-    how = Measure(term, scope, joint=True)
-    (result,) = call(measure, how, counted.arrays, except_along=scope.mesh_axes)
+        return call(_global_norm, shards, counted.arrays, except_along=shards.axis_names)
+    request = LeafNorms(term, shards, joint=True)
+    (result,) = call(leaf_rule, request, counted.arrays, except_along=shards.axis_names)
     return result * result if squared and term != Term.SQUARE else result
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _global_norm(scope: Scope, xs: list[Array]) -> Array:
-    return _forward(scope, xs)[0]
+def _global_norm(shards: Shards, xs: list[Array]) -> Array:
+    return _forward(shards, xs)[0]
 
 
-def _forward(scope: Scope, xs: list[Array]) -> tuple[Array, tuple[list[Array], Norm]]:
-    size = scope.joint_norm(xs)
-    return size.value(), (xs, size)
+def _forward(shards: Shards, xs: list[Array]) -> tuple[Array, tuple[list[Array], Norm]]:
+    norm = shards.joint_norm(xs)
+    return norm.value(), (xs, norm)
 
 
-def _backward(scope: Scope, saved: tuple[list[Array], Norm], dout: Array) -> tuple[list[Array]]:
-    xs, size = saved
-    return ([cotangent(times(size.direction(x.conj()), dout), x) for x in xs],)
+def _backward(shards: Shards, saved: tuple[list[Array], Norm], dout: Array) -> tuple[list[Array]]:
+    xs, norm = saved
+    return ([cotangent(times(norm.direction(x.conj()), dout), x) for x in xs],)
 
 
 defvjp(_global_norm, _forward, _backward)

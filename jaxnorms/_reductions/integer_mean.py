@@ -18,37 +18,37 @@ from jaxnorms._reductions.integer_mean_kernel import digit_bits, truncated_mean
 
 def integer_mean(
     check: Checks,
-    how: Reduction,
+    reduction: Reduction,
     x: Array,
     mask: Array | None,
     empty: Array | None,
     names: tuple[Hashable, ...],
 ) -> Array:
     """The mean of `x`, truncated toward zero."""
-    if names:  # no collective sums exactly, so the shards are gathered
+    if names:  # No collective sums exactly, so the shards are gathered.
         x, mask = jax.tree.map(functools.partial(_gathered, names), (x, mask))
-        over_all = how._replace(axes=(0, *(axis + 1 for axis in how.axes)))
-        empty = empty[None] if how.keepdims and empty is not None else empty
+        over_all = reduction._replace(axes=(0, *(axis + 1 for axis in reduction.axes)))
+        empty = empty[None] if reduction.keepdims and empty is not None else empty
         result = integer_mean(check, over_all, x, mask, empty, ())
-        return result[0] if how.keepdims else result
+        return result[0] if reduction.keepdims else result
     word = jax.dtypes.canonicalize_dtype(np.uint64)
-    count = math.prod(x.shape[axis] for axis in how.axes)
+    count = math.prod(x.shape[axis] for axis in reduction.axes)
     if count == 0 and empty is not None:
-        return how.finish(x.sum(how.axes)) + empty
+        return reduction.finish(x.sum(reduction.axes)) + empty
     if count == 0:
         raise check.value_error(
-            f"`x` of shape {x.shape} has no elements along axes {how.axes}, and integers have no "
-            "NaN. Pass a float `dtype`, or `empty`."
+            f"`x` of shape {x.shape} has no elements along axes {reduction.axes}, and integers "
+            "have no NaN. Pass a float `dtype`, or `empty`."
         )
     if digit_bits(count, word) < 1:
         raise check.value_error(
             f"an exact mean of {count} integers of `x` needs 64-bit sums. Turn on jax_enable_x64, "
             "or pass a float `dtype`."
         )
-    result = _mean(how, word, x, mask)
+    result = _mean(reduction, word, x, mask)
     if mask is None or empty is None:
         return result
-    return jnp.where(mask.any(how.axes, keepdims=how.keepdims), result, empty)
+    return jnp.where(mask.any(reduction.axes, keepdims=reduction.keepdims), result, empty)
 
 
 def _gathered(names: tuple[Hashable, ...], x: Array) -> Array:
@@ -59,6 +59,6 @@ def _gathered(names: tuple[Hashable, ...], x: Array) -> Array:
 
 
 @functools.partial(inline_jit, static_argnums=(0, 1))
-def _mean(how: Reduction, word: np.dtype, x: Array, mask: Array | None) -> Array:
+def _mean(reduction: Reduction, word: np.dtype, x: Array, mask: Array | None) -> Array:
     x, mask = meshes.vary_together((x, mask))
-    return how.finish(truncated_mean(x, mask, how.axes, word))
+    return reduction.finish(truncated_mean(x, mask, reduction.axes, word))

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core.axes import Axes, BatchAxes, batch_in_place
-from jaxnorms._core.kernel import Kernel
+from jaxnorms._core import cpu_costs, sums
+from jaxnorms._core.axes import Axes, BatchAxes, batch_in_place, is_static, slice_length
+from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._native import calls
 
 
 def truncated_mean(x: Array, mask: Array | None, axes: Axes, word: np.dtype) -> Array:
@@ -30,7 +32,7 @@ def digit_bits(count: Any, word: np.dtype) -> int:
     return min(32, 8 * word.itemsize - 1 - (count - 1).bit_length()) if type(count) is int else 1
 
 
-def picked(x: Array, mask: Array | None = None, *, axes: Axes, dtype: Any) -> Array:
+def _picked(x: Array, mask: Array | None = None, *, axes: Axes, dtype: Any) -> Array:
     """How many elements each mean is of."""
     whole = math.prod(x.shape[a] for a in axes if mask is None or mask.shape[a] == 1)
     return jnp.asarray(whole, dtype) * (1 if mask is None else mask.sum(axes, dtype))
@@ -38,12 +40,12 @@ def picked(x: Array, mask: Array | None = None, *, axes: Axes, dtype: Any) -> Ar
 
 def _long_division(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
     """Sums some bits of the elements at a time, and divides from the top digit down."""
-    bits, digit = jnp.iinfo(x.dtype).bits, digit_bits(math.prod(x.shape[a] for a in axes), word)
+    bits, digit = jnp.iinfo(x.dtype).bits, digit_bits(slice_length(x, axes), word)
     # Shifting the range to start at zero makes every digit non-negative.
     shift = word.type(-jnp.iinfo(x.dtype).min)
     shifted = jnp.where(mask[0] if mask else True, x.astype(word) + shift, 0)
     quotient = remainder = jnp.zeros_like(shifted.sum(axes, word))
-    count = quotient + picked(x, *mask, axes=axes, dtype=word)
+    count = quotient + _picked(x, *mask, axes=axes, dtype=word)
     divisor = jnp.maximum(count, 1)
     for low in reversed(range(0, bits, digit)):
         digits = (shifted >> low) & word.type((1 << digit) - 1)
@@ -55,34 +57,98 @@ def _long_division(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[A
     return [jnp.where(count == 0, 0, mean)]
 
 
-def divide_sums(sums: Array, x: Array, *mask: Array, axes: Axes) -> list[Array]:
-    """The means, from exact int64 `sums`."""
-    count = jnp.maximum(picked(x, *mask, axes=axes, dtype=np.int64), 1)
-    return [lax.div(sums, jnp.broadcast_to(count, sums.shape)).astype(x.dtype)]
+def _divide_sums(totals: Array, x: Array, *mask: Array, axes: Axes) -> list[Array]:
+    """The means, from exact int64 `totals`."""
+    count = jnp.maximum(_picked(x, *mask, axes=axes, dtype=np.int64), 1)
+    return [lax.div(totals, jnp.broadcast_to(count, totals.shape)).astype(x.dtype)]
 
 
 def _count(mask: Array, *, axes: Axes, dtype: np.dtype) -> list[Array]:
-    most = math.prod(mask.shape[axis] for axis in axes)
-    fits = isinstance(most, int) and most <= np.iinfo(np.int32).max
+    fits = is_static(mask) and slice_length(mask, axes) <= np.iinfo(np.int32).max
     return [mask.sum(axes, np.int32 if fits else dtype).astype(dtype)]
 
 
-def _define(name: str, reference: Any, types: Any = None) -> Kernel:
+def _sums_fit_int64(x: Any) -> bool:
+    return x.dtype.kind in "iu" and is_static(x) and x.size << (8 * x.dtype.itemsize) <= 2**63
+
+
+def _mean_cpu_route(call: Call, x: Any, *mask: Any, axes: Axes, word: np.dtype) -> str:
+    if not _sums_fit_int64(x):
+        return "reference"
+    if cpu_costs.has_short_sums([x], axes):
+        return "unrolled"
+    if cpu_costs.is_tiny([x]):
+        return "int64"
+    return "native" if call.native and calls.reduction_view([x], axes) else "float64"
+
+
+def _mean_accelerator_route(call: Call, x: Any, *mask: Any, **_: Any) -> str:
+    """A TPU only emulates 64 bits."""
+    return "int64" if call.platform == "gpu" and _sums_fit_int64(x) else "reference"
+
+
+def _count_cpu_route(call: Call, mask: Any, *, axes: Axes, dtype: np.dtype) -> str:
+    fits = call.native and calls.reduction_view([mask], axes)
+    return "native" if fits and not cpu_costs.is_tiny([mask]) else "reference"
+
+
+def _define(name: str, reference: Any, **options: Any) -> Kernel:
     def batch(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, **params: Any) -> Any:
         args, axes, dim = batch_in_place(args, dims, axes)
         return kernel.bind(*args, axes=axes, **params), [dim]
 
-    kernel = Kernel(name, reference, types, batch, jvp=lambda *_, **params: [None])
+    kernel = Kernel(name, reference, batch=batch, jvp=lambda *_, **params: [None], **options)
     return kernel
 
 
 mean_kernel = _define(
-    "integer_mean", _long_division, lambda x, *_, axes, word: [x.sum(axes, x.dtype)]
+    "integer_mean",
+    _long_division,
+    types=lambda x, *_, axes, word: [x.sum(axes, x.dtype)],
+    cpu=_mean_cpu_route,
+    accelerator=_mean_accelerator_route,
 )
-count_kernel = _define("count", _count)
+count_kernel = _define("count", _count, cpu=_count_cpu_route)
+
+
+@count_kernel.route("native")
+def _native_sum(x: Array, *, axes: Axes, dtype: Any) -> Sequence[Array]:
+    return sums.native(x, spec=sums.Sum(sums.Term.IDENTITY, axes, np.dtype(dtype)))
 
 
 @mean_kernel.route("int64")
 @jax.enable_x64(True)
 def _in_int64(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
-    return divide_sums(x.sum(axes, np.int64), x, *mask, axes=axes)
+    return _divide_sums(x.sum(axes, np.int64), x, *mask, axes=axes)
+
+
+@mean_kernel.route("native")
+def _native(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
+    (rounded,) = _native_sum(x, axes=axes, dtype=np.float64)
+    return _divide_sums(_exact_sums(rounded, x, axes), x, *mask, axes=axes)
+
+
+@mean_kernel.route("float64")
+def _in_float64(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
+    rounded = sums.sum_axis_by_axis(x.astype(np.float64), axes)
+    return _divide_sums(_exact_sums(rounded, x, axes), x, *mask, axes=axes)
+
+
+def _exact_sums(rounded: Array, x: Array, axes: Axes) -> Array:
+    """The int64 sums of `x`, given those in float64, which round above 2**53."""
+    totals = rounded.astype(np.int64)
+    if slice_length(x, axes) << (8 * x.dtype.itemsize) <= 2**53:
+        return totals
+    # A sum that wraps has the right low bits.
+    error = sums.sum_axis_by_axis(x.astype(np.int32), axes) - totals.astype(np.int32)
+    return totals + error.astype(np.int64)
+
+
+@mean_kernel.route("unrolled")
+def _unrolled(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
+    """Half a unit away from zero keeps a rounded quotient from falling short of a whole one."""
+    total = sums.sum_unrolled(lambda v: v.astype(np.float64), [x], axes)
+    if total.size == x.size:
+        return [x.reshape(total.shape)]
+    count = jnp.maximum(_picked(x, *mask, axes=axes, dtype=np.float64), 1)
+    return [((total + jnp.sign(total) / 2) / count).astype(x.dtype)]

@@ -1,4 +1,12 @@
-"""The L1 norm."""
+"""The L1 norm.
+
+    out = sum(abs(x))
+    dx = dout * sign(x)
+
+Paddle's `l1_norm` kernel has the same two rules, and the same gradient of 0 at zero. It always sums
+the whole array into shape `(1,)`, as `jaxnorms.paddle.l1_norm` does, while this op takes axes. The
+gradient at NaN is NaN, as in Paddle 2, where Paddle 1.8 gave 0.
+"""
 
 import functools
 
@@ -40,16 +48,19 @@ def l1_norm(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _l1_norm(how: Reduction, x: Array) -> Array:
-    return how.finish(total_abs(x, how.axes, how.dtype))
+def _l1_norm(reduction: Reduction, x: Array) -> Array:
+    return reduction.finish(total_abs(x, reduction.axes, reduction.dtype))
 
 
-def _forward(how: Reduction, x: Array) -> tuple[Array, Array]:
-    return _l1_norm.fun(how, x), x
+def _forward(reduction: Reduction, x: Array) -> tuple[Array, Array]:
+    # Calling the `custom_vjp` itself here, and not its function, would break `jax.hessian`.
+    return _l1_norm.fun(reduction, x), x
 
 
-def _backward(how: Reduction, x: Array, dout: Array) -> tuple[Array]:
-    return (cotangent(times(sign(widen(x)).conj(), how.expand(dout)), x),)
+def _backward(reduction: Reduction, x: Array, dout: Array) -> tuple[Array]:
+    # The conjugate is JAX's convention for the gradient of a complex argument.
+    dx = times(sign(widen(x)).conj(), reduction.expand(dout))
+    return (cotangent(dx, x),)
 
 
 defvjp(_l1_norm, _forward, _backward)

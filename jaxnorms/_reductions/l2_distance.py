@@ -12,7 +12,7 @@ from jaxnorms._core.floats import rounded, times
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, distance_arguments
-from jaxnorms._reductions.norm_kernel import norm
+from jaxnorms._reductions.norm_kernel import norm_of
 
 
 def l2_distance(
@@ -48,20 +48,22 @@ def l2_distance(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _l2_distance(how: Reduction, x: Array, y: Array) -> Array:
-    return _forward(how, x, y)[0]
+def _l2_distance(reduction: Reduction, x: Array, y: Array) -> Array:
+    return _forward(reduction, x, y)[0]
 
 
-def _forward(how: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Array, Norm]]:
-    size = norm(x, y, how.axes)
-    return how.finish(size.value()), (x, y, size)
+def _forward(reduction: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Array, Norm]]:
+    norm = norm_of(x, y, reduction.axes)
+    return reduction.finish(norm.value()), (x, y, norm)
 
 
-def _backward(how: Reduction, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
-    x, y, size = saved
+def _backward(
+    reduction: Reduction, saved: tuple[Array, Array, Norm], dout: Array
+) -> tuple[Array, Array]:
+    x, y, norm = saved
     # The gradient jumps where the points are equal, so a 16-bit one must not skip its rounding.
-    direction = size.expand(how.axes).direction_between(rounded(x), rounded(y))
-    gradient = times(direction.conj(), how.expand(dout))
+    direction = norm.expand(reduction.axes).direction_between(rounded(x), rounded(y))
+    gradient = times(direction.conj(), reduction.expand(dout))
     return cotangent(gradient, x), -cotangent(gradient, y)
 
 

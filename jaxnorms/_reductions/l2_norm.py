@@ -11,7 +11,7 @@ from jaxnorms._core.floats import times
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, norm_arguments
-from jaxnorms._reductions.norm_kernel import norm
+from jaxnorms._reductions.norm_kernel import norm_of
 
 
 def l2_norm(
@@ -42,18 +42,22 @@ def l2_norm(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _l2_norm(how: Reduction, x: Array) -> Array:
-    return _forward(how, x)[0]
+def _l2_norm(reduction: Reduction, x: Array) -> Array:
+    return _forward(reduction, x)[0]
 
 
-def _forward(how: Reduction, x: Array) -> tuple[Array, tuple[Array, Norm]]:
-    size = norm(x, None, how.axes)
-    return how.finish(size.value()), (x, size)
+def _forward(reduction: Reduction, x: Array) -> tuple[Array, tuple[Array, Norm]]:
+    norm = norm_of(x, None, reduction.axes)
+    return reduction.finish(norm.value()), (x, norm)
 
 
-def _backward(how: Reduction, saved: tuple[Array, Norm], dout: Array) -> tuple[Array]:
-    x, size = saved
-    return (cotangent(times(size.expand(how.axes).direction(x.conj()), how.expand(dout)), x),)
+def _backward(reduction: Reduction, saved: tuple[Array, Norm], dout: Array) -> tuple[Array]:
+    x, norm = saved
+    return (
+        cotangent(
+            times(norm.expand(reduction.axes).direction(x.conj()), reduction.expand(dout)), x
+        ),
+    )
 
 
 defvjp(_l2_norm, _forward, _backward)

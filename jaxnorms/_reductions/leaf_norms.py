@@ -5,7 +5,8 @@ from typing import Any
 
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.rules import call
-from jaxnorms._reductions.leaf_rule import Measure, check_term, measure
+from jaxnorms._reductions.leaf_rule import LeafNorms, check_term, leaf_rule
+from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.trees import Counted
 
 
@@ -29,6 +30,8 @@ def leaf_norms(tree: Any, *, ord: float = 2, axis_name: Hashable | None = None) 
     """
     check = Checks("leaf_norms")
     counted = Counted(check, tree)
-    how = Measure(check_term(check, ord), counted.scope(axis_name), joint=False)
-    norms = counted.arrays and call(measure, how, counted.arrays, except_along=how.scope.mesh_axes)
+    request = LeafNorms(check_term(check, ord), Shards.along(check, axis_name), joint=False)
+    norms = counted.arrays and call(
+        leaf_rule, request, counted.arrays, except_along=request.shards.axis_names
+    )
     return counted.with_leaves(norms, keep_others=False)

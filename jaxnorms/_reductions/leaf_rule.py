@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorms._clipping.clip_rule import Scope
 from jaxnorms._core import floats, sums
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.norm import Norm, join
 from jaxnorms._core.rules import cotangent, defvjp
 from jaxnorms._core.stored import stored
 from jaxnorms._core.sums import Term
-from jaxnorms._reductions.leaf_sums_kernel import each
+from jaxnorms._reductions.leaf_sums_kernel import leaf_sums
 from jaxnorms._reductions.norm_kernel import joint_norm
+from jaxnorms._reductions.shards import Shards
 
 
 def check_term(check: Checks, ord: Any) -> Term:
@@ -28,11 +28,11 @@ def check_term(check: Checks, ord: Any) -> Term:
     return terms[order]
 
 
-class Measure(NamedTuple):
+class LeafNorms(NamedTuple):
     """With `joint`, there is one result for all the leaves, and squares are summed with no root."""
 
     term: Term
-    scope: Scope
+    shards: Shards
     joint: bool
 
     @property
@@ -41,15 +41,15 @@ class Measure(NamedTuple):
 
     def stack(self, parts: list[Array]) -> Array:
         dtype = floats.wide_dtype(*(part.dtype for part in parts))
-        return jnp.stack([self.scope.once(part).astype(dtype) for part in parts])
+        return jnp.stack([self.shards.once(part).astype(dtype) for part in parts])
 
     def combine(self, parts: list[Array], term: Term) -> list[Array]:
         """The results, from a sum or maximum of each leaf's shard. It takes one collective."""
-        names = self.scope.mesh_axes
+        names = self.shards.axis_names
         if not (names or self.joint):
             return parts
         stack = self.stack(parts)
-        if term == Term.LARGEST:  # `pmax` may drop a NaN
+        if term == Term.LARGEST:  # `pmax` may drop a NaN.
             stack = lax.all_gather(stack, names, to="invarying") if names else stack[None]
             stack = sums.largest(stack, (0, 1) if self.joint else (0,))
         else:
@@ -57,54 +57,54 @@ class Measure(NamedTuple):
         return [stack] if self.joint else _unstack(stack, parts)
 
     def combine_norms(self, parts: list[Norm]) -> list[Norm]:
-        if not self.scope.mesh_axes:
+        if not self.shards.axis_names:
             return parts
         parts = [part.astype(floats.wide_dtype(*(p.root.dtype for p in parts))) for part in parts]
         stack = Norm(self.stack([p.root for p in parts]), jnp.stack([p.scale for p in parts]))
-        return list(map(Norm, *map(jnp.unstack, join([stack], self.scope.add))))
+        return list(map(Norm, *map(jnp.unstack, join([stack], self.shards.add))))
 
 
 def _unstack(stack: Array, like: list[Array]) -> list[Array]:
     return [x.astype(part.dtype) for x, part in zip(jnp.unstack(stack), like, strict=True)]
 
 
-def _values(sizes: list[Norm], xs: list[Array]) -> list[Array]:
-    return [s.value().astype(floats.wide_dtype(x.dtype)) for s, x in zip(sizes, xs, strict=True)]
+def _values(norms: list[Norm], xs: list[Array]) -> list[Array]:
+    return [s.value().astype(floats.wide_dtype(x.dtype)) for s, x in zip(norms, xs, strict=True)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def measure(how: Measure, xs: list[Array]) -> list[Array]:
-    parts = each(xs, how.term, root=how.root)
-    if how.root and how.scope.mesh_axes:
-        return _values(how.combine_norms(list(map(Norm.of, parts))), xs)
-    return how.combine(parts, how.term)
+def leaf_rule(request: LeafNorms, xs: list[Array]) -> list[Array]:
+    parts = leaf_sums(xs, request.term, root=request.root)
+    if request.root and request.shards.axis_names:
+        return _values(request.combine_norms(list(map(Norm.of, parts))), xs)
+    return request.combine(parts, request.term)
 
 
-def _forward(how: Measure, xs: list[Array]) -> tuple[list[Array], Any]:
-    if how.root:  # the gradient is right even where a norm overflows
-        sizes = how.combine_norms([joint_norm([x]) for x in xs])
-        return _values(sizes, xs), (xs, sizes)
-    if how.term == Term.LARGEST:  # computed twice, a leaf might not equal its own maximum
+def _forward(request: LeafNorms, xs: list[Array]) -> tuple[list[Array], Any]:
+    if request.root:  # A `Norm` keeps the gradient right even where the norm overflows.
+        norms = request.combine_norms([joint_norm([x]) for x in xs])
+        return _values(norms, xs), (xs, norms)
+    if request.term == Term.LARGEST:  # Computed twice, a leaf might not equal its own maximum.
         xs = stored(xs)
-    results = measure.fun(how, xs)
+    results = leaf_rule.fun(request, xs)
     return results, (xs, results)
 
 
-def _backward(how: Measure, saved: Any, douts: list[Array]) -> tuple[list[Array]]:
+def _backward(request: LeafNorms, saved: Any, douts: list[Array]) -> tuple[list[Array]]:
     xs, results = saved
-    repeats = len(xs) if how.joint else 1
+    repeats = len(xs) if request.joint else 1
     results, douts, wide = results * repeats, douts * repeats, [floats.widen(x.conj()) for x in xs]
-    if how.root:
+    if request.root:
         slopes = list(map(Norm.direction, results, wide))
-    elif how.term == Term.SQUARE:
+    elif request.term == Term.SQUARE:
         slopes, douts = wide, [2 * dout for dout in douts]
     else:
         slopes = list(map(floats.sign, wide))
-    if how.term == Term.LARGEST:
+    if request.term == Term.LARGEST:
         tied = list(map(sums.ties, xs, results))
-        counts = how.combine([t.sum() for t in tied], Term.ABS) * repeats
+        counts = request.combine([t.sum() for t in tied], Term.ABS) * repeats
         douts = [t * g / jnp.maximum(n, 1) for t, g, n in zip(tied, douts, counts, strict=True)]
     return (list(map(cotangent, map(floats.times, slopes, douts), xs)),)
 
 
-defvjp(measure, _forward, _backward)
+defvjp(leaf_rule, _forward, _backward)

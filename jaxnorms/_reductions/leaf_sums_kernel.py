@@ -5,16 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, sums
-from jaxnorms._core.axes import BatchAxes
-from jaxnorms._core.kernel import Kernel
+from jaxnorms._core import cpu_costs, floats, sums
+from jaxnorms._core.axes import BatchAxes, reduced_type
+from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.sums import Term
-from jaxnorms._reductions import norm_kernel as norms
+from jaxnorms._native import calls
+from jaxnorms._reductions.norm_kernel import norm_of
 
 
-def each(xs: Sequence[Array], term: Term, *, root: bool = False) -> list[Array]:
+def leaf_sums(xs: Sequence[Array], term: Term, *, root: bool = False) -> list[Array]:
     """The wide sum of each array's terms. With `root`, they are squares, and it is the L2 norm."""
     return kernel.bind(*xs, term=term, root=root, leading=0)
 
@@ -23,8 +25,8 @@ def _reference(*xs: Array, term: Term, root: bool, leading: int) -> list[Array]:
     def one(x: Array) -> Array:
         axes = tuple(range(leading, x.ndim))
         if root:
-            return norms.norm(x, None, axes).value()
-        return sums.kernel.bind(x, how=sums.Sum(term, axes, None))[0]
+            return norm_of(x, None, axes).value()
+        return sums.reduce(sums.Sum(term, axes, None), x)
 
     return list(map(one, xs))
 
@@ -47,4 +49,17 @@ def _batch(args: Sequence[Array], dims: BatchAxes, *, leading: int, **params: An
     return results, [None if d is None else 0 for d in dims]
 
 
-kernel = Kernel("each", _reference, types=_types, batch=_batch)
+def _cpu_route(call: Call, *xs: Any, **_: Any) -> str:
+    fits = cpu_costs.can_reduce_natively(call, xs, ())
+    return "native" if fits and cpu_costs.native_sum_pays(call) else "reference"
+
+
+kernel = Kernel("leaf_sums", _reference, _types, _batch, cpu=_cpu_route)
+
+
+@kernel.route("native")
+def _native(*xs: Array, term: Term, root: bool, leading: int) -> list[Array]:
+    types = [reduced_type(x, tuple(range(leading, x.ndim))) for x in xs]
+    return calls.call(
+        "leaf_sums", types, *xs, term=np.int64(term), root=root, leading=np.int64(leading)
+    )

@@ -50,27 +50,29 @@ def lp_norm(
         6.0e+30
     """
     order = Checks("lp_norm").order(ord)
-    how, x = norm_arguments("lp_norm", x, axis, keepdims, dtype)
+    reduction, x = norm_arguments("lp_norm", x, axis, keepdims, dtype)
     # No array is long enough to tell a higher order from the maximum.
     rule = _max_norm if order > 1e18 else {1.0: _l1_norm, 2.0: _l2_norm}.get(order)
-    return call(rule, how, x) if rule else call(_lp_norm, how, order, x)
+    return call(rule, reduction, x) if rule else call(_lp_norm, reduction, order, x)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _max_norm(how: Reduction, x: Array) -> Array:
-    return how.finish(sums.largest(x, how.axes))
+def _max_norm(reduction: Reduction, x: Array) -> Array:
+    return reduction.finish(sums.largest(x, reduction.axes))
 
 
-def _max_forward(how: Reduction, x: Array) -> tuple[Array, tuple[Array, Array]]:
+def _max_forward(reduction: Reduction, x: Array) -> tuple[Array, tuple[Array, Array]]:
     x = stored(x)  # Computed twice, it might not equal its own maximum.
-    top = sums.largest(x, how.axes)
-    return how.finish(top), (x, lax.expand_dims(top, how.axes))
+    top = sums.largest(x, reduction.axes)
+    return reduction.finish(top), (x, lax.expand_dims(top, reduction.axes))
 
 
-def _max_backward(how: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[Array]:
+def _max_backward(reduction: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[Array]:
     x, top = saved
     tied = sums.ties(x, top)
-    share = how.expand(dout) / lax.expand_dims(jnp.maximum(sums.total(tied, how.axes), 1), how.axes)
+    share = reduction.expand(dout) / lax.expand_dims(
+        jnp.maximum(sums.total(tied, reduction.axes), 1), reduction.axes
+    )
     return (cotangent(floats.times(floats.sign(floats.widen(x)).conj(), tied * share), x),)
 
 
@@ -78,24 +80,26 @@ defvjp(_max_norm, _max_forward, _max_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _lp_norm(how: Reduction, order: float, x: Array) -> Array:
-    return _forward(how, order, x)[0]
+def _lp_norm(reduction: Reduction, order: float, x: Array) -> Array:
+    return _forward(reduction, order, x)[0]
 
 
-def _forward(how: Reduction, order: float, x: Array) -> tuple[Array, Any]:
+def _forward(reduction: Reduction, order: float, x: Array) -> tuple[Array, Any]:
     """Each slice is divided by its largest element, so its sum is between 1 and its length."""
-    top = sums.largest(lax.stop_gradient(x), how.axes)
+    top = sums.largest(lax.stop_gradient(x), reduction.axes)
     top = jnp.where((top > 0) & (top < math.inf), top, 1)
-    total = sums.total(_powers(x, lax.expand_dims(top, how.axes), order), how.axes)
-    return how.finish(floats.times(_power(total, 1 / order), top)), (x, top, total)
+    total = sums.total(_powers(x, lax.expand_dims(top, reduction.axes), order), reduction.axes)
+    return reduction.finish(floats.times(_power(total, 1 / order), top)), (x, top, total)
 
 
-def _backward(how: Reduction, order: float, saved: Any, dout: Array) -> tuple[Array]:
+def _backward(reduction: Reduction, order: float, saved: Any, dout: Array) -> tuple[Array]:
     x, top, total = saved
-    top, total = (lax.expand_dims(part, how.axes) for part in (top, total))
+    top, total = (lax.expand_dims(part, reduction.axes) for part in (top, total))
     slope = _powers(x, top, order - 1) * _power(total, 1 / order - 1)
     return (
-        cotangent(floats.times(floats.sign(floats.widen(x)).conj(), slope * how.expand(dout)), x),
+        cotangent(
+            floats.times(floats.sign(floats.widen(x)).conj(), slope * reduction.expand(dout)), x
+        ),
     )
 
 
@@ -123,10 +127,12 @@ def _real_power_jvp(exponent: float, xs: tuple[Array], dxs: tuple[Array]) -> tup
 def _powers(x: Array, top: Array, exponent: float) -> Array:
     """`(abs(x) / top)**exponent`."""
     x = floats.widen(x)
-    size = floats.real_product(floats.sign(x).conj(), x) if floats.is_complex(x.dtype) else abs(x)
-    if exponent < 1:  # the ratio may underflow where its power does not
-        return _power(floats.times(_power(size, 0.5), lax.rsqrt(top)), 2 * exponent)
-    ratio = floats.pin(Norm.of(top).direction(size))
-    if exponent > 16:  # the power would magnify the rounding of the largest element's ratio
-        ratio += lax.stop_gradient(jnp.where((size >= top) & (ratio < 2), 1 - ratio, 0))
+    magnitude = (
+        floats.real_product(floats.sign(x).conj(), x) if floats.is_complex(x.dtype) else abs(x)
+    )
+    if exponent < 1:  # The ratio may underflow where its power does not.
+        return _power(floats.times(_power(magnitude, 0.5), lax.rsqrt(top)), 2 * exponent)
+    ratio = floats.pin(Norm.of(top).direction(magnitude))
+    if exponent > 16:  # The power would magnify the rounding of the largest element's ratio.
+        ratio += lax.stop_gradient(jnp.where((magnitude >= top) & (ratio < 2), 1 - ratio, 0))
     return _power(ratio, exponent)

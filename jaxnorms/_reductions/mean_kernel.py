@@ -1,18 +1,27 @@
-"""The mean of floats over some axes, with or without weights, even where their sum overflows."""
+"""The mean of floats over some axes, even where their sum overflows."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats
-from jaxnorms._core.axes import Axes, BatchAxes, batch_in_place
-from jaxnorms._core.kernel import Kernel
-from jaxnorms._core.norm import step
-from jaxnorms._core.sums import largest, sum_axis_by_axis, sum_together, total
+from jaxnorms._core import cpu_costs, floats, sums
+from jaxnorms._core.axes import (
+    Axes,
+    BatchAxes,
+    batch_in_place,
+    float_length,
+    reduced_type,
+    slice_length,
+)
+from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.norm import scale_ratio
+from jaxnorms._core.retry import retry_unless
+from jaxnorms._native import calls
 
 
 def mean(x: Array, count: Array | None, axes: Axes, dtype: np.dtype) -> Array:
@@ -20,97 +29,93 @@ def mean(x: Array, count: Array | None, axes: Axes, dtype: np.dtype) -> Array:
     return kernel.bind(*([x] if count is None else [x, count]), axes=axes, dtype=dtype)[0]
 
 
-def divisor(x: Array, count: Array | None = None, *, axes: Axes, dtype: Any) -> Array:
-    if count is not None:
-        return lax.squeeze(count, axes).astype(dtype)
-    terms = math.prod(x.shape[axis] for axis in axes)
-    return jnp.asarray(float(terms) if isinstance(terms, int) else terms, dtype)
+def _divisor(x: Array, count: Array | None = None, *, axes: Axes) -> Array:
+    dtype = floats.wide_dtype(x.dtype)
+    return float_length(x, axes, dtype) if count is None else lax.squeeze(count, axes).astype(dtype)
 
 
-def plain(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
-    """Overflows where the sum does."""
-    by = divisor(x, *count, axes=axes, dtype=floats.wide_dtype(x.dtype))
-    return [floats.divide(sum_axis_by_axis(floats.widen(x), axes), by).astype(dtype)]
+def _plain(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+    """The mean as a formula has it, which overflows where the sum does."""
+    total = sums.sum_axis_by_axis(floats.widen(x), axes)
+    return [floats.divide(total, _divisor(x, *count, axes=axes)).astype(dtype)]
+
+
+def _ratio(x: Array) -> Array:
+    """What to divide the terms by if their sum overflows."""
+    dtype = floats.wide_dtype(x.dtype)
+    return jnp.asarray(scale_ratio(dtype), dtype)
+
+
+def _from_two_sums(total: Array, shrunk: Array, divisor: Array, dtype: np.dtype) -> list[Array]:
+    """Uses the sum of the `shrunk` terms only where the plain `total` overflowed."""
+    fits = jnp.isfinite(total)
+    result = floats.divide(jnp.where(fits, total, shrunk), divisor)
+    return [floats.times(result, jnp.where(fits, 1, _ratio(total))).astype(dtype)]
 
 
 def _reference(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
-    """Takes the sum at two scales in one read, and uses the smaller only if it must."""
-    by = divisor(x, *count, axes=axes, dtype=floats.wide_dtype(x.dtype))
-    whole, of_shrunk = sum_together([floats.widen(x), shrunk(x)], axes)
-    return from_sums(whole, of_shrunk, by, dtype)
+    total, shrunk = sums.sum_together([floats.widen(x), floats.times(x, 1 / _ratio(x))], axes)
+    return _from_two_sums(total, shrunk, _divisor(x, *count, axes=axes), dtype)
 
 
-def shrunk(x: Array) -> Array:
-    wide = floats.wide_dtype(x.dtype)
-    return floats.times(x, jnp.asarray(1 / step(wide), wide))
-
-
-def from_sums(whole: Array, of_shrunk: Array, by: Array, dtype: np.dtype) -> list[Array]:
-    fits, up = jnp.isfinite(whole), jnp.asarray(step(by.dtype), by.dtype)
-    result = floats.divide(jnp.where(fits, whole, of_shrunk), by)
-    return [floats.times(result, jnp.where(fits, 1, up)).astype(dtype)]
-
-
-def _batch(
-    args: Sequence[Array], dims: BatchAxes, *, axes: Axes, dtype: np.dtype
-) -> tuple[list[Array], list[int]]:
+def _batch(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, dtype: np.dtype) -> Any:
     args, axes, dim = batch_in_place(args, dims, axes)
     return kernel.bind(*args, axes=axes, dtype=dtype), [dim]
 
 
 def _jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
-    return plain(tangents[0], *operands[1:], **params)
+    return _plain(tangents[0], *operands[1:], **params)
 
 
-kernel = Kernel("mean", _reference, types=plain, batch=_batch, jvp=_jvp, linear=True)
+def _cpu_route(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
+    if cpu_costs.has_short_sums([x], axes):
+        return "unrolled"
+    fits = cpu_costs.can_reduce_natively(call, [x], axes) and dtype in calls.DTYPES
+    return "native" if fits and cpu_costs.native_sum_pays(call) else cpu_costs.range_route(call)
 
 
-def weighted(x: Array, weights: Array, axes: Axes) -> list[Array]:
-    """The wide weighted mean, and the sum of the weights as a number and a positive unit.
-
-    Where that sum is zero, the weighted sum stands in for the mean.
-    """
-    return weighted_kernel.bind(x, weights, axes=axes)
+kernel = Kernel("mean", _reference, _plain, _batch, _jvp, linear=True, cpu=_cpu_route)
 
 
-def counted(x: Array, weights: Array) -> Array:
-    """A finite element of weight 0 stays, since the weight's gradient depends on it."""
-    return jnp.where((weights == 0) & ~jnp.isfinite(x), 0, x)
+@kernel.route("native")
+def _native(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+    length, view = np.float64(slice_length(x, axes)), calls.reduction_view([x], axes)
+    if not count:
+        return calls.call("mean", [reduced_type(x, axes, dtype)], x, divisor=length, **view)
+    # The count is not known until the program runs. A power of two keeps a float64 sum in range.
+    power = 2.0 ** math.frexp(length)[1]
+    (part,) = calls.call("mean", [reduced_type(x, axes, np.float64)], x, divisor=power, **view)
+    return [(part * (power / lax.squeeze(count[0], axes).astype(np.float64))).astype(dtype)]
 
 
-def weight_sum(x: Array, weights: Array, axes: Axes) -> Array:
-    """Each weight counts as often as it is broadcast against `x`."""
-    repeated = tuple(axis for axis in axes if weights.shape[axis] == 1)
-    return total(weights, axes) * divisor(x, axes=repeated, dtype=weights.dtype)
+@kernel.route("float64")
+def _in_float64(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+    # For a symbolic shape `Kernel` leaves x64 as it was, and the size must be read that way.
+    divisor = _divisor(x, *count, axes=axes)
+    with jax.enable_x64(True):
+        total = sums.sum_axis_by_axis(floats.widen(x, np.float64), axes)
+        return [floats.divide(total, divisor).astype(dtype)]
 
 
-def relative_weights(weights: Array, top: Array, axes: Axes) -> tuple[Array, Array]:
-    """The weights in a unit that brings `top`, the size of the largest, to about 1, and that unit.
-
-    No sum of them then overflows. The unit is a power of two, so weights that cancel still do.
-    """
-    info = jnp.finfo(top.dtype)
-    unit = floats.power_of_two_below(jnp.clip(top, info.tiny, 1 / info.tiny))
-    unit = jnp.where(top > 0, unit, 1)
-    return floats.times(weights, lax.expand_dims(1 / unit, axes)), unit
+@kernel.route("unrolled")
+def _unrolled(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+    # Without the pin, XLA would add the terms first and then scale their sum.
+    shrink = lambda term: floats.pin(floats.times(term, 1 / _ratio(x)))
+    total, shrunk = (sums.sum_unrolled(term, [x], axes) for term in (floats.widen, shrink))
+    return _from_two_sums(total, shrunk, _divisor(x, *count, axes=axes), dtype)
 
 
-def _weighted(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
-    dtype = floats.wide_dtype(x.dtype)
-    weights, unit = relative_weights(weights, largest(lax.stop_gradient(weights), axes), axes)
-    weights = weights.astype(dtype)
-    # The largest weight is now below 4, so a quarter of each keeps every product finite.
-    terms, count = floats.times(counted(x, weights), weights / 4), weight_sum(x, weights, axes)
-    by = lax.stop_gradient(jnp.where(count == 0, 1, count))
-    result = mean(terms, lax.expand_dims(by / 4, axes), axes, terms.dtype)
-    # The factor is 1 unless the weights cancel. It carries the derivative of their sum.
-    factor = jnp.where(count == 0, unit.astype(dtype), by / jnp.where(count == 0, 1, count))
-    return list(jnp.broadcast_arrays(floats.times(result, factor), count, unit))
+@kernel.route("checked")
+def _checked(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Array]:
+    """Sums plainly, and again with smaller terms only for the slices that overflowed."""
+    wide = floats.widen(x).dtype
 
+    def retry(x: Array, *count: Array) -> list[Array]:
+        # This needs no pin. What overflows is so large that no constant in it can underflow here.
+        shrunk = floats.widen(x) * (1 / _ratio(x)).astype(wide)
+        return [floats.times(*_plain(shrunk, *count, axes=axes, dtype=wide), _ratio(x))]
 
-def _batch_weighted(args: Sequence[Array], dims: BatchAxes, *, axes: Axes) -> Any:
-    (x, weights), axes, dim = batch_in_place(args, dims, axes)
-    return weighted(x, weights, axes), [dim] * 3
-
-
-weighted_kernel = Kernel("weighted_mean", _weighted, batch=_batch_weighted)
+    (result,) = _plain(x, *count, axes=axes, dtype=wide)
+    if x.dtype != np.float16:  # No sum of float16 overflows float32.
+        (result,) = retry_unless(jnp.isfinite(result), [result], retry, x, *count)
+    return [result.astype(dtype)]

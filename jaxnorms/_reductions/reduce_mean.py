@@ -1,7 +1,15 @@
-"""The mean."""
+"""The mean.
+
+    out = sum(x) / count
+    dx = dout / count, for every element that counts
+
+These are the rules of Paddle's `reduce_mean` kernel, and as there, the mean of integers is an
+integer that is truncated toward zero. Where Paddle's sum overflows, to infinity or by wrapping,
+this op gives the true mean. Paddle has no masks, weights or shards. integer_mean.py and
+weighted_mean.py hold the cases that need rules of their own.
+"""
 
 import functools
-import math
 import warnings
 from collections.abc import Hashable
 from typing import Any
@@ -13,7 +21,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core import floats
-from jaxnorms._core.axes import Axes, kept_shape
+from jaxnorms._core.axes import Axes, float_length, kept_shape
 from jaxnorms._core.checks import Axis, Checks, describe, float_dtype, is_inexact
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, check_reduction
@@ -66,38 +74,82 @@ def reduce_mean(
     """
     check = Checks("reduce_mean")
     x, dtype = _check_dtypes(check, x if weights is None else check.floats("x", x), dtype)
-    how, names = check_reduction(check, x.shape, axis, keepdims, dtype), check.mesh_axes(axis_name)
+    reduction = check_reduction(check, x.shape, axis, keepdims, dtype)
+    names = check.mesh_axes(axis_name)
     mask = None
     if where is not None:
         mask = check.broadcast("where", check.mask("where", where), x.shape, "`x`")
-    empty = None if empty is None else _check_empty(check, empty, x.shape, how)
+    empty = None if empty is None else _check_empty(check, empty, x.shape, reduction)
     if not is_inexact(dtype):
-        return integer_mean(check, how, x, mask, empty, names)
+        return integer_mean(check, reduction, x, mask, empty, names)
     if weights is None and empty is None and not names:
-        return call(_reduce_mean, how, how.operand(x), mask)
+        return call(_reduce_mean, reduction, reduction.operand(x), mask)
     counts = jnp.ones((1,) * x.ndim, bool) if mask is None else mask
     if weights is not None:
-        boolean = check.numeric("weights", weights).dtype == bool
-        weights = (check.mask if boolean else check.real)("weights", weights)
-        given, weights = weights.shape, check.broadcast("weights", weights, x.shape, "`x`")
-        if not names and _weights_cancel(weights.shape, x.shape, how.axes):
-            along = tuple(size if i in how.axes else 1 for i, size in enumerate(x.shape))
-            warnings.warn(
-                f"reduce_mean: `weights` of shape {given} are equal along the reduced axes "
-                f"{how.axes} of `x` of shape {x.shape}, so they cancel. Unlike those of "
-                f"jnp.average, they broadcast from the last axis. Reshape them to {along} to weigh "
-                "the elements of each mean.",
-                stacklevel=2,
-            )
+        weights = _check_weights(check, weights, x.shape, reduction, sharded=bool(names))
         counts = weights if mask is None else jnp.where(mask, weights, jnp.zeros((), weights.dtype))
-    return weighted_mean(how, names, how.operand(x), counts, empty)
+    return weighted_mean(reduction, names, reduction.operand(x), counts, empty)
 
 
-def _weights_cancel(weights: tuple[int, ...], x: tuple[int, ...], axes: Axes) -> bool:
-    """Whether weights of this shape differ between the means, and within none of them."""
-    varying = {axis for axis, size in enumerate(weights) if size != 1}
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _reduce_mean(reduction: Reduction, x: Array, mask: Array | None) -> Array:
+    return _forward(reduction, x, mask)[0]
+
+
+def _forward(reduction: Reduction, x: Array, mask: Array | None) -> tuple[Array, Any]:
+    count = _count(x, mask, reduction.axes)
+    if mask is None:
+        out = mean(x, None, reduction.axes, reduction.dtype)
+    else:
+        out = mean(jnp.where(mask, x, 0), count, reduction.axes, reduction.dtype)
+    return reduction.finish(out), (x, mask, count)
+
+
+def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, None]:
+    x, mask, count = saved
+    dx = floats.divide(reduction.expand(dout), count if mask is None else jnp.maximum(count, 1))
+    # A second derivative transposes each broadcast into a sum, and `sum_axis_by_axis` says why
+    # those must take one axis at a time.
+    for axis in reduction.axes:
+        dx = jnp.broadcast_to(dx, (*dx.shape[:axis], x.shape[axis], *dx.shape[axis + 1 :]))
+    dx = cotangent(dx, x)
+    return dx if mask is None else jnp.where(mask, dx, 0), None
+
+
+defvjp(_reduce_mean, _forward, _backward)
+
+
+def _count(x: Array, mask: Array | None, axes: Axes) -> Array:
+    """How many elements each mean is of, as a float of the rank of `x`."""
+    dtype = floats.wide_dtype(x.dtype)
+    unmasked = tuple(axis for axis in axes if mask is None or mask.shape[axis] == 1)
+    count = jnp.full((1,) * x.ndim, float_length(x, unmasked, dtype))
+    return count if mask is None else count * lax.expand_dims(count_true(mask, axes, dtype), axes)
+
+
+def _check_weights(
+    check: Checks, weights: Any, shape: tuple[int, ...], reduction: Reduction, sharded: bool
+) -> Array:
+    given = check.numeric("weights", weights)
+    weights = (check.mask if given.dtype == bool else check.real)("weights", given)
+    weights = check.broadcast("weights", weights, shape, "`x`")
+    varying = {axis for axis, size in enumerate(weights.shape) if size != 1}
     # Where each mean is of one element, as in a batch of one, no other shape was possible.
-    return bool(varying) and varying.isdisjoint(axes) and any(x[axis] != 1 for axis in axes)
+    if (
+        varying
+        and varying.isdisjoint(reduction.axes)
+        and not sharded
+        and any(shape[a] != 1 for a in reduction.axes)
+    ):
+        advised = tuple(size if i in reduction.axes else 1 for i, size in enumerate(shape))
+        warnings.warn(
+            f"reduce_mean: `weights` of shape {given.shape} are equal along the reduced axes "
+            f"{reduction.axes} of `x` of shape {shape}, so they cancel. Unlike those of "
+            f"jnp.average, they broadcast from the last axis. Reshape them to {advised} to weigh "
+            "the elements of each mean.",
+            stacklevel=3,
+        )
+    return weights
 
 
 def _check_dtypes(check: Checks, x: Any, dtype: DTypeLike | None) -> tuple[Array, np.dtype]:
@@ -115,51 +167,13 @@ def _check_dtypes(check: Checks, x: Any, dtype: DTypeLike | None) -> tuple[Array
     return jnp.asarray(x, dtype) if widest else check.floats("x", x), dtype
 
 
-def _check_empty(check: Checks, empty: Any, shape: tuple[int, ...], how: Reduction) -> Array:
+def _check_empty(check: Checks, empty: Any, shape: tuple[int, ...], reduction: Reduction) -> Array:
     empty = check.array("empty", empty)
     kind = lambda dtype: is_inexact(dtype) + (is_inexact(dtype) and floats.is_complex(dtype))
-    if kind(empty.dtype) > kind(how.dtype):
+    if kind(empty.dtype) > kind(reduction.dtype):
         raise check.type_error(
-            f"`empty` is {describe(empty)}, which a result of {how.dtype} cannot hold. Pass a "
-            "number of the result's kind, or another `dtype`."
+            f"`empty` is {describe(empty)}, which a result of {reduction.dtype} cannot hold. Pass "
+            "a number of the result's kind, or another `dtype`."
         )
-    kept = [1 if i in how.axes else size for i, size in enumerate(shape)]
-    result = tuple(kept) if how.keepdims else kept_shape(shape, how.axes)
-    return check.broadcast("empty", empty.astype(how.dtype), result, "the result")
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _reduce_mean(how: Reduction, x: Array, mask: Array | None) -> Array:
-    return _forward(how, x, mask)[0]
-
-
-def _forward(how: Reduction, x: Array, mask: Array | None) -> tuple[Array, Any]:
-    count = _count(x, mask, how.axes)
-    if mask is None:
-        result = mean(x, None, how.axes, how.dtype)
-    else:
-        result = mean(jnp.where(mask, x, 0), count, how.axes, how.dtype)
-    return how.finish(result), (x, mask, count)
-
-
-def _backward(how: Reduction, saved: Any, dout: Array) -> tuple[Array, None]:
-    x, mask, count = saved
-    share = floats.divide(how.expand(dout), count if mask is None else jnp.maximum(count, 1))
-    # The transpose of this spreading is the mean again, summed as `sum_axis_by_axis` does.
-    for axis in how.axes:
-        share = jnp.broadcast_to(
-            share, (*share.shape[:axis], x.shape[axis], *share.shape[axis + 1 :])
-        )
-    share = cotangent(share, x)
-    return share if mask is None else jnp.where(mask, share, 0), None
-
-
-def _count(x: Array, mask: Array | None, axes: Axes) -> Array:
-    """How many elements each mean is of, as a float of the rank of `x`."""
-    dtype = floats.wide_dtype(x.dtype)
-    whole = math.prod(x.shape[a] for a in axes if mask is None or mask.shape[a] == 1)
-    count = jnp.full((1,) * x.ndim, float(whole) if isinstance(whole, int) else whole, dtype)
-    return count if mask is None else count * lax.expand_dims(count_true(mask, axes, dtype), axes)
-
-
-defvjp(_reduce_mean, _forward, _backward)
+    result = kept_shape(shape, reduction.axes, reduction.keepdims)
+    return check.broadcast("empty", empty.astype(reduction.dtype), result, "the result")

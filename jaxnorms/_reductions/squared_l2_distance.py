@@ -1,4 +1,14 @@
-"""The squared L2 distance."""
+"""The squared L2 distance.
+
+    out = sum(abs(x - y)**2)
+    dx = 2 * dout * (x - y)
+    dy = -dx, summed over the axes that `y` was broadcast along
+
+These are the rules of Paddle's `squared_l2_distance` kernel, which also sums each row and lets one
+row of `y` stand for all. Paddle returns `x - y` as a second result and saves it for the gradient.
+This op takes the difference again instead, since XLA fuses that into the backward rule for nothing.
+`jaxnorms.paddle.squared_l2_distance` returns both results, in Paddle's shapes.
+"""
 
 import functools
 from typing import Literal
@@ -44,26 +54,23 @@ def squared_l2_distance(
         >>> jaxnorms.squared_l2_distance(jnp.array([[3.0, 4.0], [0.0, 1.0]]), jnp.zeros(2))
         Array([25.,  1.], dtype=float32)
     """
-    return call(
-        _squared_l2_distance,
-        *distance_arguments("squared_l2_distance", x, y, axis, keepdims, dtype),
-    )
+    reduction, x, y = distance_arguments("squared_l2_distance", x, y, axis, keepdims, dtype)
+    return call(_squared_l2_distance, reduction, x, y)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _squared_l2_distance(how: Reduction, x: Array, y: Array) -> Array:
-    return how.finish(total_squares(x, y, how.axes, how.dtype))
+def _squared_l2_distance(reduction: Reduction, x: Array, y: Array) -> Array:
+    return reduction.finish(total_squares(x, y, reduction.axes, reduction.dtype))
 
 
-def _forward(how: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Array]]:
-    # The difference is not saved: taking it again fuses into the backward rule for nothing.
-    return _squared_l2_distance.fun(how, x, y), (x, y)
+def _forward(reduction: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _squared_l2_distance.fun(reduction, x, y), (x, y)
 
 
-def _backward(how: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[Array, Array]:
+def _backward(reduction: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[Array, Array]:
     x, y = saved
-    gradient = times(difference(x, y).conj(), 2 * how.expand(dout))
-    return cotangent(gradient, x), -cotangent(gradient, y)
+    dx = times(difference(x, y).conj(), 2 * reduction.expand(dout))
+    return cotangent(dx, x), -cotangent(dx, y)
 
 
 defvjp(_squared_l2_distance, _forward, _backward)

@@ -38,16 +38,16 @@ def squared_l2_norm(
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _squared_l2_norm(how: Reduction, x: Array) -> Array:
-    return how.finish(total_squares(x, None, how.axes, how.dtype))
+def _squared_l2_norm(reduction: Reduction, x: Array) -> Array:
+    return reduction.finish(total_squares(x, None, reduction.axes, reduction.dtype))
 
 
-def _forward(how: Reduction, x: Array) -> tuple[Array, Array]:
-    return _squared_l2_norm.fun(how, x), x
+def _forward(reduction: Reduction, x: Array) -> tuple[Array, Array]:
+    return _squared_l2_norm.fun(reduction, x), x
 
 
-def _backward(how: Reduction, x: Array, dout: Array) -> tuple[Array]:
-    return (cotangent(times(x.conj(), 2 * how.expand(dout)), x),)
+def _backward(reduction: Reduction, x: Array, dout: Array) -> tuple[Array]:
+    return (cotangent(times(x.conj(), 2 * reduction.expand(dout)), x),)
 
 
 defvjp(_squared_l2_norm, _forward, _backward)

@@ -13,51 +13,55 @@ from jaxnorms._core.axes import Axes
 from jaxnorms._core.jaxprs import inline_jit
 from jaxnorms._core.norm import Norm, power_of_two
 from jaxnorms._core.rules import compiled, cotangent, defvjp, in_forward_mode
-from jaxnorms._reductions import mean_kernel as means
 from jaxnorms._reductions.arguments import Reduction
+from jaxnorms._reductions.weighted_mean_kernel import (
+    mean_and_weight,
+    relative_weights,
+    without_masked,
+)
 
 Names = tuple[Hashable, ...]
 
 
 def weighted_mean(
-    how: Reduction, names: Names, x: Array, weights: Array, empty: Array | None
+    reduction: Reduction, names: Names, x: Array, weights: Array, empty: Array | None
 ) -> Array:
     """`weights` has the rank of `x`, and may be a mask. `empty` has the rank of the result."""
-    return _compiled(how, names, in_forward_mode(), x, weights, empty)
+    return _compiled(reduction, names, in_forward_mode(), x, weights, empty)
 
 
 @functools.partial(inline_jit, static_argnums=(0, 1, 2))
-def _compiled(how: Reduction, names: Names, twin: bool, *arrays: Any) -> Array:
-    return meshes.around_reduced(functools.partial(_mean, how, names, twin), *arrays)
+def _compiled(reduction: Reduction, names: Names, twin: bool, *arrays: Any) -> Array:
+    return meshes.around_reduced(functools.partial(_mean, reduction, names, twin), *arrays)
 
 
 def _mean(
-    how: Reduction, names: Names, twin: bool, x: Array, weights: Array, empty: Array | None
+    reduction: Reduction, names: Names, twin: bool, x: Array, weights: Array, empty: Array | None
 ) -> Array:
     """The collectives stay outside the rule, so that JAX transposes them as their axes need."""
-    axes, dtype = how.axes, floats.wide_dtype(x.dtype)
+    axes, dtype = reduction.axes, floats.wide_dtype(x.dtype)
     weights = weights.astype(dtype) if weights.dtype == bool else weights
     if names:  # All shards take the same unit, in which their sums cannot overflow.
         top = lax.pmax(sums.largest(lax.stop_gradient(weights), axes), names)
-        weights, _ = means.relative_weights(weights, top, axes)
+        weights, _ = relative_weights(weights, top, axes)
     result, total = compiled(_weighted_mean, twin)(axes, x, weights)
     if names:
         own, total = jnp.where(total == 0, 1, total), lax.psum(total, names)
         result = lax.psum(floats.times(result, own / jnp.where(total == 0, 1, total)), names)
-    nothing = lax.expand_dims(total == 0, axes) if how.keepdims else total == 0
+    nothing = lax.expand_dims(total == 0, axes) if reduction.keepdims else total == 0
     if empty is None:
-        empty = (0 / (~nothing).astype(dtype)).astype(how.dtype)
-    return jnp.where(nothing, empty, how.finish(result))
+        empty = (0 / (~nothing).astype(dtype)).astype(reduction.dtype)
+    return jnp.where(nothing, empty, reduction.finish(result))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _weighted_mean(axes: Axes, x: Array, weights: Array) -> tuple[Array, Array]:
-    """As `means.weighted`, with the sum of the weights as one number."""
+    """As `mean_and_weight`, with the sum of the weights as one number."""
     return _forward(axes, x, weights)[0]
 
 
 def _forward(axes: Axes, x: Array, weights: Array) -> tuple[tuple[Array, Array], Any]:
-    result, count, unit = means.weighted(x, weights, axes)
+    result, count, unit = mean_and_weight(x, weights, axes)
     return (result, floats.times(count, unit)), (x, weights, result, count, unit)
 
 
@@ -69,12 +73,11 @@ def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[
     centre, count, unit = (
         jnp.where(count == 0, *pair) for pair in [(0, result), (1, count), (1, unit)]
     )
-    size = Norm.of(unit)
-    shares = floats.divide(size.direction(weights), count)
-    dx = floats.times(means.counted(dout, shares), shares)
+    shares = floats.divide(Norm.of(unit).direction(weights), count)
+    dx = floats.times(without_masked(dout, shares), shares)
     # The offsets from a mean near overflow may not fit, though they do once they are divided.
     half = jnp.where(abs(centre) > power_of_two(100, count.dtype), 0.5, jnp.ones_like(count))
-    offsets = floats.times(means.counted(x, weights), half) - floats.times(centre, half)
+    offsets = floats.times(without_masked(x, weights), half) - floats.times(centre, half)
     slopes = floats.times(offsets, *_inverse_factors(count, unit), 1 / half)
     dweights = floats.real_product(slopes, dout)
     dweights += dtotal.astype(dweights.dtype)

@@ -10,10 +10,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import floats, meshes
-from jaxnorms._core.axes import BatchAxes
+from jaxnorms._core.axes import BatchAxes, reduced_type
 from jaxnorms._core.jaxprs import inline_jit
-from jaxnorms._core.kernel import Kernel, batch_in_front
+from jaxnorms._core.kernel import Call, Kernel, batch_in_front
+from jaxnorms._native import calls
 
+# A run of equal ids is summed in pieces of at most this many rows.
 _PIECE = 1024
 
 
@@ -86,4 +88,14 @@ def _jvp(
     return [None, merged(operands[0], tangents[1])]
 
 
-kernel = Kernel("merge", _reference, types=_types, batch=_batch, jvp=_jvp, linear=True)
+def _cpu_route(call: Call, rows: Any, values: Any, *, height: int) -> str:
+    return "native" if call.native and values.dtype in calls.DTYPES else "reference"
+
+
+kernel = Kernel("merge", _reference, _types, _batch, _jvp, linear=True, cpu=_cpu_route)
+
+
+@kernel.route("native")
+def _native(rows: Array, values: Array, *, height: int) -> list[Array]:
+    types = [rows, reduced_type(values, ())]
+    return calls.call("merge", types, rows, values, height=np.int64(height))

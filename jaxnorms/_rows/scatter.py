@@ -1,6 +1,7 @@
 """Writes rows of a table in place."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ from jax import Array
 
 from jaxnorms._core import meshes
 from jaxnorms._core.jaxprs import inline_jit
-from jaxnorms._core.kernel import Kernel
+from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._native import calls
 
 
 @functools.partial(inline_jit, static_argnames="add")
@@ -39,4 +41,17 @@ def _reference(table: Array, rows: Array, values: Array, *, add: bool) -> list[A
     return [write(values, mode="drop")]
 
 
-kernel = Kernel("scatter", _reference, linear=True)
+def _cpu_route(call: Call, table: Any, rows: Any, values: Any, *, add: bool) -> str:
+    """To scatter 16-bit floats, jaxlib 0.10 converts the whole table to float32 and back."""
+    narrow = table.dtype in calls.DTYPES and table.dtype.itemsize == 2
+    return "native" if call.native and narrow and rows.ndim == 1 and table.size else "reference"
+
+
+kernel = Kernel("scatter", _reference, linear=True, cpu=_cpu_route)
+
+
+@kernel.route("native")
+def _native(table: Array, rows: Array, values: Array, *, add: bool) -> list[Array]:
+    if add:
+        values += jnp.take(table, rows, axis=0, mode="clip")
+    return calls.call("set_rows", [table], table, rows, values, in_place=True)

@@ -1,14 +1,13 @@
 """Picks the leaves of a tree that count towards its norm, and puts new ones in their place."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxnorms._clipping.clip_rule import Scope
-from jaxnorms._core import floats, meshes
+from jaxnorms._core import floats
 from jaxnorms._core.checks import Checks, is_array, is_inexact
 from jaxnorms._rows import bcoo
 from jaxnorms._rows.selected_rows import is_sparse, merged_wide, with_values
@@ -102,17 +101,6 @@ class Counted:
 
         given = (self._all[i] for i in self.places)
         return self.with_leaves(list(map(rebuilt, given, self.leaves, arrays)))
-
-    def scope(self, axis_name: Hashable | Sequence[Hashable] | None) -> Scope:
-        """Checks that the leaves can be counted as shards along `axis_name`."""
-        names = self._check.mesh_axes(axis_name)
-        for name in (n for n in names if n not in meshes.varying_axes(lax.axis_index(n))):
-            raise self._check.value_error(
-                f"JAX does not track which leaves vary along `axis_name` {name!r}, so replicated "
-                "ones cannot be counted once. Use jax.shard_map with check_vma=True; for a vmap "
-                "axis, call this outside the vmap."
-            )
-        return Scope(mesh_axes=names)
 
 
 def is_prefix(tree: Any, max_norm: Any) -> bool:

@@ -7,8 +7,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Checks
 from jaxnorms._search.arguments import is_exact, point_arguments
+from jaxnorms._search.blocks import Search
 from jaxnorms._search.neighbours_rule import neighbours
-from jaxnorms._search.search_kernel import Search
 
 
 def k_nearest(
@@ -50,7 +50,7 @@ def k_nearest(
     """
     check = Checks("k_nearest")
     check.choice("metric", metric, ("squared_l2", "l2", "l1", "cosine", "inner_product"))
-    how = Search(check.count("k", k), metric, is_exact(check, method, metric))
+    search = Search(check.count("k", k), metric, is_exact(check, method, metric))
     dtype, x, points = point_arguments(check, x, points, dtype, metric, "points", False)
     mask = None if where is None else check.mask("where", where)
     if mask is not None and mask.shape != points.shape[:1]:
@@ -58,5 +58,5 @@ def k_nearest(
             f"`where` has shape {mask.shape}. Pass one boolean a point, of shape "
             f"{points.shape[:1]}, and use jax.vmap for a mask that differs between queries."
         )
-    indices, distances = neighbours(how, x, points, mask)
+    indices, distances = neighbours(search, x, points, mask)
     return indices, distances.astype(dtype)

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._core import meshes
 from jaxnorms._core.checks import Checks
 from jaxnorms._search.arguments import is_exact, point_arguments
+from jaxnorms._search.blocks import Search
 from jaxnorms._search.neighbours_rule import neighbours
-from jaxnorms._search.search_kernel import Search
 
 
 def nearest(
@@ -46,13 +46,15 @@ def nearest(
         (Array([1, 0], dtype=int32), Array([1., 4.], dtype=float32))
     """
     check = Checks("nearest")
-    how = Search(1, "squared_l2", is_exact(check, method, "squared_l2"), only_best=True)
-    dtype, x, codes = point_arguments(check, x, codebook, dtype, how.metric, "codebook", False)
+    search = Search(1, "squared_l2", is_exact(check, method, "squared_l2"), only_best=True)
+    dtype, x, codes = point_arguments(check, x, codebook, dtype, search.metric, "codebook", False)
     if codes.shape[0] == 0:
         raise check.value_error(
             f"`codebook` of shape {codes.shape} is empty. Pass at least one code."
         )
-    return meshes.around_reduced(functools.partial(_only, dtype), *neighbours(how, x, codes, None))
+    return meshes.around_reduced(
+        functools.partial(_only, dtype), *neighbours(search, x, codes, None)
+    )
 
 
 def _only(dtype: DTypeLike, indices: Array, distances: Array) -> tuple[Array, Array]:

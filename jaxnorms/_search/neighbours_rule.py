@@ -10,42 +10,44 @@ from jax import Array, lax
 
 from jaxnorms._core import floats, meshes, sums
 from jaxnorms._core.axes import BatchAxes
-from jaxnorms._core.cpu_costs import at_once
-from jaxnorms._core.folding import Folded, folding
+from jaxnorms._core.folding import Folded, call_foldable, foldable
 from jaxnorms._core.kernel import batch_in_front
 from jaxnorms._core.rules import cotangent, defvjp
-from jaxnorms._reductions import norm_kernel as norms
-from jaxnorms._search.search_kernel import Search, largest_products, search
+from jaxnorms._reductions.norm_kernel import norm_of
+from jaxnorms._search.blocks import Search, block_length
+from jaxnorms._search.search_kernel import find
 from jaxnorms._sparse import bag_kernels as bags
 
 
-def neighbours(how: Search, x: Array, points: Array, mask: Array | None) -> list[Array]:
+def neighbours(search: Search, x: Array, points: Array, mask: Array | None) -> list[Array]:
     """The indices and distances. A query that holds NaN gets the first usable points, at NaN."""
-    return _call(_neighbours, how, x, points, jnp.zeros(0, bool) if mask is None else mask)
+    return call_foldable(
+        _kernel, _neighbours, search, x, points, jnp.zeros(0, bool) if mask is None else mask
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _neighbours(how: Search, x: Array, points: Array, mask: Array) -> tuple[Array, Array]:
+def _neighbours(search: Search, x: Array, points: Array, mask: Array) -> tuple[Array, Array]:
     """The mask may have leading axes, which are then those of `x`."""
     stacked = lax.expand_dims(points, range(mask.ndim - 1))
-    indices, distances = _find(how, *lax.stop_gradient((x, stacked, mask)))
-    return indices, _with_tangents(how.metric, distances, x, points, indices)
+    indices, distances = _find(search, *lax.stop_gradient((x, stacked, mask)))
+    return indices, _with_tangents(search.metric, distances, x, points, indices)
 
 
-def _find(how: Search, x: Array, points: Array, mask: Array) -> tuple[Array, Array]:
-    if how.metric not in ("inner_product", "cosine"):
-        indices, found = search(how, x, points, mask)
+def _find(search: Search, x: Array, points: Array, mask: Array) -> tuple[Array, Array]:
+    if search.metric not in ("inner_product", "cosine"):
+        indices, found = find(search, x, points, mask)
         return indices, found
     axes = (x.ndim - 1,)
     top = sums.largest(x, axes)[..., None]
-    if how.metric == "inner_product":
-        indices, found = largest_products(how, jnp.where(jnp.isnan(top), 0, x), points, mask)
+    if search.metric == "inner_product":
+        indices, found = find(search, jnp.where(jnp.isnan(top), 0, x), points, mask)
         found = -found
     else:
         # All points are equally far from an infinite query, as they are to be from a zero one.
-        units = norms.norm(x, None, axes).expand(axes).direction(x)
-        indices, found = search(
-            how, jnp.where((top > 0) & (top < jnp.inf), units, jnp.inf), points, mask
+        units = norm_of(x, None, axes).expand(axes).direction(x)
+        indices, found = find(
+            search, jnp.where((top > 0) & (top < jnp.inf), units, jnp.inf), points, mask
         )
         found = jnp.where(indices < 0, found, jnp.where(top == 0, 1, jnp.minimum(found / 2, 2)))
         top = 0 * top  # an infinite query has no direction
@@ -58,15 +60,15 @@ def _slopes(metric: str, x: Array, rows: Array) -> tuple[Array, Array]:
     if metric == "inner_product":
         return rows, x + jnp.zeros_like(rows)
     if metric == "cosine":
-        sizes = [norms.norm(v, None, axes).expand(axes) for v in (x, rows)]
-        u, v = sizes[0].direction(x), sizes[1].direction(rows)
+        norms = [norm_of(v, None, axes).expand(axes) for v in (x, rows)]
+        u, v = norms[0].direction(x), norms[1].direction(rows)
         across = lambda w, unit: w - unit * (w * unit).sum(-1, keepdims=True)
         return (
-            floats.times(across(u - v, u), *sizes[0].reciprocal()),
-            floats.times(across(v - u, v), *sizes[1].reciprocal()),
+            floats.times(across(u - v, u), *norms[0].reciprocal()),
+            floats.times(across(v - u, v), *norms[1].reciprocal()),
         )
     if metric == "l2":
-        slope = norms.norm(rows, x, axes).expand(axes).direction_between(x, rows)
+        slope = norm_of(rows, x, axes).expand(axes).direction_between(x, rows)
     else:
         slope = lax.sign(floats.offset(x, rows)) if metric == "l1" else 2 * (x - rows)
     return slope, -slope
@@ -93,12 +95,12 @@ def _tangents(metric: str, args: Any, tangents: Any) -> tuple[Array, Array]:
     return _with_tangents(metric, *args), jnp.where(indices < 0, 0, moved.sum(-1))
 
 
-def _forward(how: Search, x: Array, points: Array, mask: Array) -> tuple[Any, Any]:
-    indices, distances = _neighbours.fun(how, x, points, mask)
+def _forward(search: Search, x: Array, points: Array, mask: Array) -> tuple[Any, Any]:
+    indices, distances = _neighbours.fun(search, x, points, mask)
     return (indices, distances), (x, points, indices)
 
 
-def _backward(how: Search, saved: Any, cotangents: Any) -> tuple[Array, Array, None]:
+def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array, Array, None]:
     x, points, indices = saved
 
     def gradients(indices: Array, dout: Array) -> list[Array]:
@@ -106,17 +108,17 @@ def _backward(how: Search, saved: Any, cotangents: Any) -> tuple[Array, Array, N
         # A pair that the loss leaves out adds nothing, even if it is not finite.
         on_x, on_points = (
             floats.times(jnp.where((dout == 0) & ~jnp.isfinite(slope), 0, slope), dout)
-            for slope in _slopes(how.metric, x[..., None, :], _rows(points, indices, x.dtype))
+            for slope in _slopes(search.metric, x[..., None, :], _rows(points, indices, x.dtype))
         )
         return [
             on_x.sum(-2),
-            bags.spread(points, indices[..., None], on_points, jnp.ones_like(dout)),
+            bags.table_gradient(points, indices[..., None], on_points, jnp.ones_like(dout)),
         ]
 
-    # A few places at a time, whose rows together are about as large as the points or the cache.
+    # A few places at a time, whose rows together are about as large as the points or a block.
     known = isinstance(x.size, int) and isinstance(points.size, int)
-    some = max(at_once(x.size), points.size // max(1, x.size)) if known else how.k
-    steps, first = divmod(how.k - 1, some)
+    some = max(block_length(x.size), points.size // max(1, x.size)) if known else search.k
+    steps, first = divmod(search.k - 1, some)
     parts = indices, cotangents[1]
     totals = gradients(*(v[..., : first + 1] for v in parts))
     if steps:
@@ -132,15 +134,15 @@ def _backward(how: Search, saved: Any, cotangents: Any) -> tuple[Array, Array, N
 defvjp(_neighbours, _forward, _backward)
 
 
-def _fold(again: Any, how: Search, args: Sequence[Array], dims: BatchAxes) -> Folded:
+def _fold(again: Any, search: Search, args: Sequence[Array], dims: BatchAxes) -> Folded:
     x, points, mask = args
     if dims[1] is not None:
         return None
     if dims[2] is None:
         dim = mask.ndim - 1
-        return again(how, jnp.moveaxis(x, dims[0] or 0, dim), points, mask), [dim, dim]
+        return again(search, jnp.moveaxis(x, dims[0] or 0, dim), points, mask), [dim, dim]
     x, mask = batch_in_front([x, mask], [dims[0], dims[2]])
-    return again(how, x, points, mask), [0, 0]
+    return again(search, x, points, mask), [0, 0]
 
 
-_call = folding("neighbours", _fold)
+_kernel = foldable("neighbours_rule", _fold)

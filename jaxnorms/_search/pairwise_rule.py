@@ -12,14 +12,15 @@ from jax.typing import DTypeLike
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.axes import BatchAxes
 from jaxnorms._core.checks import Checks
-from jaxnorms._core.folding import Folded, folding
+from jaxnorms._core.folding import Folded, call_foldable, foldable
 from jaxnorms._core.rules import cotangent, defvjp
 from jaxnorms._layers.l2_normalize import l2_normalize
 from jaxnorms._search import pairwise_kernels as pairs
 from jaxnorms._search.arguments import is_exact, point_arguments
+from jaxnorms._search.matmul_distances import matmul, matmul_distances
 
 
-class Measure(NamedTuple):
+class Distance(NamedTuple):
     metric: str
     exact: bool
 
@@ -32,15 +33,15 @@ def pairwise(
     # Every point meets every other, so on an Explicit mesh only one of the sets can stay split.
     others = meshes.unshard(others, 0) if any(meshes.spec_of(x)) else others
     if metric != "cosine":
-        (found,) = _call(_pairwise, Measure(metric, exact), x, others)
+        (distances,) = call_foldable(_kernel, _pairwise, Distance(metric, exact), x, others)
     else:
         # Unlike one less their product, this keeps its digits for directions that are close.
         x, others = l2_normalize(x), l2_normalize(others.astype(x.dtype))
-        (found,) = _call(_pairwise, Measure("squared_l2", exact), x, others)
-        found = meshes.around_reduced(_cosine_distances, found, x, others)
+        (distances,) = call_foldable(_kernel, _pairwise, Distance("squared_l2", exact), x, others)
+        distances = meshes.around_reduced(_cosine_distances, distances, x, others)
     if y is None and metric == "l2" and not exact:  # a root would magnify the rounding
-        found = jnp.where(jnp.eye(found.shape[0], dtype=bool), 0 * found, found)
-    return found.astype(dtype)
+        distances = jnp.where(jnp.eye(distances.shape[0], dtype=bool), 0 * distances, distances)
+    return distances.astype(dtype)
 
 
 def _cosine_distances(squares: Array, x: Array, y: Array) -> Array:
@@ -49,33 +50,33 @@ def _cosine_distances(squares: Array, x: Array, y: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _pairwise(how: Measure, x: Array, y: Array) -> Array:
-    return (pairs.exact_distances if how.exact else pairs.matmul_distances)(x, y, how.metric)
+def _pairwise(distance: Distance, x: Array, y: Array) -> Array:
+    return (pairs.exact_distances if distance.exact else matmul_distances)(x, y, distance.metric)
 
 
-def _forward(how: Measure, x: Array, y: Array) -> tuple[Array, Any]:
-    found = _pairwise.fun(how, x, y)
-    return found, (x, y, found if how.metric == "l2" else None)
+def _forward(distance: Distance, x: Array, y: Array) -> tuple[Array, Any]:
+    distances = _pairwise.fun(distance, x, y)
+    return distances, (x, y, distances if distance.metric == "l2" else None)
 
 
-def _backward(how: Measure, saved: Any, dout: Array) -> tuple[Array, Array]:
-    x, narrow, found = saved
+def _backward(distance: Distance, saved: Any, dout: Array) -> tuple[Array, Array]:
+    x, narrow, distances = saved
     y = floats.rounded(narrow).astype(x.dtype)
-    weights = dout if found is None else dout * floats.inverse_or_zero(found)
-    if how.exact:
-        dx, dy = pairs.exact_pulls(weights, x, y, metric=how.metric)
+    weights = dout if distances is None else dout * floats.inverse_or_zero(distances)
+    if distance.exact:
+        dx, dy = pairs.exact_gradients(weights, x, y, metric=distance.metric)
     else:
-        dx = x * weights.sum(1)[:, None] - meshes.auto_sharded(pairs.matmul, x)(weights, y)
-        dy = y * weights.sum(0)[:, None] - meshes.auto_sharded(pairs.matmul, y)(weights.T, x)
-        dx, dy = (2 * dx, 2 * dy) if how.metric == "squared_l2" else (dx, dy)
+        dx = x * weights.sum(1)[:, None] - meshes.auto_sharded(matmul, x)(weights, y)
+        dy = y * weights.sum(0)[:, None] - meshes.auto_sharded(matmul, y)(weights.T, x)
+        dx, dy = (2 * dx, 2 * dy) if distance.metric == "squared_l2" else (dx, dy)
     return cotangent(dx, x), cotangent(dy, narrow)
 
 
 defvjp(_pairwise, _forward, _backward)
 
 
-def _fold(again: Any, how: Measure, args: Sequence[Array], dims: BatchAxes) -> Folded:
-    return pairs.batch_pairs(lambda x, y: again(how, x, y)[0], args, dims)
+def _fold(again: Any, distance: Distance, args: Sequence[Array], dims: BatchAxes) -> Folded:
+    return pairs.batch_pairs(lambda x, y: again(distance, x, y)[0], args, dims)
 
 
-_call = folding("pairs", _fold)
+_kernel = foldable("pairwise_rule", _fold)

@@ -12,11 +12,11 @@ from jax.typing import ArrayLike
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.axes import BatchAxes
 from jaxnorms._core.checks import Checks
-from jaxnorms._core.folding import Folded, folding
+from jaxnorms._core.folding import Folded, call_foldable, foldable
 from jaxnorms._core.kernel import batch_in_front
 from jaxnorms._core.rules import cotangent, defvjp
 from jaxnorms._layers.l2_normalize import l2_normalize
-from jaxnorms._reductions import mean_kernel as means
+from jaxnorms._reductions.weighted_mean_kernel import relative_weights
 from jaxnorms._rows.ids import check_ids
 from jaxnorms._sparse import bag_kernels as bags
 
@@ -69,7 +69,9 @@ def embedding_bag(
     shares = meshes.around_reduced(functools.partial(_shares, mode, dtype), real, given)
     if table.shape[0] == 0:
         return jnp.zeros(ids.shape[:-1] + table.shape[1:], table.dtype)
-    return meshes.placed(_call(_bag, None, table, ids, shares)[0].astype(table.dtype), out_sharding)
+    return meshes.placed(
+        call_foldable(kernel, _bag, None, table, ids, shares)[0].astype(table.dtype), out_sharding
+    )
 
 
 def _shares(mode: str, dtype: Any, real: Array, weights: Array | None) -> Array:
@@ -86,7 +88,7 @@ def _shares(mode: str, dtype: Any, real: Array, weights: Array | None) -> Array:
     # The gradient subtracts two products with a row, each divided by the sum of the weights. Large
     # weights keep a sum of 2 or more, so that it overflows only where the result does.
     top = abs(lax.stop_gradient(shares)).max(-1, initial=0)
-    shares, _ = means.relative_weights(shares, jnp.where(top > 2, top / 2, top), (shares.ndim - 1,))
+    shares, _ = relative_weights(shares, jnp.where(top > 2, top / 2, top), (shares.ndim - 1,))
     total = shares.sum(-1, keepdims=True)
     return jnp.where(total == 0, 0, floats.divide(shares, jnp.where(total == 0, 1, total)))
 
@@ -102,17 +104,20 @@ def _forward(_: None, *arrays: Array) -> tuple[Array, tuple[Array, ...]]:
 
 def _backward(_: None, saved: tuple[Array, ...], dout: Array) -> tuple[Array, None, Array]:
     table, ids, weights = saved
-    dtable, dweights = bags.spread(table, ids, dout, weights), bags.dot_rows(table, ids, dout)
+    dtable, dweights = (
+        bags.table_gradient(table, ids, dout, weights),
+        bags.dot_rows(table, ids, dout),
+    )
     return cotangent(dtable, table), None, cotangent(dweights, weights)
 
 
 defvjp(_bag, _forward, _backward)
 
 
-def _fold(again: Any, how: None, args: Sequence[Array], dims: BatchAxes) -> Folded:
+def _fold(again: Any, static: None, args: Sequence[Array], dims: BatchAxes) -> Folded:
     if dims[0] is not None:
         return None
-    return again(how, args[0], *batch_in_front(args[1:], dims[1:])), [0]
+    return again(static, args[0], *batch_in_front(args[1:], dims[1:])), [0]
 
 
-_call = folding("embedding_bag", _fold)
+kernel = foldable("embedding_bag", _fold)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorms._clipping.skipping import droppable, written
+from jaxnorms._clipping.skipping import droppable, row_update
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks
 from jaxnorms._rows.scatter import scatter_rows
@@ -95,7 +95,7 @@ def lazy_update(
             hit[k] = (
                 meshes.take_rows(arrays[k], rows[i], mode="clip")
                 if whole
-                else jnp.zeros(shape, arrays[k].dtype)  # these rows' results go unused
+                else jnp.zeros(shape, arrays[k].dtype)  # These rows' results go unused.
             )
 
     def run(values: list[Any], hit: list[Any]) -> Any:
@@ -117,7 +117,7 @@ def lazy_update(
             own, one = [arrays[k] for k in places[i]], functools.partial(run_one, i)
             updates[i], after = sharded.step(one, rows[i], values[i], own, len(stored), counts[i])
         for k, x in zip(stored, after, strict=True):
-            new[k] = written(arrays[k], x)
+            new[k] = row_update(arrays[k], x)
         updates[i] = with_parts(table, table.rows, _weak(with_values(table, updates[i]).values))
     return treedef.unflatten(updates), state_def.unflatten(new)
 

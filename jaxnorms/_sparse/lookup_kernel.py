@@ -15,7 +15,7 @@ from jaxnorms._core.kernel import Kernel, batch_in_front
 def read_rows(table: Array, ids: Array) -> Array:
     """`table[ids]`, and zeros for an id out of range."""
     if table.dtype.itemsize < 4 and jnp.issubdtype(table.dtype, jnp.floating):
-        return _kernel.bind(*meshes.vary_together((table, ids)), batched=0)[0]
+        return kernel.bind(*meshes.vary_together((table, ids)), batched=0)[0]
     return _plain(table, ids, batched=0)[0]
 
 
@@ -29,11 +29,10 @@ def _plain(table: Array, ids: Array, *, batched: int) -> list[Array]:
 def _batch(
     args: Sequence[Array], dims: BatchAxes, *, batched: int
 ) -> tuple[list[Array], list[int]]:
-    if dims[0] is None and dims[1] is not None:  # more ids for the same table
-        return _kernel.bind(args[0], jnp.moveaxis(args[1], dims[1], batched), batched=batched), [
-            batched
-        ]
-    return _kernel.bind(*batch_in_front(args, dims), batched=batched + 1), [0]
+    if dims[0] is None and dims[1] is not None:  # The batch is only more ids for the same table.
+        ids = jnp.moveaxis(args[1], dims[1], batched)
+        return kernel.bind(args[0], ids, batched=batched), [batched]
+    return kernel.bind(*batch_in_front(args, dims), batched=batched + 1), [0]
 
 
 def _jvp(
@@ -43,7 +42,7 @@ def _jvp(
     return [rows.astype(operands[0].dtype)]
 
 
-_kernel = Kernel(
+kernel = Kernel(
     "lookup",
     _plain,
     batch=_batch,

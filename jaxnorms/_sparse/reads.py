@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxnorms._sparse import embedding_bag, lookup_kernel
+
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
@@ -22,9 +24,9 @@ class Rows:
 def rows_read(eqn: Any, indices: list[Array]) -> Rows | None:
     """The rows that `eqn` reads of its first operand, or None if it is no read of whole rows."""
     name, params = eqn.primitive.name, eqn.params
-    if name == "jaxnorms_lookup" and not params["batched"]:
+    if lookup_kernel.kernel.made(eqn) and not params["batched"]:
         return Rows(_signed(indices[0]), tuple(range(1 - eqn.invars[0].aval.ndim, 0)))
-    if name == "jaxnorms_embedding_bag":
+    if embedding_bag.kernel.made(eqn):
         return Rows(_signed(indices[0]), tuple(range(1 - eqn.invars[0].aval.ndim, 0)), indices[1])
     if name not in ("gather", "dynamic_slice", "slice"):
         return None

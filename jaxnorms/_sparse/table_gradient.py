@@ -58,7 +58,7 @@ def _part(
         ids, weights, values = lax.all_gather((ids, weights, values), axes, to="invarying")
     if weights is not None and size is not None:
         return bags.merge_bags(ids, values, weights, table.shape[0], size)
-    values = values if weights is None else bags.terms(values, weights)
+    values = values if weights is None else bags.row_terms(values, weights)
     rows, values = ids.ravel(), values.reshape(math.prod(ids.shape), *table.shape[1:])
     # Whatever looks at the values alone, such as `apply_if_finite`, must not see the padding's.
     real = lax.expand_dims((rows >= 0) & (rows < table.shape[0]), range(1, values.ndim))

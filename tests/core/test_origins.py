@@ -1,4 +1,4 @@
-"""What the CPU's plan reads of a program, and the names of JAX's that the package relies on."""
+"""What a CPU route reads of a program, and the names of JAX's that the package relies on."""
 
 import jax
 import jax.ad_checkpoint
@@ -11,7 +11,7 @@ from jax import lax
 import jaxnorms as jn
 from jaxnorms._core import floats, jaxprs, origins
 from jaxnorms._core import kernel as primitive
-from jaxnorms._core.call import Origin
+from jaxnorms._core.origins import Origin
 
 STORED, COMPUTED, UNKNOWN = Origin.STORED, Origin.COMPUTED, Origin.UNKNOWN
 
@@ -56,7 +56,8 @@ PROGRAMS = {
 def test_origin(name, monkeypatch):
     """A failure after an upgrade of JAX means that it has renamed one of its functions."""
     (right, program), planned, seen = PROGRAMS[name], primitive.route_of, set()
-    monkeypatch.setattr(primitive, "route_of", lambda c: seen.update(c.origins) or planned(c))
+    spy = lambda kernel, call: seen.update(call.origins) or planned(kernel, call)
+    monkeypatch.setattr(primitive, "route_of", spy)
     traced = jax.jit(lambda x: program(jn.l1_norm, x)).trace(jnp.ones((2, 3)))
     traced.lower(lowering_platforms=("cpu",))
     assert seen == {right}

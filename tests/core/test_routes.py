@@ -1,4 +1,4 @@
-"""Each route, forced on small arrays at the edges of vectors, and the plan that picks one."""
+"""Each route, forced on small arrays at the edges of vectors, and the choice among them."""
 
 import gc
 
@@ -44,7 +44,7 @@ ROUTES = {
     )
     | {"nan_flag": ["max_norm"]},
     "stored": dict.fromkeys(["reference", "branch"], ("max_norm", "clipped_sum")),
-    "each": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
+    "leaf_sums": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
     "mean": dict.fromkeys(["reference", "float64", "checked", "unrolled", "native"], MEANS),
     "weighted_mean": dict.fromkeys(
         ["reference", "float64", "checked", "unrolled", "one_read"], ("weighted_mean",)
@@ -55,33 +55,32 @@ ROUTES = {
     ),
     "norm": dict.fromkeys(["reference", "float64", "checked", "native"], NORMS)
     | {"few_kernels": ["global_norm"], "unrolled": NORMS[:2]},
-    "along": dict.fromkeys(["reference", "checked", "three_scales", "native"], ("clip_rows",)),
-    "clip": dict.fromkeys(["reference", "float64", "stored", "native_rows"], ("clip_rows",))
-    | {"native_factors": ["clip_rows", "clip_by_global_norm"]},
-    "normalize": dict.fromkeys(
-        ["reference", "float64", "stored", "native_rows"], ("l2_normalize",)
+    "dot_with_direction": dict.fromkeys(
+        ["reference", "checked", "three_scales", "native"], ("clip_rows",)
     ),
-    "scaled_only": dict.fromkeys(["reference", "one_kernel"], ("clip_rows", "l2_normalize")),
-    "across": dict.fromkeys(
-        ["reference", "native", "native_in_place"], ("clip_rows", "l2_normalize")
-    ),
+    "rescale": dict.fromkeys(
+        ["reference", "native_rows", "one_kernel"], ("clip_rows", "l2_normalize")
+    )
+    | {"native_norm": ["clip_rows", "clip_by_global_norm", "l2_normalize"]},
+    "rescale_backward": dict.fromkeys(["reference", "native"], ("clip_rows", "l2_normalize")),
     "layer": dict.fromkeys(
         ["reference", "float64", "three_scales", "one_kernel", "native"], LAYERS
     ),
-    "layer_backward": dict.fromkeys(["reference", "native", "native_in_place"], LAYERS)
-    | {"three_scales": LAYERS[:1]},
+    "layer_backward": dict.fromkeys(["reference", "native"], LAYERS) | {"three_scales": LAYERS[:1]},
     "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
-    "clipped_sums": dict.fromkeys(["reference", "one_by_one"], ("clipped_sum",)),
+    "batch_of_clipped_sums": dict.fromkeys(["reference", "one_by_one"], ("clipped_sum",)),
     "pairwise": dict.fromkeys(
         ["reference", "by_feature", "float64", "native"], ("pairwise", "pairwise_distance")
     ),
-    "pull": dict.fromkeys(["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")),
+    "pairwise_backward": dict.fromkeys(
+        ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
+    ),
     "nearest": dict.fromkeys(["reference", "native"], ("nearest", "k_nearest", "k_most_similar"))
     | {"float64": ["nearest", "k_nearest"]},
     "bag": dict.fromkeys(["reference", "by_slot", "native"], ("embedding_bag",)),
     "bag_dot": dict.fromkeys(["reference", "by_slot"], ("embedding_bag",)),
     "bag_merge": dict.fromkeys(["reference", "native"], ("sparse_bags",)),
-    "spread": dict.fromkeys(
+    "bag_backward": dict.fromkeys(
         ["reference", "by_slot", "float64", "float64_by_slot", "native"],
         ("embedding_bag", "nearest"),
     ),
@@ -91,7 +90,11 @@ ROUTES = {
 
 
 CAN_TAKE = {
-    ("sum", "nan_flag"): lambda call: call.params["how"].term.name == "LARGEST",
+    ("rescale", "one_kernel"): lambda call: not call.params["saved"],
+    ("nearest", "native"): lambda call: (
+        (s := call.params["search"]).scaled or s.metric != "inner_product"
+    ),
+    ("sum", "nan_flag"): lambda call: call.params["spec"].term.name == "LARGEST",
     ("layer", "one_kernel"): lambda call: not call.params["saved"],
     ("scatter", "native"): lambda call: call.operands[1].ndim == 1,
     ("norm", "few_kernels"): lambda call: len(call.params["axes"][0]) == call.operands[0].ndim,
@@ -128,9 +131,9 @@ def test_route(kernel, route, name, backend, monkeypatch):
         pytest.skip("a route of the native library")
     planned, taken = primitive.route_of, []
 
-    def route_of(call):
-        if call.kernel != kernel or not CAN_TAKE.get((kernel, route), bool)(call):
-            return planned(call)
+    def route_of(own, call):
+        if own.name != kernel or not CAN_TAKE.get((kernel, route), bool)(call):
+            return planned(own, call)
         taken.append(route)
         return route
 
@@ -254,7 +257,7 @@ def test_an_operand_is_made_again_from_calls_and_loops(rng):
 @pytest.mark.parametrize("route", ["float64", "checked", "one_read"])
 def test_weighted_means_of_elements_and_weights_of_any_size(route, monkeypatch, rng):
     planned = primitive.route_of
-    forced = lambda call: route if call.kernel == "weighted_mean" else planned(call)
+    forced = lambda own, call: route if own.name == "weighted_mean" else planned(own, call)
     monkeypatch.setattr(primitive, "route_of", forced)
 
     def draw(shape=(5000, 5)):

@@ -50,11 +50,11 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
         ("scale_rows", [ONE, X], [ROWS] * 3, view(), "wrong size"),
         ("scale_rows", [ONE, X, X], [ROWS, ROWS, X], view(), "one array"),
         ("sum", [IDS], [ROWS], view(), "dtype must be"),
-        ("each", [X, X], [ROWS], view(), "result is missing"),
-        ("each", [X], [ONE], view(), "wrong size"),
+        ("leaf_sums", [X, X], [ROWS], view(), "result is missing"),
+        ("leaf_sums", [X], [ONE], view(), "wrong size"),
         ("mean", [X], [array(5)], view(), "wrong size"),
-        ("along", [ROWS, X, X], [ROWS], view(subtract=True), "wrong dtype"),
-        ("along", [ROWS, X], [ROWS], view(), "two operands"),
+        ("dot_with_direction", [ROWS, X, X], [ROWS], view(subtract=True), "wrong dtype"),
+        ("dot_with_direction", [ROWS, X], [ROWS], view(), "two operands"),
         ("sum", [], [ROWS], view(), "operand is missing"),
         ("sum", [X], [ROWS], {}, "attribute is missing"),
         ("sum", [X], [ROWS], view(term=7), "unknown term"),
@@ -79,18 +79,24 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
             COLUMNS,
             "do not fit",
         ),
-        ("across", [X, X, ROWS, ROWS], [X, ROWS], COLUMNS, "operand is missing"),
+        ("rescale_backward", [X, X, ROWS, ROWS], [X, ROWS], COLUMNS, "operand is missing"),
         ("merge", [IDS, array(5, 3)], [IDS, X], {"height": np.int64(9)}, "wrong size"),
         ("merge", [ROWS, X], [ROWS, X], {"height": np.int64(9)}, "int32 or int64"),
         ("merge", [IDS, X], [IDS, X], {"height": np.int64(2**40)}, "height does not fit"),
         ("merge", [IDS, X, X], [IDS, X], {"height": np.int64(9)}, "wrong size"),
-        ("spread", [IDS, X, ROWS], [X], {}, "wrong size"),
+        ("bag_backward", [IDS, X, ROWS], [X], {}, "wrong size"),
         ("bag", [X, IDS, ROWS], [X], {}, "wrong size"),
         ("set_rows", [X, IDS, array(4, 2)], [X], {}, "wrong size"),
         ("set_rows", [X, IDS, X], [X], {}, "must alias"),
         ("pairwise", [X, array(4, 2)], [array(4, 4)], PAIRS, "wrong size"),
         ("pairwise", [ROWS, ROWS], [array(4, 4)], PAIRS, "too few axes"),
-        ("pull", [X, X, X], [X], {"term": np.int64(2), "transposed": False}, "wrong size"),
+        (
+            "pairwise_backward",
+            [X, X, X],
+            [X],
+            {"term": np.int64(2), "transposed": False},
+            "wrong size",
+        ),
         ("nearest", [X, X, MASK[:3]], [FOUND, X], SEARCH, "wrong size"),
         ("nearest", [X, X, MASK], [FOUND, ROWS], SEARCH, "wrong size"),
         ("nearest", [X, X, IDS], [FOUND, X], SEARCH, "wrong dtype"),
@@ -148,11 +154,11 @@ def test_one_core_gets_the_same_bits():
     code = """
 import os, sys
 os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-sys.path.insert(0, sys.argv[1])
+sys.path[:0] = sys.argv[1:]
 from test_native import digest
 print(digest())
 """
-    assert run_python(code, ROOT / "tests").strip() == digest()
+    assert run_python(code, ROOT / "tests", ROOT / "tests/native").strip() == digest()
 
 
 @pytest.mark.skipif(not os.environ.get("JAXNORMS_TEST_HUGE"), reason="needs 10 GB of memory")

@@ -27,7 +27,8 @@ from sklearn.datasets import load_digits
 from sklearn.neighbors import NearestNeighbors
 
 import jaxnorms as jn
-from jaxnorms._core import cpu_costs as plan
+from jaxnorms._core import cpu_costs
+from jaxnorms._search import blocks
 
 pytestmark = pytest.mark.usefixtures("beyond_tiny")
 SCIPY = {"l2": "euclidean", "squared_l2": "sqeuclidean", "l1": "cityblock", "cosine": "cosine"}
@@ -86,7 +87,7 @@ def test_against_scipy(n, m, depth, metric, rng):
 @pytest.mark.parametrize("method", ["exact", "matmul"])
 @pytest.mark.parametrize("metric", ["l2", "l1", "cosine"])
 def test_against_scikit_learn(metric, method, rng, monkeypatch):
-    monkeypatch.setattr(plan, "HELD_VALUES", 2000)  # many blocks, the last of them partial
+    monkeypatch.setattr(blocks, "BLOCK_VALUES", 2000)  # many blocks, the last of them partial
     method = "exact" if metric == "l1" else method
     x, y = normal(rng, (40, 8)), normal(rng, (503, 8))
     peer = NearestNeighbors(n_neighbors=30, algorithm="brute", metric=metric).fit(wide(y))
@@ -169,7 +170,7 @@ def test_what_is_left_out_has_no_gradient(metric):
 @pytest.mark.parametrize("metric", ["l1", "l2", "squared_l2"])
 @pytest.mark.parametrize("operations", [0, 4096], ids=["in tiles", "at once"])
 def test_a_small_search(operations, metric, monkeypatch):
-    monkeypatch.setattr(plan, "CALL_OPERATIONS", operations)
+    monkeypatch.setattr(cpu_costs, "CALL_OPERATIONS", operations)
     y = np.float32([[np.nan], [5], [4e25], [3e25], [2e-25], [1e-25], [1e-25], [np.inf]])
     x, where = np.float32([[0], [2.9e25], [np.nan]]), np.arange(8) != 1
     for k in (1, 2, 7):

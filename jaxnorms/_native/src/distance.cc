@@ -144,8 +144,8 @@ void Pairwise(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer y, ffi::Result<ffi::An
 }
 
 // out[j] = the sum over i of weights[j][i] * (x[j] - y[i]). With `transposed`, weights[i][j].
-void Pull(Pool pool, ffi::AnyBuffer weights, ffi::AnyBuffer x, ffi::AnyBuffer y,
-          ffi::Result<ffi::AnyBuffer> out, int64_t term, bool transposed) {
+void PairwiseBackward(Pool pool, ffi::AnyBuffer weights, ffi::AnyBuffer x, ffi::AnyBuffer y,
+                      ffi::Result<ffi::AnyBuffer> out, int64_t term, bool transposed) {
   WithWide(TypeOf(*out), [&](auto zero) {
     using T = decltype(zero);
     const Pairs<T> pairs(x, y, term);
@@ -163,7 +163,7 @@ JAXNORMS_HANDLER(jaxnorms_pairwise, Pairwise,
                      .Attr<int64_t>("term")
                      .Attr<bool>("root"));
 
-JAXNORMS_HANDLER(jaxnorms_pull, Pull,
+JAXNORMS_HANDLER(jaxnorms_pairwise_backward, PairwiseBackward,
                  .Arg<ffi::AnyBuffer>()
                      .Arg<ffi::AnyBuffer>()
                      .Arg<ffi::AnyBuffer>()

@@ -140,8 +140,8 @@ void LayerBackward(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::AnyBuf
 }
 
 // For each row, `parts` has two factors of 1 / norm, whether to project, and two more factors.
-void Across(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::RemainingArgs parts,
-            ffi::RemainingRets rets, int64_t columns) {
+void RescaleBackward(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::RemainingArgs parts,
+                     ffi::RemainingRets rets, int64_t columns) {
   const Gradient gradient(x, dout, parts, false, rets, columns);
   const Rows& rows = gradient.rows;
   const void *project = rows.PerRow(Argument(parts, 2)), *a = rows.PerRow(Argument(parts, 3)),
@@ -168,7 +168,7 @@ JAXNORMS_HANDLER(jaxnorms_layer_backward, LayerBackward,
                      .RemainingRets()
                      .Attr<int64_t>("columns"));
 JAXNORMS_HANDLER(
-    jaxnorms_across, Across,
+    jaxnorms_rescale_backward, RescaleBackward,
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets().Attr<int64_t>(
         "columns"));
 

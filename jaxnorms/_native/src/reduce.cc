@@ -40,7 +40,8 @@ void Sum(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
 }
 
 // One result for each operand: its sums, or with `root` the square roots of those.
-void Each(Pool pool, ffi::RemainingArgs args, ffi::RemainingRets rets, ffi::Dictionary attributes) {
+void LeafSums(Pool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+              ffi::Dictionary attributes) {
   const Term term = TermOf(attributes);
   const bool root = Attribute<bool>(attributes, "root");
   const View view{false, Attribute<int64_t>(attributes, "leading"), 0, 1, 1};
@@ -73,8 +74,8 @@ void Mean(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
   Store(pool, Reduction(args, Term::kIdentity, ViewOf(attributes)), *out, &divisor);
 }
 
-void Along(Pool pool, ffi::AnyBuffer scales, ffi::RemainingArgs args,
-           ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
+void DotWithDirection(Pool pool, ffi::AnyBuffer scales, ffi::RemainingArgs args,
+                      ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
   const View view = ViewOf(attributes);
   Require(view.subtract, "a product takes two operands");
   const Reduction reduction(args, Term::kProduct, view);
@@ -185,9 +186,9 @@ void ScaleRows(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi:
 }  // namespace
 
 JAXNORMS_HANDLER(jaxnorms_sum, Sum, .RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
-JAXNORMS_HANDLER(jaxnorms_each, Each, .RemainingArgs().RemainingRets().Attrs());
+JAXNORMS_HANDLER(jaxnorms_leaf_sums, LeafSums, .RemainingArgs().RemainingRets().Attrs());
 JAXNORMS_HANDLER(jaxnorms_mean, Mean, .RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
-JAXNORMS_HANDLER(jaxnorms_along, Along,
+JAXNORMS_HANDLER(jaxnorms_dot_with_direction, DotWithDirection,
                  .Arg<ffi::AnyBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
 JAXNORMS_HANDLER(jaxnorms_norm, Norm, .RemainingArgs().RemainingRets().Attrs());
 JAXNORMS_HANDLER(jaxnorms_clip_factors, Factors,

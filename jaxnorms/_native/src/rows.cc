@@ -157,7 +157,7 @@ void Merge(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out_i
 }
 
 // As Merge of one list, but the result is the whole table.
-void Spread(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out) {
+void BagBackward(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out) {
   const int64_t height = Extent(*out, 0, 1);
   const Entries entries = EntriesOf(args, 1, Extent(*out, 1, Rank(*out)));
   RequireArray(*out, Widened(entries.type), height * entries.columns);
@@ -227,7 +227,7 @@ JAXNORMS_HANDLER(
 JAXNORMS_HANDLER(
     jaxnorms_merge, Merge,
     .RemainingArgs().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>().Attr<int64_t>("height"));
-JAXNORMS_HANDLER(jaxnorms_spread, Spread, .RemainingArgs().Ret<ffi::AnyBuffer>());
+JAXNORMS_HANDLER(jaxnorms_bag_backward, BagBackward, .RemainingArgs().Ret<ffi::AnyBuffer>());
 JAXNORMS_HANDLER(
     jaxnorms_bag, Bag,
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>());

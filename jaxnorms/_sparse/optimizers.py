@@ -1,0 +1,143 @@
+"""The optax transformations for embedding tables."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxnorms._core import floats
+from jaxnorms._core.checks import Checks
+from jaxnorms._core.norm import safe_sqrt
+from jaxnorms._core.optimizers import check_inner
+from jaxnorms._rows.bcoo import is_bcoo
+from jaxnorms._rows.selected_rows import is_sparse, sparse_leaf_name
+from jaxnorms._rows.trees import is_whole
+from jaxnorms._sparse import lazy as _lazy
+
+
+def lazy(
+    inner: optax.GradientTransformation, *, shards: int | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Makes an optimizer touch only the rows that a `SelectedRows` gradient names.
+
+    Such a gradient gives a `SelectedRows` update, which `optax.apply_updates` applies. Dense leaves
+    get exactly what `inner` gives. Step counts are global, and weight decay reaches only the rows
+    that were hit. An optimizer that mixes rows, such as `optax.lamb`, is an error.
+    One that must visit every row again, such as `optax.contrib.sam`, gets a warning.
+
+    Args:
+        inner: The optimizer. Its state is kept unchanged, and extra arguments are passed on to it.
+        shards: On an Auto mesh, how many ways the tables are split by rows, so that their state can
+            stay on its device. An Explicit mesh says so itself. It changes no result.
+
+    Returns:
+        A gradient transformation.
+
+    Examples:
+        >>> table, optimizer = jnp.zeros(3), jaxnorms.optim.lazy(optax.sgd(0.5))
+        >>> grad = jaxnorms.SelectedRows(jnp.array([2]), jnp.array([4.0]), height=3)
+        >>> update, _ = optimizer.update(grad, optimizer.init(table), table)
+        >>> optax.apply_updates(table, update)
+        Array([ 0.,  0., -2.], dtype=float32)
+    """
+    inner = check_inner(_lazy.check, inner)
+    shards = None if shards is None else _lazy.check.count("shards", shards)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        step: Any = functools.partial(inner.update, **extra_args)
+        leaves = jax.tree.leaves_with_path(updates, is_whole)
+        for path in (path for path, x in leaves if is_bcoo(x)):
+            raise _lazy.check.type_error(
+                f"{sparse_leaf_name(path)} is a BCOO or BCSR array, whose indices an optimizer "
+                "would change. Pass its .todense(), or train its .data."
+            )
+        sparse = [path for path, x in leaves if is_sparse(x)]
+        if not sparse:
+            return step(updates, state, params)
+        _check_state(state, sparse_leaf_name(sparse[0]))
+        return _lazy.lazy_update(inner.init, step, updates, state, params, shards)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
+
+
+def rowwise_adagrad(
+    learning_rate: optax.ScalarOrSchedule, *, initial: ArrayLike = 0.0, eps: ArrayLike = 1e-10
+) -> optax.GradientTransformation:
+    """Adagrad with one accumulator for each row, as TorchRec trains its tables.
+
+    A step adds the mean of a row's squared gradients to its accumulator `a`, and moves the row by
+    `-learning_rate * g / (sqrt(a) + eps)`. For sparse gradients, put it inside `lazy`.
+
+    Args:
+        learning_rate: A number or a schedule.
+        initial: The accumulators' first value, 0 or more. They are float32 or wider.
+        eps: A number of 0 or more.
+
+    Returns:
+        A gradient transformation, whose state has the structure of `optax.adagrad`'s.
+
+    Examples:
+        >>> optimizer = jaxnorms.optim.rowwise_adagrad(1.0)
+        >>> grads = jnp.array([[0.0, 0.0, 0.0, 6.0]])
+        >>> updates, state = optimizer.update(grads, optimizer.init(grads))
+        >>> updates[0, 3], state[0].sum_of_squares
+        (Array(-2., dtype=float32), Array([9.], dtype=float32))
+    """
+    check = Checks("optim.rowwise_adagrad")
+    for name, value in {"initial": initial, "eps": eps}.items():
+        check.threshold(name, value, jnp.float32, zero_ok=True)
+
+    def mean_square(x: Array) -> Array:
+        return floats.squared_abs(jnp.asarray(x)).mean(range(1, jnp.ndim(x)))
+
+    def scaled(g: Array, total: Array) -> Array:
+        inverse = floats.inverse_or_zero(safe_sqrt(total) + jnp.asarray(eps, total.dtype))
+        return floats.times(g, lax.expand_dims(inverse, range(1, jnp.ndim(g)))).astype(g.dtype)
+
+    def init(params: Any) -> optax.ScaleByRssState:
+        def start(x: Array) -> Array:
+            rows = jnp.real(x).max(range(1, jnp.ndim(x)), initial=0)  # split as the rows of `x` are
+            return jnp.full_like(rows, initial, floats.wide_dtype(rows.dtype))
+
+        return optax.ScaleByRssState(jax.tree.map(start, params))
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        if any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
+            raise check.type_error("a gradient is sparse. Wrap the optimizer in optim.lazy.")
+        add = lambda g, total: total + mean_square(g).astype(total.dtype)
+        totals = jax.tree.map(add, updates, state.sum_of_squares)
+        return jax.tree.map(scaled, updates, totals), optax.ScaleByRssState(totals)
+
+    rate = optax.scale_by_learning_rate(learning_rate)
+    return optax.chain(optax.GradientTransformation(init, update), rate)
+
+
+def _check_state(state: Any, leaf: str) -> None:
+    """Looks for optimizers that keep rows apart, but must later visit rows that are not hit."""
+
+    def holds(*kinds: type) -> bool:
+        is_one = lambda node: isinstance(node, kinds)
+        return any(map(is_one, jax.tree.leaves(state, is_one)))
+
+    if holds(optax.MultiStepsState, optax.ApplyEvery):
+        raise _lazy.check.value_error(
+            f"MultiSteps and apply_every cannot accumulate {leaf}. "
+            "Add the gradients with `a + b` or jaxnorms.accumulate instead."
+        )
+    if holds(optax.LookaheadState):
+        raise _lazy.check.value_error(
+            f"lookahead moves every row of {leaf} when it synchronises. Use its fast optimizer "
+            "alone, or give the leaf a dense gradient."
+        )
+    if holds(optax.contrib.SAMState, optax.contrib.ScheduleFreeState):
+        warnings.warn(
+            f"optim.lazy: sam and the schedule-free optimizers must visit every row of {leaf} "
+            "again, so they will not train it as they should. Use another optimizer for this "
+            "leaf, with optax.partition, or give it a dense gradient.",
+            stacklevel=3,
+        )

@@ -1,0 +1,65 @@
+"""The package's folders import one way, and the names that older pickles hold still resolve."""
+
+import ast
+import operator
+import pickle
+
+import numpy as np
+import pytest
+from helpers import ROOT, assert_values
+
+import jaxnorms
+
+# A folder may import only those before it.
+FOLDERS = [
+    "_native",
+    "_core",
+    "_rows",
+    "_reductions",
+    "_clipping",
+    "_layers",
+    "_sparse",
+    "_private",
+    "_search",
+]
+PACKAGE = ROOT / "jaxnorms"
+
+
+def imported_folders(path):
+    """The name after `jaxnorms.` in each import, which is empty for the package itself."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            modules = [node.module]
+        else:
+            modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (f"{m}.".split(".")[1] for m in modules if m.split(".")[0] == "jaxnorms")
+
+
+def test_every_folder_has_its_place_and_its_tests():
+    assert {path.parent.name for path in PACKAGE.glob("*/*.py")} == set(FOLDERS)
+    assert all(any((ROOT / "tests" / name[1:]).glob("test_*.py")) for name in FOLDERS)
+
+
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_imports_run_one_way(folder):
+    allowed = set(FOLDERS[: FOLDERS.index(folder) + 1])
+    for path in (PACKAGE / folder).glob("*.py"):
+        assert set(imported_folders(path)) <= allowed, path
+
+
+def test_functions_and_results_that_were_pickled_open():
+    stored = pickle.loads((ROOT / "tests/data/0.2.0/objects.pickle").read_bytes())
+    for name, found in stored["names"].items():
+        assert found is operator.attrgetter(name.removeprefix("jaxnorms."))(jaxnorms)
+    assert type(stored["examples"]) is jaxnorms.PerExample
+    assert stored["examples"].norms.tolist() == [3, 4]
+    assert_values(stored["private"](np.zeros(2), np.float32([[3, 4]]))[0], [-0.6, -0.8])
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("_sparse.selected_rows", "SelectedRows"), ("_optim.spikes", "GuardState")]
+)
+def test_the_former_modules_of_stored_classes_resolve(module, name):
+    found = pickle.loads(f"cjaxnorms.{module}\n{name}\n.".encode())
+    assert found in (jaxnorms.SelectedRows, jaxnorms.optim.GuardState) and found.__name__ == name
