@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxnorms import _former_names, forward, paddle  # noqa: F401
 from jaxnorms._clipping.clip_by_global_norm import clip_by_global_norm
 from jaxnorms._clipping.clip_by_norm import clip_by_norm
 from jaxnorms._clipping.clip_gradient import clip_gradient
@@ -30,6 +29,10 @@ from jaxnorms._sparse.accumulate import accumulate
 from jaxnorms._sparse.embedding_bag import embedding_bag
 from jaxnorms._sparse.embedding_lookup import embedding_lookup
 from jaxnorms._sparse.sparse_grad import sparse_grad, sparse_value_and_grad
+
+# isort: split
+# These are made from the names above.
+from jaxnorms import _former_names, forward, paddle  # noqa: F401
 
 __version__ = "0.2.0"
 

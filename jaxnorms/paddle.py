@@ -120,8 +120,7 @@ def reduce_mean_grad(
     check = Checks("paddle.reduce_mean_grad")
     input, dout = check.array("input", input), check.array("dout", dout)
     axes = _axes(check, input, dim, reduce_all)
-    kept = tuple(1 if i in axes else size for i, size in enumerate(input.shape))
-    shape = kept if check.static("keep_dim", keep_dim) else kept_shape(input.shape, axes)
+    shape = kept_shape(input.shape, axes, check.static("keep_dim", keep_dim))
     if dout.shape not in (shape, shape or (1,)):
         raise check.value_error(
             f"`dout` has shape {dout.shape}. Give it the shape of the mean, {shape or (1,)}."
@@ -132,7 +131,10 @@ def reduce_mean_grad(
         return pullback(dout.reshape(out.shape).astype(out.dtype))[0]
     count = max(1, math.prod(input.shape[axis] for axis in axes))
     dtype = input.dtype if input.dtype.itemsize >= 4 else jnp.int32
-    share = lax.div(dout.reshape(kept).astype(dtype), jnp.asarray(count, dtype))
+    share = lax.div(
+        dout.reshape(kept_shape(input.shape, axes, keepdims=True)).astype(dtype),
+        jnp.asarray(count, dtype),
+    )
     return jnp.broadcast_to(share.astype(input.dtype), input.shape)
 
 

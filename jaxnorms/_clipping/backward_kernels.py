@@ -13,13 +13,11 @@ from jaxnorms._core.axes import (
     Axes,
     BatchAxes,
     batch_in_place,
-    is_static,
     reduced_type,
     slice_length,
 )
 from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._core.norm import Norm, scale_power
-from jaxnorms._core.retry import retry_unless
 from jaxnorms._core.sums import sum_axis_by_axis
 from jaxnorms._native import calls
 from jaxnorms._reductions import safe_squares
@@ -46,12 +44,9 @@ def across_direction(
     return jnp.where(linear, dout, dout - floats.times(x.conj(), *inverse, dot))
 
 
-def _sum_keeping_axes(terms: Array, axes: Axes) -> Array:
-    return lax.expand_dims(sum_axis_by_axis(terms, axes), axes)
-
-
 def _dot(x: Array, dout: Array, *norm: Array, axes: Axes) -> list[Array]:
-    return [_sum_keeping_axes(floats.real_product(Norm(*norm).direction(x), dout), axes)]
+    terms = floats.real_product(Norm(*norm).direction(x), dout)
+    return [lax.expand_dims(sum_axis_by_axis(terms, axes), axes)]
 
 
 def _backward(x: Array, dout: Array, *parts: Array, axes: Axes) -> list[Array]:
@@ -70,10 +65,10 @@ def _broadcast_to(x: Any, parts: Sequence[Any]) -> bool:
 
 
 def _dot_cpu_route(call: Call, x: Any, dout: Any, *norm: Any, axes: Axes) -> str:
-    if cpu_costs.is_tiny([x]) or not is_static(*call.operands):
-        return "reference"
     fits = x.dtype == dout.dtype and cpu_costs.can_reduce_natively(call, [x, dout], axes, True)
-    return "native" if fits and _broadcast_to(x, norm) else "checked"
+    return (
+        "native" if fits and _broadcast_to(x, norm) and not cpu_costs.is_tiny([x]) else "reference"
+    )
 
 
 def _backward_cpu_route(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) -> str:
@@ -101,34 +96,14 @@ dot_kernel = _define(
 backward_kernel = _define("rescale_backward", _backward, cpu=_backward_cpu_route)
 
 
-def _inverse_root(root: Array, scale: Array) -> Array:
-    """The square root of `1 / norm`. Unlike that, it is far from the ends of the range."""
-    return jnp.sqrt(floats.inverse_or_zero(root)) * scale_power(scale, 0.5)
-
-
 @dot_kernel.route("native")
 def _native_dot(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> list[Array]:
     result, view = reduced_type(x, axes), calls.reduction_view([x, dout], axes, subtract=True)
-    factor = jnp.broadcast_to(lax.squeeze(_inverse_root(root, scale), axes), result.shape)
+    # The loop multiplies twice by the root of `1 / norm`, which is far from the ends of the range.
+    factor = jnp.sqrt(floats.inverse_or_zero(root)) * scale_power(scale, 0.5)
+    factor = jnp.broadcast_to(lax.squeeze(factor, axes), result.shape)
     (dot,) = calls.call("dot_with_direction", [result], factor.astype(np.float64), x, dout, **view)
     return [lax.expand_dims(dot, axes).astype(root.dtype)]
-
-
-@dot_kernel.route("checked")
-def _checked_dot(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes) -> list[Array]:
-    """XLA's CPU backend cannot fuse a pin into a sum, and a norm that is in range needs none."""
-
-    def retry(x: Array, dout: Array, root: Array, scale: Array) -> list[Array]:
-        factor = _inverse_root(root, scale).astype(floats.widen(x, root.dtype).dtype)
-        direction = x.astype(factor.dtype) * factor * factor
-        return [_sum_keeping_axes(floats.real_product(direction, dout), axes)]
-
-    plain = _sum_keeping_axes(floats.real_product(x, dout), axes)
-    dot, fits = (
-        floats.times(plain, floats.inverse_or_zero(root)),
-        jnp.isfinite(plain) & (scale == 1),
-    )
-    return retry_unless(fits, [dot], retry, x, dout, root, scale)
 
 
 @dot_kernel.route("three_scales")

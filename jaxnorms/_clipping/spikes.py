@@ -33,7 +33,7 @@ class GuardState(NamedTuple):
     spikes: Array
 
 
-GuardState.__module__ = "jaxnorms.optim"  # the name that pickles store
+GuardState.__module__ = "jaxnorms.optim"  # This is the name that pickles store.
 
 
 def initial(inner_state: Any, window: int, dtype: np.dtype) -> GuardState:

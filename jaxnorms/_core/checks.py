@@ -229,7 +229,7 @@ class Checks:
 
     def threshold(self, name: str, value: Any, dtype: DTypeLike, *, zero_ok: bool = False) -> Any:
         """A real scalar of `dtype`. Only a number can be checked for its sign."""
-        value = float(value) if type(value) is int else value  # it may not fit an integer dtype
+        value = float(value) if type(value) is int else value  # It may not fit int64.
         found = value if is_array(value) else np.asarray(value if type(value) in _NUMBERS else None)
         real = jnp.issubdtype(found.dtype, jnp.floating) or jnp.issubdtype(found.dtype, jnp.integer)
         if not real:

@@ -34,6 +34,12 @@ def params_of(eqn: JaxprEqn) -> dict[str, Any]:
     return eqn.params["_prim"].params if eqn.primitive.name == "call_hi_primitive" else eqn.params
 
 
+def body_of(eqn: JaxprEqn) -> Any:
+    """The jaxpr of a call or a scan."""
+    params = params_of(eqn)
+    return params.get("jaxpr") or params["call_jaxpr"]
+
+
 def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Any]:
     params = params_of(eqn)
     return jaxprs_in_params({"jaxpr": params["traced"].jaxpr} if "traced" in params else params)
@@ -42,7 +48,7 @@ def inner_jaxprs(eqn: JaxprEqn) -> Iterator[Any]:
 def split_scan(eqn: JaxprEqn, operands: list[Any]) -> tuple[list[int], list[int], list[int]]:
     """The positions of a scan's constants, of its carry, and of what it scans over."""
     params, places = params_of(eqn), list(range(len(operands)))
-    if "extensives" in params:  # the carry is held in references, which are constants
+    if "extensives" in params:  # The carry is held in references, which are constants.
         consts, xs = ([i for i in places if params["extensives"][i] == flag] for flag in (0, 1))
         return consts, [], xs
     if "ft_in" in params:

@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxnorms._core.axes import BatchAxes, is_static
+from jaxnorms._core.axes import BatchAxes, batch_in_place, is_static
 from jaxnorms._core.meshes import spec_of, with_spec
 from jaxnorms._core.origins import Origin, Program
 from jaxnorms._native import library
@@ -90,6 +90,8 @@ class Kernel:
         types: A cheaper function whose results have the same types. It is traced, never run.
         batch: Maps operands and their batch axes to results and theirs. By default, or if it gives
             None, that is `jax.vmap` of `reference`, which suits one that is made of other kernels.
+        reduces: Whether its operands broadcast together, and every result reduces the parameter
+            `axes`. A batch is then one more axis that is kept, and needs no `batch`.
         jvp: Maps operands, results and the operands' tangents to the results' tangents, or None
             for a result that has none. By default that is `jax.jvp` of `reference`.
         linear: Whether it can be transposed, being linear in the operands that JAX would ask for.
@@ -109,6 +111,7 @@ class Kernel:
     types: Form | None = None
     batch: Callable[..., tuple[Sequence[Array], Sequence[int | None]] | None] | None = None
     jvp: Callable[..., Sequence[Array | None]] | None = None
+    reduces: bool = False
     linear: bool = False
     transpose: Callable[..., Sequence[Array | None]] | None = None
     on_mesh: Callable[..., Form | None] | None = None
@@ -189,6 +192,10 @@ class Kernel:
         if all(dim is None for dim in dims):
             results = self.bind(*args, **params)
             return results, [None] * len(results)
+        if self.reduces:
+            args, params["axes"], dim = batch_in_place(args, dims, params["axes"])
+            results = self.bind(*args, **params)
+            return results, [dim] * len(results)
         if self.batch and (folded := self.batch(args, dims, **params)):
             return folded
         results = jax.vmap(lambda *xs: list(self.reference(*xs, **params)), tuple(dims))(*args)

@@ -70,7 +70,7 @@ class Norm(NamedTuple):
     def astype(self, dtype: DTypeLike) -> "Norm":
         if self.root.dtype == dtype:
             return self
-        root, scale = (part.astype(dtype) for part in self)  # float64 needs no scaling for this
+        root, scale = (part.astype(dtype) for part in self)  # float64 needs no scale here.
         return Norm(root / scale, jnp.ones_like(scale))
 
     def value(self) -> Array:

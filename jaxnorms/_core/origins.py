@@ -75,7 +75,7 @@ class Program:
             value = op.operands[0]
         if op is None:
             holder = ir.BlockArgument(value).owner.owner.operation
-            if holder.name != "func.func":  # a loop, or a `shard_map`
+            if holder.name != "func.func":  # It is a loop or a `shard_map`.
                 return Origin.STORED
             stored = _STORED_ARGUMENTS.fullmatch(ir.StringAttr(holder.attributes["sym_name"]).value)
             return Origin.STORED if stored else Origin.UNKNOWN
@@ -90,7 +90,7 @@ class Program:
         """Whether XLA can compute the result of `op` where it is used."""
         if op.name == "func.call":
             return self._callee(op).fuses
-        if op.name == "stablehlo.dot_general":  # only if its factors cost little to keep
+        if op.name == "stablehlo.dot_general":  # Its factors must cost little to keep.
             lhs, rhs, result = (_size(x) for x in (*op.operands, op.result))
             return 0 < lhs + rhs <= 2 * result
         return op.name in _FUSIBLE

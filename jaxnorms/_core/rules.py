@@ -22,7 +22,7 @@ _forward_mode = contextvars.ContextVar("forward_mode", default=False)
 def defvjp(rule: jax.custom_vjp, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
     """`rule.defvjp`, for a `backward` that expects arrays. JAX may save a scalar as a number."""
     static = len(rule.nondiff_argnums)
-    backward = inline_jit(backward, static_argnums=range(static))  # equal calls are traced once
+    backward = inline_jit(backward, static_argnums=range(static))  # Equal calls trace once.
 
     def as_array(x: Any) -> Any:
         return x if getattr(x, "dtype", None) == jax.dtypes.float0 else jnp.asarray(x)

@@ -2,13 +2,15 @@
 
 import os
 import pathlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax import Array
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
+
+from jaxnorms._core.jaxprs import body_of
 
 # Errors, and JAX's own, then point at the user's line rather than into this package.
 source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1]) + os.sep)
@@ -57,3 +59,32 @@ def trace(fun: Callable[[Any], Any], argument: Any) -> tuple[Any, Callable[[Iter
         return treedef.unflatten([next(new) if isinstance(x, Array) else x for x in leaves])
 
     return jax.make_jaxpr(arrays)(argument), rebuild
+
+
+def reaching(
+    jaxpr: Any,
+    outputs: Sequence[bool],
+    counts: Callable[[Var], bool],
+    through: Callable[[JaxprEqn], Iterable[bool] | None],
+) -> set[Var]:
+    """The variables that lead to the flagged outputs, of those for which `counts` is true.
+
+    `through` flags the operands of an equation that lead to its results, or gives None to have
+    that read from the equation's body.
+    """
+    found: set[Var] = set()
+
+    def mark(atoms: Sequence[Any], flags: Iterable[bool]) -> None:
+        pairs = zip(atoms, flags, strict=False)
+        found.update(x for x, flag in pairs if flag and isinstance(x, Var) and counts(x))
+
+    mark(jaxpr.outvars, outputs)
+    for eqn in reversed(jaxpr.eqns):
+        results = [var in found for var in eqn.outvars]
+        if not any(results):
+            continue
+        if (operands := through(eqn)) is None:
+            inner = reaching(body_of(eqn), results, counts, through)
+            operands = [var in inner for var in body_of(eqn).invars]
+        mark(eqn.invars, operands)
+    return found

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import operator
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -91,18 +91,14 @@ def clipped_grad(
     check_function(_check, fun)
     for bound in jax.tree.leaves(max_norm, lambda x: x is None):
         _check.threshold("max_norm", bound, jnp.float32)
-    size = _check.static("microbatch_size", microbatch_size)
-    if size is not None and (isinstance(size, bool) or not hasattr(size, "__index__")):
-        raise _check.type_error(f"`microbatch_size` is {describe(size)}. Pass an int, or None.")
-    if size is not None and size < 1:
-        raise _check.value_error(f"`microbatch_size` is {size}. Pass 1 or more, or None.")
-    positions = (
-        Positions(_check, "argnums", argnums),
-        Positions(_check, "batch_argnums", batch_argnums),
+    size = (
+        None
+        if microbatch_size is None
+        else _check.count("microbatch_size", microbatch_size, most=math.inf)
     )
-    return ClippedGrad(
-        fun, max_norm, *positions, has_aux, sparse, size and operator.index(size), axis_name
-    )
+    params = Positions(_check, "argnums", argnums)
+    batch = Positions(_check, "batch_argnums", batch_argnums)
+    return ClippedGrad(fun, max_norm, params, batch, has_aux, sparse, size, axis_name)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -143,8 +139,7 @@ class ClippedGrad:
         lines = [("leaf", "method", "bytes an example")]
         for i, gradients in enumerate(jax.eval_shape(call.each_gradient, call.examples)[0]):
             size = sum(
-                functools.reduce(operator.mul, x.shape[1:], x.dtype.itemsize)
-                for x in jax.tree.leaves(gradients)
+                math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(gradients)
             )
             lines.append(
                 (call.counted.path(i) or "(the argument)", method_of(gradients), f"{size:,}")

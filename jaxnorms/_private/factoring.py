@@ -13,28 +13,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxnorms._core import floats
 from jaxnorms._core.checks import is_inexact
-from jaxnorms._core.jaxprs import name_of, params_of, split_scan
-from jaxnorms._core.walker import MOVES, bind, walk
+from jaxnorms._core.jaxprs import body_of, name_of, params_of, split_scan
+from jaxnorms._core.walker import MOVES, bind, reaching, walk
 from jaxnorms._private import isolation, products
 from jaxnorms._private.factors import Outer, Sum, Term
 from jaxnorms._sparse import bag_kernels
 
 # These keep the order of the elements, as long as they keep their number.
 _RESHAPES = MOVES | {"broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze"}
-_LINEAR = _RESHAPES | {
-    "add",
-    "add_any",
-    "div",
-    "dynamic_update_slice",
-    "mul",
-    "neg",
-    "scatter-add",
-    "transpose",
-}
+_LINEAR = _RESHAPES | {"add", "add_any", "div", "mul", "neg", "transpose"}
+_LINEAR |= {"dynamic_update_slice", "scatter-add"}
 _CALLS = ("jit", "closed_call", "checkpoint")
 
 
@@ -49,11 +41,6 @@ def factored(
     return _Factoring(grouped).run(jaxpr, args, gradients)
 
 
-def _body(eqn: JaxprEqn) -> Any:
-    params = params_of(eqn)
-    return params.get("jaxpr") or params["call_jaxpr"]
-
-
 def _is_real(var: Any) -> bool:
     dtype = getattr(var.aval, "dtype", None)
     return (
@@ -64,27 +51,15 @@ def _is_real(var: Any) -> bool:
     )
 
 
-def _leading_to(jaxpr: Any, outputs: Sequence[bool]) -> set[Var]:
-    """The variables from which linear steps lead to the flagged outputs."""
-    found: set[Var] = set()
-
-    def mark(atoms: Sequence[Any], flags: Sequence[bool]) -> None:
-        pairs = zip(atoms, flags, strict=False)
-        found.update(x for x, flag in pairs if flag and isinstance(x, Var) and _is_real(x))
-
-    mark(jaxpr.outvars, outputs)
-    for eqn in reversed(jaxpr.eqns):
-        name, flags = name_of(eqn), [var in found for var in eqn.outvars]
-        if not any(flags):
-            continue
-        if name in _CALLS or name == "scan":
-            inner = _leading_to(_body(eqn), flags)
-            mark(eqn.invars, [var in inner for var in _body(eqn).invars])
-        elif name == "split":
-            mark(eqn.invars, [True])
-        elif name in _LINEAR:
-            mark(eqn.invars, [x.aval.size == eqn.outvars[0].aval.size for x in eqn.invars])
-    return found
+def _linear_operands(eqn: Any) -> list[bool] | None:
+    """Which operands lead to the results by a linear step. For a call, its body says."""
+    name = name_of(eqn)
+    if name in _CALLS or name == "scan":
+        return None
+    if name == "split":
+        return [True]
+    operands = eqn.invars if name in _LINEAR else []
+    return [x.aval.size == eqn.outvars[0].aval.size for x in operands]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +69,7 @@ class _Factoring:
     read: set[int] = dataclasses.field(default_factory=set)
 
     def run(self, jaxpr: Any, args: Sequence[Any], outputs: Sequence[bool]) -> list[Any]:
-        wanted = _leading_to(jaxpr, outputs)
+        wanted = reaching(jaxpr, outputs, _is_real, _linear_operands)
 
         def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
             flags = [var in wanted for var in eqn.outvars]
@@ -132,7 +107,7 @@ class _Factoring:
             # As `checkpoint` itself does, keep XLA from reusing the first pass's values.
             arrays = iter(lax.optimization_barrier([x for x in operands if isinstance(x, Array)]))
             operands = [next(arrays) if isinstance(x, Array) else x for x in operands]
-        return self.run(_body(eqn), operands, flags)
+        return self.run(body_of(eqn), operands, flags)
 
     def _step(self, eqn: Any, operands: list[Any]) -> Sum | None:
         """The result as a `Sum`, if this step makes one or can be applied to one."""
@@ -194,7 +169,7 @@ class _Factoring:
 
     def _scan(self, eqn: JaxprEqn, operands: list[Any], flags: list[bool]) -> list[Any]:
         """Returns each step's factors from the scan, in place of stacking or adding up products."""
-        body, params, places = _body(eqn), params_of(eqn), split_scan(eqn, operands)
+        body, params, places = body_of(eqn), params_of(eqn), split_scan(eqn, operands)
         count, dense = len(places[1]), lambda i: self.dense(operands[i], eqn.invars[i])
         consts, xs = list(map(dense, places[0])), list(map(dense, places[2]))
 
@@ -247,10 +222,8 @@ def _split(eqn: Any, x: Any) -> list[Sum] | None:
     """The gradients of weights that the model joins before it uses them."""
     if not (_only_products(x) and all(eqn.params["sizes"])):
         return None
-    shape, edges = (
-        eqn.invars[0].aval.shape,
-        itertools.accumulate(map(int, eqn.params["sizes"]), initial=0),
-    )
+    shape = eqn.invars[0].aval.shape
+    edges = itertools.accumulate(map(int, eqn.params["sizes"]), initial=0)
     parts = [
         tuple(term.sliced(shape, eqn.params["axis"], *stretch) for term in x.terms)
         for stretch in itertools.pairwise(edges)

@@ -227,9 +227,6 @@ class Sum:
         """The array itself, with the type `like`."""
         parts = [term.dense(like.shape) for term in self.joined()]
         parts += [] if self.rest is None else [self.rest]
+        parts = parts or [jnp.zeros(like.shape, like.dtype)]
         parts = [meshes.typed_like(part.astype(like.dtype), like) for part in parts]
-        return (
-            sum(parts[1:], parts[0])
-            if parts
-            else meshes.typed_like(jnp.zeros(like.shape, like.dtype), like)
-        )
+        return sum(parts[1:], parts[0])

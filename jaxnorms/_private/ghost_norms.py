@@ -110,11 +110,8 @@ def weighted_sum(parts: Sequence[Units], weights: Sequence[Array], like: Array) 
                     Rows(term.ids, term.values * norms[:, 0], term.height).dense(like.shape)
                 )
                 continue
-            a, b = (
-                (term.a * norms, term.b)
-                if term.a.shape[-1] < term.b.shape[-1]
-                else (term.a, term.b * norms)
-            )
+            a, b = term.a, term.b  # The narrower factor is the cheaper one to scale.
+            a, b = (a * norms, b) if a.shape[-1] < b.shape[-1] else (a, b * norms)
             totals.append(lay_out(einsum("egti,egtj->gij", a, b), term.pattern, like.shape))
         return sum(totals[1:], totals[0])
 

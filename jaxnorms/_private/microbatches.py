@@ -1,6 +1,5 @@
 """Runs a sum over examples on a few of them at a time."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,8 +21,7 @@ def in_microbatches(
     if size is None or size >= len(mask):
         return fun(examples, mask)
     # A microbatch takes every so many examples, and so has a share of each device's.
-    mesh = jax.typeof(mask).sharding.mesh
-    shards = math.prod(mesh.shape[name] for name in jax.tree.leaves(meshes.spec_of(mask)))
+    shards = meshes.row_shards(mask)
     own = len(mask) // shards
     steps = -(-own // max(1, size // shards))
     each = -(-own // steps)
@@ -40,10 +38,8 @@ def in_microbatches(
     def step(totals: list[Any], inputs: Any) -> tuple[list[Any], Any]:
         sums, each_example = fun(*inputs)
         rows = [(x.rows, x.values) if is_sparse(x) else None for x in sums]
-        return [None if t is None else t + x for t, x in zip(totals, sums, strict=True)], (
-            rows,
-            each_example,
-        )
+        totals = [None if t is None else t + x for t, x in zip(totals, sums, strict=True)]
+        return totals, (rows, each_example)
 
     inputs = [cut(x) for x in examples], cut(mask, jnp.zeros_like)
     types = jax.eval_shape(lambda: fun(*jax.tree.map(lambda x: x[0], inputs))[0])

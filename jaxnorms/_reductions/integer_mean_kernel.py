@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, sums
-from jaxnorms._core.axes import Axes, BatchAxes, batch_in_place, is_static, slice_length
+from jaxnorms._core.axes import Axes, is_static, slice_length
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._native import calls
 
@@ -72,14 +72,17 @@ def _sums_fit_int64(x: Any) -> bool:
     return x.dtype.kind in "iu" and is_static(x) and x.size << (8 * x.dtype.itemsize) <= 2**63
 
 
+def _native_sum_pays(call: Call, x: Any, axes: Axes) -> bool:
+    """XLA writes out the terms of an integer sum anyway, so their origin does not matter."""
+    return call.native and calls.reduction_view([x], axes) and not cpu_costs.is_tiny([x])
+
+
 def _mean_cpu_route(call: Call, x: Any, *mask: Any, axes: Axes, word: np.dtype) -> str:
     if not _sums_fit_int64(x):
         return "reference"
     if cpu_costs.has_short_sums([x], axes):
         return "unrolled"
-    if cpu_costs.is_tiny([x]):
-        return "int64"
-    return "native" if call.native and calls.reduction_view([x], axes) else "float64"
+    return "native" if _native_sum_pays(call, x, axes) else "int64"
 
 
 def _mean_accelerator_route(call: Call, x: Any, *mask: Any, **_: Any) -> str:
@@ -88,27 +91,23 @@ def _mean_accelerator_route(call: Call, x: Any, *mask: Any, **_: Any) -> str:
 
 
 def _count_cpu_route(call: Call, mask: Any, *, axes: Axes, dtype: np.dtype) -> str:
-    fits = call.native and calls.reduction_view([mask], axes)
-    return "native" if fits and not cpu_costs.is_tiny([mask]) else "reference"
+    return "native" if _native_sum_pays(call, mask, axes) else "reference"
 
 
-def _define(name: str, reference: Any, **options: Any) -> Kernel:
-    def batch(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, **params: Any) -> Any:
-        args, axes, dim = batch_in_place(args, dims, axes)
-        return kernel.bind(*args, axes=axes, **params), [dim]
-
-    kernel = Kernel(name, reference, batch=batch, jvp=lambda *_, **params: [None], **options)
-    return kernel
+def _no_tangent(*_: Any, **params: Any) -> list[None]:
+    return [None]
 
 
-mean_kernel = _define(
+mean_kernel = Kernel(
     "integer_mean",
     _long_division,
     types=lambda x, *_, axes, word: [x.sum(axes, x.dtype)],
+    jvp=_no_tangent,
+    reduces=True,
     cpu=_mean_cpu_route,
     accelerator=_mean_accelerator_route,
 )
-count_kernel = _define("count", _count, cpu=_count_cpu_route)
+count_kernel = Kernel("count", _count, jvp=_no_tangent, reduces=True, cpu=_count_cpu_route)
 
 
 @count_kernel.route("native")
@@ -124,24 +123,12 @@ def _in_int64(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]
 
 @mean_kernel.route("native")
 def _native(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
-    (rounded,) = _native_sum(x, axes=axes, dtype=np.float64)
-    return _divide_sums(_exact_sums(rounded, x, axes), x, *mask, axes=axes)
-
-
-@mean_kernel.route("float64")
-def _in_float64(x: Array, *mask: Array, axes: Axes, word: np.dtype) -> list[Array]:
-    rounded = sums.sum_axis_by_axis(x.astype(np.float64), axes)
-    return _divide_sums(_exact_sums(rounded, x, axes), x, *mask, axes=axes)
-
-
-def _exact_sums(rounded: Array, x: Array, axes: Axes) -> Array:
-    """The int64 sums of `x`, given those in float64, which round above 2**53."""
-    totals = rounded.astype(np.int64)
-    if slice_length(x, axes) << (8 * x.dtype.itemsize) <= 2**53:
-        return totals
-    # A sum that wraps has the right low bits.
-    error = sums.sum_axis_by_axis(x.astype(np.int32), axes) - totals.astype(np.int32)
-    return totals + error.astype(np.int64)
+    totals = _native_sum(x, axes=axes, dtype=np.float64)[0].astype(np.int64)
+    if slice_length(x, axes) << (8 * x.dtype.itemsize) > 2**53:
+        # The native sum may have rounded, but a sum that wraps has the right low bits.
+        error = sums.sum_axis_by_axis(x.astype(np.int32), axes) - totals.astype(np.int32)
+        totals += error.astype(np.int64)
+    return _divide_sums(totals, x, *mask, axes=axes)
 
 
 @mean_kernel.route("unrolled")

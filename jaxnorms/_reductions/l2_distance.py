@@ -1,7 +1,7 @@
 """The L2 distance."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 from jax import Array
@@ -9,7 +9,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Axis
 from jaxnorms._core.floats import rounded, times
-from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, distance_arguments
 from jaxnorms._reductions.norm_kernel import norm_of
@@ -44,27 +43,28 @@ def l2_distance(
         >>> jaxnorms.l2_distance(jnp.array([[3.0, 4.0], [0.0, 1.0]]), jnp.zeros(2))
         Array([5., 1.], dtype=float32)
     """
-    return call(_l2_distance, *distance_arguments("l2_distance", x, y, axis, keepdims, dtype))
+    return call(l2_rule, *distance_arguments("l2_distance", x, y, axis, keepdims, dtype))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _l2_distance(reduction: Reduction, x: Array, y: Array) -> Array:
+def l2_rule(reduction: Reduction, x: Array, y: Array | None) -> Array:
+    """A `y` of None stands for the origin, which makes this the rule of `l2_norm` too."""
     return _forward(reduction, x, y)[0]
 
 
-def _forward(reduction: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Array, Norm]]:
+def _forward(reduction: Reduction, x: Array, y: Array | None) -> tuple[Array, Any]:
     norm = norm_of(x, y, reduction.axes)
     return reduction.finish(norm.value()), (x, y, norm)
 
 
-def _backward(
-    reduction: Reduction, saved: tuple[Array, Array, Norm], dout: Array
-) -> tuple[Array, Array]:
+def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Array | None]:
     x, y, norm = saved
+    norm, dout = norm.expand(reduction.axes), reduction.expand(dout)
+    if y is None:
+        return cotangent(times(norm.direction(x.conj()), dout), x), None
     # The gradient jumps where the points are equal, so a 16-bit one must not skip its rounding.
-    direction = norm.expand(reduction.axes).direction_between(rounded(x), rounded(y))
-    gradient = times(direction.conj(), reduction.expand(dout))
-    return cotangent(gradient, x), -cotangent(gradient, y)
+    dx = times(norm.direction_between(rounded(x), rounded(y)).conj(), dout)
+    return cotangent(dx, x), -cotangent(dx, y)
 
 
-defvjp(_l2_distance, _forward, _backward)
+defvjp(l2_rule, _forward, _backward)

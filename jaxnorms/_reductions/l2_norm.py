@@ -1,17 +1,12 @@
 """The L2 norm."""
 
-import functools
-
-import jax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Axis
-from jaxnorms._core.floats import times
-from jaxnorms._core.norm import Norm
-from jaxnorms._core.rules import call, cotangent, defvjp
-from jaxnorms._reductions.arguments import Reduction, norm_arguments
-from jaxnorms._reductions.norm_kernel import norm_of
+from jaxnorms._core.rules import call
+from jaxnorms._reductions.arguments import norm_arguments
+from jaxnorms._reductions.l2_distance import l2_rule
 
 
 def l2_norm(
@@ -38,26 +33,4 @@ def l2_norm(
         >>> jax.grad(jaxnorms.l2_norm)(jnp.zeros(2))
         Array([0., 0.], dtype=float32)
     """
-    return call(_l2_norm, *norm_arguments("l2_norm", x, axis, keepdims, dtype))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _l2_norm(reduction: Reduction, x: Array) -> Array:
-    return _forward(reduction, x)[0]
-
-
-def _forward(reduction: Reduction, x: Array) -> tuple[Array, tuple[Array, Norm]]:
-    norm = norm_of(x, None, reduction.axes)
-    return reduction.finish(norm.value()), (x, norm)
-
-
-def _backward(reduction: Reduction, saved: tuple[Array, Norm], dout: Array) -> tuple[Array]:
-    x, norm = saved
-    return (
-        cotangent(
-            times(norm.expand(reduction.axes).direction(x.conj()), reduction.expand(dout)), x
-        ),
-    )
-
-
-defvjp(_l2_norm, _forward, _backward)
+    return call(l2_rule, *norm_arguments("l2_norm", x, axis, keepdims, dtype), None)

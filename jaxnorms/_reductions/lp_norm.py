@@ -16,7 +16,7 @@ from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
 from jaxnorms._reductions.arguments import Reduction, norm_arguments
 from jaxnorms._reductions.l1_norm import _l1_norm
-from jaxnorms._reductions.l2_norm import _l2_norm
+from jaxnorms._reductions.l2_distance import l2_rule
 
 
 def lp_norm(
@@ -51,9 +51,12 @@ def lp_norm(
     """
     order = Checks("lp_norm").order(ord)
     reduction, x = norm_arguments("lp_norm", x, axis, keepdims, dtype)
+    if order == 1:
+        return call(_l1_norm, reduction, x)
+    if order == 2:
+        return call(l2_rule, reduction, x, None)
     # No array is long enough to tell a higher order from the maximum.
-    rule = _max_norm if order > 1e18 else {1.0: _l1_norm, 2.0: _l2_norm}.get(order)
-    return call(rule, reduction, x) if rule else call(_lp_norm, reduction, order, x)
+    return call(_max_norm, reduction, x) if order > 1e18 else call(_lp_norm, reduction, order, x)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

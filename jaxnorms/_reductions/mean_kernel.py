@@ -12,8 +12,6 @@ from jax import Array, lax
 from jaxnorms._core import cpu_costs, floats, sums
 from jaxnorms._core.axes import (
     Axes,
-    BatchAxes,
-    batch_in_place,
     float_length,
     reduced_type,
     slice_length,
@@ -58,11 +56,6 @@ def _reference(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> list[Arr
     return _from_two_sums(total, shrunk, _divisor(x, *count, axes=axes), dtype)
 
 
-def _batch(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, dtype: np.dtype) -> Any:
-    args, axes, dim = batch_in_place(args, dims, axes)
-    return kernel.bind(*args, axes=axes, dtype=dtype), [dim]
-
-
 def _jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
     return _plain(tangents[0], *operands[1:], **params)
 
@@ -74,7 +67,7 @@ def _cpu_route(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
     return "native" if fits and cpu_costs.native_sum_pays(call) else cpu_costs.range_route(call)
 
 
-kernel = Kernel("mean", _reference, _plain, _batch, _jvp, linear=True, cpu=_cpu_route)
+kernel = Kernel("mean", _reference, _plain, jvp=_jvp, reduces=True, linear=True, cpu=_cpu_route)
 
 
 @kernel.route("native")

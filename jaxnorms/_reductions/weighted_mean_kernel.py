@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, sums
-from jaxnorms._core.axes import Axes, BatchAxes, batch_in_place, float_length
+from jaxnorms._core.axes import Axes, float_length
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import choose_scale, in_range
 from jaxnorms._core.retry import retry_unless
@@ -60,11 +60,6 @@ def _reference(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
     return list(jnp.broadcast_arrays(floats.times(result, factor), count, unit))
 
 
-def _batch(args: Sequence[Array], dims: BatchAxes, *, axes: Axes) -> Any:
-    (x, weights), axes, dim = batch_in_place(args, dims, axes)
-    return mean_and_weight(x, weights, axes), [dim] * 3
-
-
 def _takes_one_read(call: Call, x: Any, weights: Any) -> bool:
     """Only real float32 has the faster routes. On a mesh, XLA would gather their partial sums."""
     return call.local and floats.below_float64(x, weights) and not floats.is_complex(x.dtype)
@@ -83,7 +78,7 @@ def _accelerator_route(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
 
 
 kernel = Kernel(
-    "weighted_mean", _reference, batch=_batch, cpu=_cpu_route, accelerator=_accelerator_route
+    "weighted_mean", _reference, reduces=True, cpu=_cpu_route, accelerator=_accelerator_route
 )
 
 

@@ -129,7 +129,8 @@ class SelectedRows(metaclass=_Advising):
 
     def __add__(self, other: Any) -> Any:
         if not (is_sparse(other) or is_array(other)):
-            return self if isinstance(other, int) and other == 0 else NotImplemented  # for sum()
+            # Python's `sum` starts from 0.
+            return self if isinstance(other, int) and other == 0 else NotImplemented
         if other.shape != self.shape:
             raise _check.value_error(
                 f"cannot add shapes {self.shape} and {other.shape}. Give both the same dense shape."
@@ -181,11 +182,11 @@ class SelectedRows(metaclass=_Advising):
                 f"can only be scaled by a scalar, got shape {shape}. Use .to_dense() first."
             )
         result = self._map(lambda values: op(values, scalar))
-        result._merged = False  # the padding may no longer be zero
+        result._merged = False  # The padding may no longer be zero.
         return result
 
     def _add_to(self, dense: Array) -> Array:
-        dtype = jnp.result_type(dense, self._values)  # an optimizer's updates are weakly typed
+        dtype = jnp.result_type(dense, self._values)  # An optimizer's updates are weakly typed.
         dense, (rows, values) = dense.astype(dtype), merged_wide(self)._parts()
         return scatter_rows(dense, rows, values, add=True)
 
@@ -219,7 +220,7 @@ class SelectedRows(metaclass=_Advising):
         return blank, jnp.all(blank | (seal == seal_of(rows)))
 
 
-SelectedRows.__module__ = "jaxnorms"  # the name that pickles store
+SelectedRows.__module__ = "jaxnorms"  # This is the name that pickles store.
 
 
 def is_sparse(leaf: Any) -> TypeGuard[SelectedRows]:

@@ -24,7 +24,6 @@ class Search(NamedTuple):
     k: int
     metric: str
     exact: bool
-    only_best: bool = False  # `k` is 1, and no search with a larger `k` has to agree with this one.
     scaled: bool = False  # The queries have been scaled so that their inner products stay in range.
 
 
@@ -48,15 +47,19 @@ def search_in_blocks(
         scanned, indices = _scan(measure, x, points, mask, search.k, size)
         return _sorted(search, x, points, indices, scanned if scale is None else None, slots)
 
-    *found, scale = _over_batch(find, x, points, mask)
+    *first, scale, finite = _over_batch(find, x, points, mask)
     if search.metric not in ("l2", "squared_l2"):
-        return found
+        return first
 
     def mended() -> list[Array]:
-        again = _over_batch(find, x, points, mask, scale)
-        return [jnp.where(scale[..., None] == 1, *pair) for pair in zip(found, again, strict=False)]
+        # A query that has every finite point, and then padding, has nothing more to find.
+        usable = jnp.isfinite(points).all(-1) & (mask if mask.shape[-1] else True)
+        pending = ((scale != 1) & (finite < usable.sum(-1, np.int32, keepdims=True)))[..., None]
+        again = lambda: _over_batch(find, x, points, mask, scale)[:2]
+        second = lax.cond(pending.any(), again, lambda: first)
+        return [jnp.where(pending, *pair) for pair in zip(second, first, strict=True)]
 
-    return lax.cond(jnp.all(scale == 1), lambda: found, mended)
+    return lax.cond(jnp.all(scale == 1), lambda: first, mended)
 
 
 def _over_batch(fun: Callable[..., list[Array]], *arrays: Array) -> list[Array]:
@@ -88,13 +91,8 @@ def _measure(search: Search, scale: Array | None, x: Array, block: Array) -> Arr
         extra += zeros[None]
     form = exact_distances if search.exact else matmul_distances
     distances = form(x, block, "l1" if search.metric == "l1" else "squared_l2") + extra
-    if search.metric in ("l1", "cosine"):
-        return distances
     # Two squares can have the same root, and must then tie.
-    distances = jnp.sqrt(distances) if search.metric == "l2" else distances
-    # A distance that overflowed comes before the infinite one of a point that pads the set.
-    padding = jnp.isfinite(x).all(1, keepdims=True) & measurable & jnp.isinf(block).any(1)[None]
-    return jnp.where(padding, distances, jnp.minimum(distances, jnp.finfo(x.dtype).max / 2))
+    return jnp.sqrt(distances) if search.metric == "l2" else distances
 
 
 def _scan(
@@ -132,7 +130,7 @@ def _top(scores: Array, k: int) -> Sequence[Array]:
 def _sorted(
     search: Search, x: Array, points: Array, indices: Array, scanned: Array | None, slots: Any
 ) -> list[Array]:
-    """The chosen points by their exact distances, and the scale for the last one's squares."""
+    """The chosen points by exact distance, the last one's scale, and how many are finite."""
 
     def measure(indices: Array) -> list[Array]:
         rows, axes = points.at[indices].get(mode="clip").astype(x.dtype), (1,)
@@ -155,14 +153,13 @@ def _sorted(
         # A second measurement rounds differently, and could swap two points that nearly tie.
         in_range = norms[1] == 1 if norms else abs(scanned) < jnp.finfo(x.dtype).max
         distances = jnp.where(in_range & jnp.isfinite(distances), scanned, distances)
-    keys, scale = [indices < 0, distances], jnp.ones_like(distances[:, 0])
+    keys, scale, finite = [indices < 0, distances], jnp.ones_like(distances[:, 0]), indices >= 0
     if norms:
         roots, scales = norms
-        # If the last place is empty or went to padding, every finite point has been chosen.
-        complete = ~jnp.isfinite(roots).all(1) | (scales == np.inf).all(1)
-        scale = jnp.where(complete, 1, scales.min(1))
+        finite = jnp.isfinite(roots)
+        scale = jnp.where(jnp.isfinite(x).all(1) & (scales < np.inf).any(1), scales.min(1), 1)
         # Distances that left the range tie, so their scaled roots decide.
         keys.append(jnp.where(scales == 1, 0, roots))
     if search.k > 1:
         _, distances, *_, indices = lax.sort([*keys, indices], 1, num_keys=len(keys) + 1)
-    return [indices, distances, scale]
+    return [indices, distances, scale, finite.sum(1, np.int32)]

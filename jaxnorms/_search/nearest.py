@@ -46,7 +46,7 @@ def nearest(
         (Array([1, 0], dtype=int32), Array([1., 4.], dtype=float32))
     """
     check = Checks("nearest")
-    search = Search(1, "squared_l2", is_exact(check, method, "squared_l2"), only_best=True)
+    search = Search(1, "squared_l2", is_exact(check, method, "squared_l2"))
     dtype, x, codes = point_arguments(check, x, codebook, dtype, search.metric, "codebook", False)
     if codes.shape[0] == 0:
         raise check.value_error(

@@ -50,7 +50,7 @@ def _find(search: Search, x: Array, points: Array, mask: Array) -> tuple[Array, 
             search, jnp.where((top > 0) & (top < jnp.inf), units, jnp.inf), points, mask
         )
         found = jnp.where(indices < 0, found, jnp.where(top == 0, 1, jnp.minimum(found / 2, 2)))
-        top = 0 * top  # an infinite query has no direction
+        top = 0 * top  # An infinite query has no direction.
     return indices, jnp.where(jnp.isnan(top) & (indices >= 0), top, found)
 
 

@@ -18,7 +18,7 @@ from jaxnorms._core.axes import BatchAxes, is_static
 from jaxnorms._core.kernel import Call, Form, Kernel, batch_in_front
 from jaxnorms._core.norm import choose_scale
 from jaxnorms._core.stored import stored
-from jaxnorms._core.sums import Term, sum_unrolled
+from jaxnorms._core.sums import Term
 from jaxnorms._native import calls
 from jaxnorms._reductions import safe_squares
 from jaxnorms._reductions.norm_kernel import norm_of
@@ -209,7 +209,7 @@ def _distances_cpu_route(call: Call, x: Any, y: Any, *, metric: str) -> str:
     if not is_static(x, y):
         return "by_feature"
     if x.size * y.shape[-2] < cpu_costs.CALL_OPERATIONS:
-        return "float64" if metric == "l2" and floats.below_float64(x, y) else "reference"
+        return "reference"
     counts = x.shape[-2], y.shape[-2]
     native = call.native and {x.dtype, y.dtype} <= calls.DTYPES
     if native and (max(counts) >= PANEL_POINTS or metric == "l2"):
@@ -270,17 +270,3 @@ def _native_backward(
     term = native_term(metric)
     (dx,) = calls.call("pairwise_backward", [x], weights, x, y, term=term, transposed=transposed)
     return [2 * dx if metric == "squared_l2" else dx]
-
-
-def distances_in_float64(x: Array, y: Array, metric: str) -> Array:
-    """Few features are spelled out, so that a loop around them compiles as one kernel."""
-    term = lambda a, b: (abs if metric == "l1" else jnp.square)(a.astype(np.float64) - b)
-    operands = x[..., :, None, :], y[..., None, :, :].astype(np.float64)
-    few = 0 < x.shape[-1] <= cpu_costs.UNROLLED_TERMS
-    total = sum_unrolled(term, operands, (x.ndim,)) if few else term(*operands).sum(-1)
-    return jnp.sqrt(total) if metric == "l2" else total
-
-
-@distances_kernel.route("float64")
-def _in_float64(x: Array, y: Array, *, metric: str) -> list[Array]:
-    return [distances_in_float64(x, y, metric).astype(np.float32)]

@@ -39,7 +39,7 @@ def pairwise(
         x, others = l2_normalize(x), l2_normalize(others.astype(x.dtype))
         (distances,) = call_foldable(_kernel, _pairwise, Distance("squared_l2", exact), x, others)
         distances = meshes.around_reduced(_cosine_distances, distances, x, others)
-    if y is None and metric == "l2" and not exact:  # a root would magnify the rounding
+    if y is None and metric == "l2" and not exact:  # A root would magnify the rounding.
         distances = jnp.where(jnp.eye(distances.shape[0], dtype=bool), 0 * distances, distances)
     return distances.astype(dtype)
 

@@ -17,13 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, sums
-from jaxnorms._core.axes import BatchAxes, is_static
+from jaxnorms._core import floats, sums
+from jaxnorms._core.axes import BatchAxes
 from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import norm_of
 from jaxnorms._search.blocks import Search, search_in_blocks
-from jaxnorms._search.pairwise_kernels import distances_in_float64, native_term
+from jaxnorms._search.pairwise_kernels import native_term
 from jaxnorms._search.splits import Split
 
 
@@ -148,17 +148,11 @@ def _reference(x: Array, points: Array, mask: Array, *, search: Search) -> Seque
 
 
 def _cpu_route(call: Call, x: Any, points: Any, mask: Any, *, search: Search) -> str:
-    """The native search is exact, and no slower than one by a matrix product."""
+    """The native search is exact, and no slower than one by a matrix product.
+
+    Routes round differently. If `k` chose one, the best two might not start with the best.
+    """
     native = call.native and points.dtype in calls.DTYPES and not _needs_scaling(search)
-    if (
-        is_static(x, points)
-        and floats.below_float64(x)
-        and search.metric in ("l1", "l2", "squared_l2")
-    ):
-        few = 0 < x.size * math.prod(points.shape[:-1]) < cpu_costs.CALL_OPERATIONS
-        # Routes round differently. If `k` chose one, the best two might not start with the best.
-        if few and (search.only_best or not native):
-            return "float64"
     return "native" if native else "reference"
 
 
@@ -181,28 +175,3 @@ def _native(x: Array, *rest: Array, search: Search, batch: tuple[int, ...]) -> l
     return calls.call(
         "nearest", types, x, *rest, term=native_term(search.metric), root=root, unit=unit
     )
-
-
-@kernel.route("float64")
-@_on_matrices
-def _in_float64(
-    x: Array, points: Array, mask: Array, *, search: Search, batch: tuple[int, ...]
-) -> list[Array]:
-    """No distance leaves the range of float64."""
-    distances, top = distances_in_float64(x, points, search.metric), np.finfo(np.float64).max
-    # Distances that are reported as equal must tie, so they are ranked with the digits of float32.
-    distances = lax.reduce_precision(distances, np.finfo(np.float64).nexp, np.finfo(x.dtype).nmant)
-    undefined = jnp.isnan(x).any(-1, keepdims=True)
-    usable = ~jnp.isnan(distances) | undefined & ~jnp.isnan(points).any(-1)[..., None, :]
-    usable = usable & mask[..., None, :] if mask.shape[-1] else usable
-    keys = jnp.where(usable, jnp.where(distances < top, distances, top), np.inf)
-    missing = [(0, 0)] * (keys.ndim - 1) + [(0, max(0, search.k - keys.shape[-1]))]
-    keys = jnp.pad(keys, missing, constant_values=np.inf)
-    places = lax.broadcasted_iota(np.int32, keys.shape, keys.ndim - 1)
-    if search.k == 1:
-        least = keys.min(-1, keepdims=True)
-        first = jnp.where(keys == least, places, keys.shape[-1]).min(-1, keepdims=True)
-    else:
-        least, first = (v[..., : search.k] for v in lax.sort([keys, places]))
-    found = jnp.where(undefined & (least < np.inf), np.nan, least).astype(x.dtype)
-    return [jnp.where(least < np.inf, first, -1), found]

@@ -101,7 +101,7 @@ def rowwise_adagrad(
 
     def init(params: Any) -> optax.ScaleByRssState:
         def start(x: Array) -> Array:
-            rows = jnp.real(x).max(range(1, jnp.ndim(x)), initial=0)  # split as the rows of `x` are
+            rows = jnp.real(x).max(range(1, jnp.ndim(x)), initial=0)  # This is sharded as `x` is.
             return jnp.full_like(rows, initial, floats.wide_dtype(rows.dtype))
 
         return optax.ScaleByRssState(jax.tree.map(start, params))

@@ -21,7 +21,7 @@ from jax.typing import DTypeLike
 
 from jaxnorms._core.checks import Checks, is_inexact
 from jaxnorms._core.jaxprs import name_of, params_of, split_scan
-from jaxnorms._core.walker import MOVES, bind, walk
+from jaxnorms._core.walker import MOVES, bind, reaching, walk
 from jaxnorms._sparse.reads import rows_read
 
 
@@ -31,7 +31,7 @@ class Table:
     """A chosen leaf, and the casts of it that are put off until rows have been read."""
 
     value: Array
-    index: int = dataclasses.field(metadata={"static": True})  # names need not be distinct
+    index: int = dataclasses.field(metadata={"static": True})  # Names need not be distinct.
     name: str = dataclasses.field(metadata={"static": True})
     casts: tuple[DTypeLike, ...] = dataclasses.field(default=(), metadata={"static": True})
 
@@ -43,14 +43,14 @@ class Table:
 @dataclasses.dataclass(frozen=True)
 class Read:
     ids: Array
-    weights: Array | None  # if the last axis of the ids is a bag
+    weights: Array | None  # With these, the last axis of the ids is a bag.
     result: Array
     table: int = dataclasses.field(metadata={"static": True})
     row_axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
 
 Nest = dict[Hashable, Any]
-Outcome = tuple[list[Any], Any]  # results, and the reads behind them
+Outcome = tuple[list[Any], Any]  # These are the results, and the reads behind them.
 
 
 def plain(x: Any) -> Any:
@@ -66,7 +66,7 @@ class Interpreter:
     ) -> Outcome:
         """Evaluates a jaxpr, some of whose `args` are tables. `outputs` flags the loss."""
         reads: Nest = {}
-        needed = _differentiated(jaxpr, outputs)
+        needed = reaching(jaxpr, outputs, _has_gradient, _differentiated_operands)
 
         def apply(i: int, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
             flags = [var in needed for var in eqn.outvars]
@@ -104,9 +104,9 @@ class Interpreter:
         if rows is None:
             raise self._refusal(eqn, operands)
         fill = params.get("fill_value")
-        if fill and fill == fill:  # only zero and NaN are sure to be the same in every dtype
+        if fill and fill == fill:  # Only zero and NaN are sure to be the same in every dtype.
             (result,) = _bind(eqn, operands)
-        elif rows.weights is not None:  # a bag's sums are wide, whatever the casts
+        elif rows.weights is not None:  # A bag's sums are wide, whatever the casts.
             summed: Any = eqn.outvars[0].aval
             result = _bind(eqn, [table.value, *indices])[0].astype(summed.dtype)
         else:
@@ -129,10 +129,8 @@ class Interpreter:
 
         def step(carry: list[Array], inputs: tuple[list[Array], Nest | None]) -> Outcome:
             args = dict(zip(itertools.chain(*places), consts + carry + inputs[0], strict=True))
-            ordered, outputs = (
-                [args[i] for i in sorted(args)],
-                [True] * len(init) + flags[len(init) :],
-            )
+            ordered = [args[i] for i in sorted(args)]
+            outputs = [True] * len(init) + flags[len(init) :]
             results, reads = self.run(params["jaxpr"], ordered, inputs[1], outputs)
             if any(isinstance(x, Table) for x in results):
                 raise self._refusal(eqn, results)
@@ -153,24 +151,13 @@ class Interpreter:
         )
 
 
-def _differentiated(jaxpr: Any, outputs: Sequence[bool]) -> set[Var]:
-    """The variables that the flagged outputs' gradient reaches."""
-    found: set[Var] = set()
+def _has_gradient(var: Var) -> bool:
+    return is_inexact(getattr(var.aval, "dtype", np.dtype("f")))
 
-    def mark(atoms: Sequence[Any], flags: Iterable[bool]) -> None:
-        for x, flag in zip(atoms, flags, strict=False):
-            if flag and isinstance(x, Var) and is_inexact(getattr(x.aval, "dtype", np.dtype("f"))):
-                found.add(x)
 
-    mark(jaxpr.outvars, outputs)
-    for eqn in reversed(jaxpr.eqns):
-        name, flags = name_of(eqn), [var in found for var in eqn.outvars]
-        if any(flags) and name in ("jit", "checkpoint"):
-            inner = _differentiated(body := params_of(eqn)["jaxpr"], flags)
-            mark(eqn.invars, [var in inner for var in body.invars])
-        elif any(flags) and name != "stop_gradient":
-            mark(eqn.invars, itertools.repeat(True))
-    return found
+def _differentiated_operands(eqn: JaxprEqn) -> Iterable[bool] | None:
+    name = name_of(eqn)
+    return None if name in ("jit", "checkpoint") else itertools.repeat(name != "stop_gradient")
 
 
 def _bind(eqn: JaxprEqn, operands: list[Any]) -> list[Array]:

@@ -16,9 +16,9 @@ from jaxnorms._sparse import embedding_bag, lookup_kernel
 class Rows:
     """The rows that the gradient of a read goes to."""
 
-    ids: Array  # -1 where JAX drops the gradient
-    row_axes: tuple[int, ...]  # the axes of the result that lie within a row, counted from the end
-    weights: Array | None = None  # if the last axis of the ids is a bag
+    ids: Array  # An id is -1 where JAX drops the gradient.
+    row_axes: tuple[int, ...]  # These axes of the result, from its end, lie within a row.
+    weights: Array | None = None  # With these, the last axis of the ids is a bag.
 
 
 def rows_read(eqn: Any, indices: list[Array]) -> Rows | None:
@@ -49,10 +49,8 @@ def _gathered(shape: tuple[int, ...], indices: Array, eqn: Any) -> Rows | None:
     numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
     if eqn.params["slice_sizes"] != (1, *shape[1:]) or numbers.operand_batching_dims:
         return None
-    ids, rank = (
-        window_rows(shape[0], indices, numbers.start_index_map, mode),
-        eqn.outvars[0].aval.ndim,
-    )
+    ids = window_rows(shape[0], indices, numbers.start_index_map, mode)
+    rank = eqn.outvars[0].aval.ndim
     return None if ids is None else Rows(ids, tuple(axis - rank for axis in numbers.offset_dims))
 
 

@@ -124,10 +124,8 @@ def _transform(
 
 def _differentiate(options: _Options, fun: Callable[[Any], Any], argument: Any) -> tuple[Any, Any]:
     check, has_aux = options.check, options.has_aux
-    counted, names = (
-        Counted(check, argument, merge=False),
-        table_names(check, argument, options.sparse),
-    )
+    counted = Counted(check, argument, merge=False)
+    names = table_names(check, argument, options.sparse)
     leaves = list(enumerate(zip(counted.arrays, (names[i] for i in counted.places), strict=True)))
     tables = {i: Table(x, i, name) for i, (x, name) in leaves if name}
     dense = {i: x for i, (x, name) in leaves if not name}

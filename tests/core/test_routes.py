@@ -50,14 +50,10 @@ ROUTES = {
         ["reference", "float64", "checked", "unrolled", "one_read"], ("weighted_mean",)
     ),
     "count": dict.fromkeys(["reference", "native"], MEANS[1:]),
-    "integer_mean": dict.fromkeys(
-        ["reference", "int64", "float64", "unrolled", "native"], ("integer_mean",)
-    ),
+    "integer_mean": dict.fromkeys(["reference", "int64", "unrolled", "native"], ("integer_mean",)),
     "norm": dict.fromkeys(["reference", "float64", "checked", "native"], NORMS)
     | {"few_kernels": ["global_norm"], "unrolled": NORMS[:2]},
-    "dot_with_direction": dict.fromkeys(
-        ["reference", "checked", "three_scales", "native"], ("clip_rows",)
-    ),
+    "dot_with_direction": dict.fromkeys(["reference", "three_scales", "native"], ("clip_rows",)),
     "rescale": dict.fromkeys(
         ["reference", "native_rows", "one_kernel"], ("clip_rows", "l2_normalize")
     )
@@ -70,13 +66,12 @@ ROUTES = {
     "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
     "batch_of_clipped_sums": dict.fromkeys(["reference", "one_by_one"], ("clipped_sum",)),
     "pairwise": dict.fromkeys(
-        ["reference", "by_feature", "float64", "native"], ("pairwise", "pairwise_distance")
+        ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
     ),
     "pairwise_backward": dict.fromkeys(
         ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
     ),
-    "nearest": dict.fromkeys(["reference", "native"], ("nearest", "k_nearest", "k_most_similar"))
-    | {"float64": ["nearest", "k_nearest"]},
+    "nearest": dict.fromkeys(["reference", "native"], ("nearest", "k_nearest", "k_most_similar")),
     "bag": dict.fromkeys(["reference", "by_slot", "native"], ("embedding_bag",)),
     "bag_dot": dict.fromkeys(["reference", "by_slot"], ("embedding_bag",)),
     "bag_merge": dict.fromkeys(["reference", "native"], ("sparse_bags",)),
