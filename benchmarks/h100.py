@@ -129,10 +129,11 @@ def _programs() -> Iterator[Program]:
         *(functools.partial(clip_tree, name) for name in ("ours", "optax")),
         [tree],
     )
-    states = [jax.eval_shape(optimizer.init, tree) for optimizer in GUARDS.values()]
+    guards = GUARDS["ours"], GUARDS["where"]
+    states = [jax.eval_shape(optimizer.init, tree) for optimizer in guards]
     steps = (
         lambda params, states, grads, i=i, guard=guard: update(guard, (params, states[i]), grads)
-        for i, guard in enumerate(GUARDS.values())
+        for i, guard in enumerate(guards)
     )
     yield "guard of AdamW on GPT-2", *steps, [tree, states, tree]
     for name in ("MLP", "transformer"):

@@ -37,7 +37,7 @@ def mlp() -> Model:
     return params, (normal((256, 784)), _labels(10, 256)), loss
 
 
-def cnn() -> Model:
+def cnn(norm: Any = lambda x: x) -> Model:
     widths = [3, 32, 64, 128, 256]
     layers = [
         (_weights(3, 3, *widths[i : i + 2], seed=i), jnp.zeros(widths[i + 1])) for i in range(4)
@@ -49,7 +49,7 @@ def cnn() -> Model:
             x = lax.conv_general_dilated(
                 x, w, [2 if i else 1] * 2, "SAME", None, None, ("NHWC", "HWIO", "NHWC")
             )
-            x = jax.nn.relu(x + b)
+            x = jax.nn.relu(norm(x + b))
         return _cross_entropy(x.mean((0, 1, 2)) @ params["head"], label)
 
     params = {"layers": layers, "head": _weights(256, 10, seed=9)}

@@ -22,6 +22,7 @@ from jaxnorms._native import library
 
 SUITES = {
     "drawn": ["drawn"],
+    "whole_steps": ["whole_step"],
     "corners": ["corners"],
     "layers": ["normalisation", "transformer_step"],
     "private": ["private_gradient", "sequence_length", "opacus"],
