@@ -7,7 +7,6 @@ A table stands between `<!-- NAME -->` and `<!-- end -->`, where NAME is a key o
 
 import json
 import re
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -28,114 +27,112 @@ def store(path: Path, name: str, rows: Any) -> None:
     path.write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 
-def _groups(results: dict[str, list[Row]], names: dict[str, str]) -> list[Row]:
-    return [{"work": label} | summary(results[name]) for name, label in names.items()]
+def load() -> dict[str, list[Row]]:
+    """The stored benchmarks, and the selections of their cells that the manual reports."""
+    results = json.loads(RESULTS.read_text())
+    where = lambda name, keep: [row for row in results[name] if keep(row)]
+    ratios = lambda name, key: [{"ratio": row[key]} for row in results[name] if key in row]
+    large = lambda row: row["jax.numpy us"] >= 100
+    return results | {
+        "large": where("drawn", large),
+        "stored": where(
+            "drawn", lambda row: large(row) and row["operand"] in ("nothing", "reshape")
+        ),
+        "drawn layers": where("drawn", lambda row: row["op"] in ("rms_norm", "layer_norm")),
+        "layers over PyTorch": ratios("normalisation beside PyTorch", "PyTorch"),
+        "over apply_if_finite": ratios("guard", "over apply_if_finite"),
+        "bags": ratios("bag_step beside PyTorch", "over PyTorch"),
+        **{row["model"]: [row] for row in results["whole_step"]},
+    }
 
 
 HEADLINES = {
-    "drawn": "programs drawn at random, against `jax.numpy`",
-    "normalisation": "`rms_norm` and `layer_norm` with their VJPs, against `jax.numpy`",
-    "private_gradient": "`clipped_grad`, against optax at its best microbatch size",
-    "guard": "a guarded step of AdamW, against optax",
-    "sparse_step": "a sparse training step, against a gather and scatter by hand",
+    "transformer": "a transformer's whole step, against plain JAX and optax",
+    "CNN": "a CNN's whole step",
+    "recommender": "a recommender's whole step, against a sparse step by hand",
+    "drawn": "single ops in programs drawn at random, against `jax.numpy`",
+    "ops": "the four core ops on large arrays in memory",
+    "after_a_producer": "the four core ops on `1.5 * x + y`",
+    "drawn layers": "`rms_norm` and `layer_norm` in drawn programs",
+    "normalisation": "the two layers alone with their VJPs, on chosen shapes",
+    "guard": "a guarded step of AdamW, against a skip by `jnp.where`",
     "bags": "a training step on bags of ids, against PyTorch",
     "k_nearest": "the 10 nearest points, against the faster of FAISS and scikit-learn",
 }
-
-
-def load() -> dict[str, list[Row]]:
-    results = json.loads(RESULTS.read_text())
-    bags = [row for row in results["bag_step beside PyTorch"] if "over PyTorch" in row]
-    return results | {"bags": [{"ratio": row["over PyTorch"]} for row in bags]}
+# Each of these tables has a row for each selection of cells.
+SUMMARIES = {
+    "drawn": {
+        "drawn": "all drawn programs",
+        "large": "those that take 100 us or more",
+        "stored": "those of them on a stored operand",
+        "drawn on xla": "all, with `JAXNORMS_BACKEND=xla`",
+        "ops": "the four core ops on arguments of 250 x 260 to 3000 x 2100",
+        "after_a_producer": "the same on `1.5 * x + y`",
+    },
+    "clipping": {
+        "guard": "`guard`, on 148 small leaves and on GPT-2's",
+        "over apply_if_finite": "the same against `apply_if_finite`",
+        "global_clip": "the global clip of 148 leaves near 192 x 192",
+        "gpt2": "the same of GPT-2's leaves",
+        "leaf_norms": "`leaf_norms`, against `jax.tree.map(jnp.linalg.norm, tree)`",
+        "clipped_sum": "`clipped_sum` of 128 examples",
+        "compile_tree": "compiling the clip of 1000 leaves",
+        "compile_tree on xla": "the same with `JAXNORMS_BACKEND=xla`",
+    },
+    "layers": {
+        "drawn layers": "in drawn programs, against `jax.numpy`",
+        "normalisation": "alone on chosen shapes, against `jax.numpy`",
+        "layers over PyTorch": "the same against PyTorch",
+        "transformer_step": "a transformer's gradient, against Flax's layer",
+    },
+}
+# The H100 programs that miss the limit on bytes, and those of whole trees.
+H100_ROWS = re.compile("pairwise_distance|embedding_bag and|order 3|GPT-2|clipped_grad")
 
 
 def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
-    drawn, steps = results["drawn"], results["steps"]
-    results = results | {
-        kind: [row for row in steps if row["work"] == kind] for kind in ("MLP", "points")
-    }
-    columns = lambda name, *keys: [{key: row.get(key, "") for key in keys} for row in results[name]]
-    large = [row for row in drawn if row["jax.numpy us"] >= 100]
-    return results | {
-        "headlines": [
-            {key: row[key] for key in ("work", "geometric mean", "worst")}
-            for row in _groups(results, HEADLINES)
-        ],
-        "drawn": [
-            {"programs": label} | summary(rows)
-            for label, rows in {
-                "all": drawn,
-                "those that take 100 us or more": large,
-                "those of them on a stored operand": [
-                    row for row in large if row["operand"] in ("nothing", "reshape")
-                ],
-                "all, with `JAXNORMS_BACKEND=xla`": results["drawn on xla"],
-            }.items()
-        ],
-        "grid": _groups(
-            results,
+    summaries = lambda labels: [
+        {"work": label} | summary(results[name]) for name, label in labels.items()
+    ]
+    columns = lambda rows, *keys: [{key: row.get(key, "") for key in keys} for row in rows]
+    private = results["private_gradient"]
+    longer = [
+        {"model": f"transformer, length {row['length']}"} | row
+        for row in results["sequence_length"]
+    ]
+    lookups = [
+        {"step": f"lookup, {row['optimizer']}", "ms": row["sparse ms"]} | row
+        for row in results["sparse_step"]
+        if row["height"] > 3000
+    ]
+    bags = [
+        {"step": f"bags, {row['optimizer']}", "height": 1_000_000}
+        | row
+        | {"ratio": row.get("over PyTorch") or row["over FBGEMM"]}
+        for row in results["bag_step beside PyTorch"]
+    ]
+    searches = zip(results["k_nearest"], results["k_nearest on xla"], strict=True)
+    return {name: summaries(labels) for name, labels in SUMMARIES.items()} | {
+        "headlines": columns(summaries(HEADLINES), "work", "geometric mean", "worst"),
+        "private headlines": [
             {
-                "ops": "the four source ops on arguments",
-                "after_a_producer": "the same on `1.5 * x + y`",
-                "points": "steps with no matrix product",
-                "MLP": "steps of an MLP",
-                "global_clip": "the global clip of 148 leaves near 192 x 192, against optax",
-                "gpt2": "the same of GPT-2's leaves",
-                "clipped_sum": "`clipped_sum` of 128 examples, against optax",
-                "compile_tree": "compiling the clip of 1000 leaves, against optax",
-                "compile_tree on xla": "the same with `JAXNORMS_BACKEND=xla`",
-                "compile_examples": "compiling `clipped_sum` of 400 leaves, against optax",
-            },
-        ),
-        "normalisation": [
-            {"op": op, "dtype": dtype}
-            | summary(
-                rows := [
-                    r for r in results["normalisation"] if (r["op"], r["dtype"]) == (op, dtype)
-                ]
-            )
-            | {"share of floor %": statistics.median(r["share of floor %"] for r in rows)}
-            | {
-                "least over PyTorch": min(
-                    r["PyTorch"]
-                    for r in results["normalisation beside PyTorch"]
-                    if (r["op"], r["dtype"]) == (op, dtype)
-                )
+                "model": row["model"],
+                "optax's time over ours": row["ratio"],
+                "our time over that of an ordinary gradient": row["time over ordinary"],
             }
-            for op in ("rms_norm", "layer_norm")
-            for dtype in ("float32", "bfloat16")
+            for row in private
         ],
-        "private_gradient": results["private_gradient"]
-        + [
-            {"model": f"transformer, length {row['length']}"}
-            | {k: v for k, v in row.items() if k != "length"}
-            for row in results["sequence_length"]
-        ],
-        "training": [
-            {"work": f"`{name}`"} | row for name in ("guard", "leaf_norms") for row in results[name]
-        ],
-        "bag_step": columns(
-            "bag_step beside PyTorch",
-            *("optimizer", "ms", "temporaries MB", "over padded", "over PyTorch", "over FBGEMM"),
+        "whole_step": results["whole_step"],
+        "private_gradient": columns(private + longer, *private[0]),
+        "sparse": columns(
+            lookups + bags, "step", "height", "ms", "temporaries MB", "over dense", "ratio"
         ),
-        "bag_heights": [
-            {"rows": "over dense"}
-            | {f"{row['height']:,}": row["over dense"] for row in results["bag_heights"]}
-        ],
         "k_nearest": [
-            {key: value for key, value in ten.items() if key != "ratio"}
-            | {"k = 100, over the faster": hundred["ratio"]}
-            | {"XLA backend: over top_k": xla["over top_k"], "its MB": xla["MB"]}
-            for ten, hundred, xla in zip(
-                *(results[name] for name in ("k_nearest", "hundred_nearest", "k_nearest on xla")),
-                strict=True,
-            )
+            {key: value for key, value in native.items() if key != "ratio"}
+            | {"XLA backend over top_k": xla["over top_k"]}
+            for native, xla in searches
         ],
-        "pairwise": [
-            {"work": label} | row
-            for name, label in [("pairwise", "distances"), ("pairwise_gradient", "with gradients")]
-            for row in columns(name, "D", "ms", "over broadcast", "over matmul")
-        ],
+        "h100": [row for row in results["h100"] if H100_ROWS.search(row["program"])],
     }
 
 
@@ -143,7 +140,7 @@ def plot(results: dict[str, list[Row]], path: Path) -> None:
     """One dot for each cell, and a bar at the geometric mean."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8.5, 3.3), layout="constrained")
+    figure = Figure(figsize=(8.5, 4.2), layout="constrained")
     axes = figure.subplots()
     for y, name in enumerate(HEADLINES):
         ratios = [row["ratio"] for row in results[name]]
