@@ -31,7 +31,7 @@ def apply_layer(
     eps = check.threshold("eps", eps, wide, zero_ok=True)
     if dtype != x.dtype or wide != floats.wide_dtype(x.dtype):
         x = x.astype(wide)  # The result is then rounded only once.
-    ones = jnp.ones([size if i in axes else 1 for i, size in enumerate(x.shape)], wide)
+    ones = jnp.ones([n if i in axes else 1 for i, n in enumerate(x.shape)], wide)
     shape = jnp.broadcast_shapes(ones.shape, *(w.shape for w in given.values()))
     filled = [given.get(name, ones * float(name == "scale")).astype(wide) for name in weights]
     filled = [w if w.shape == shape else w + jnp.zeros(shape, wide) for w in filled]
@@ -41,9 +41,8 @@ def apply_layer(
 def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: Axes) -> Array:
     value, own = check.real(name, value), tuple(shape[axis] for axis in axes)
     if value.shape == own or not value.ndim:
-        return lax.expand_dims(
-            value, [i for i in range(len(shape)) if i not in axes or not value.ndim]
-        )
+        missing = [i for i in range(len(shape)) if i not in axes or not value.ndim]
+        return lax.expand_dims(value, missing)
     if value.ndim != len(shape) or any(
         n not in (1, full) for n, full in zip(value.shape, shape, strict=True)
     ):
@@ -71,9 +70,9 @@ def _forward(axes: Axes, eps: Array, x: Array, *weights: Array) -> tuple[Array, 
 def _backward(axes: Axes, saved: Any, dout: Array) -> tuple[Array, ...]:
     x, weights, moments = saved
     dx, dot, dweights = layers.backward(x, dout, weights[0], moments, axes)
-    deps = floats.times(dot, *moments.reciprocal() * 2) * floats.inverse_or_zero(
-        -2 * inverse_length(x, axes)
-    )
+    # The gradient of `eps` is `-sum(normalized * dout * scale) / (2 * deviation**2)`.
+    deps = floats.times(dot, *moments.reciprocal(), *moments.reciprocal())
+    deps *= floats.inverse_or_zero(-2 * inverse_length(x, axes))
     return total(deps, tuple(range(x.ndim))), *map(cotangent, [dx, *dweights], [x, *weights])
 
 

@@ -23,7 +23,7 @@ _RUN = 256
 class Units(NamedTuple):
     """A term whose factors have unit length, so that no product of them leaves the range.
 
-    A position that is not finite has zeros for factors, and only its `norms` shows it.
+    A position that is not finite has zeros for factors, and only its norm shows it.
     """
 
     term: Term
@@ -79,7 +79,7 @@ def example_norms(parts: Sequence[Units]) -> Array:
         return norm_of(parts[0].norms, None, (1, 2)).value()
     largest = jnp.stack([part.norms.max((1, 2), initial=0) for part in parts]).max(0)
     divisor = jnp.where(largest == 0, 1, largest)[:, None, None]
-    # In two steps, since the inverse of a number near overflow would be flushed.
+    # This divides in two steps, since the inverse of a number near overflow would be flushed.
     shares = [floats.times(part.norms, *[lax.rsqrt(divisor)] * 2) for part in parts]
     rounding = jnp.finfo(largest.dtype).eps / 2
     squares = []

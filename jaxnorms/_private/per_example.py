@@ -68,22 +68,21 @@ def clip_and_sum(
     # The bound holds only if the norms are those of the very numbers that are summed.
     leaves = [(stored(gradient), param, table) for gradient, param, table in leaves]
     dense = [gradient for gradient, _, _ in leaves if not isinstance(gradient, list)]
-    unfinished = {i: _start(*leaf) for i, leaf in enumerate(leaves) if isinstance(leaf[0], list)}
+    factored = {i: _start(*leaf) for i, leaf in enumerate(leaves) if isinstance(leaf[0], list)}
     dtype = floats.wide_dtype(*(param.dtype for _, param, _ in leaves))
-    others = [x for parts, _ in unfinished.values() for x in parts]
-    others = others or ([] if dense else [jnp.zeros_like(mask, dtype)])
-    arrays = dense, others, valid_bound(jnp.asarray(max_norm, dtype)), mask
-    dense, others, bound, mask = meshes.vary_together(arrays, except_along=shards.axis_names)
+    # A factored leaf counts towards the norm through small arrays that have the same norm.
+    stand_ins = [x for arrays, _ in factored.values() for x in arrays]
+    if not (dense or stand_ins):
+        stand_ins = [jnp.zeros_like(mask, dtype)]
+    arrays = dense, stand_ins, valid_bound(jnp.asarray(max_norm, dtype)), mask
+    dense, stand_ins, bound, mask = meshes.vary_together(arrays, except_along=shards.axis_names)
 
-    totals, norm = sum_clipped(shards, dense, others, bound, mask)
-    weights, next_total = clip_weights(norm, bound, mask), iter(totals).__next__
-    sums = [
-        (unfinished[i][1](weights) if i in unfinished else next_total()).astype(
-            floats.widen(param).dtype
-        )
-        for i, (_, param, _) in enumerate(leaves)
-    ]
-    return sums, norm.value()
+    totals, norm = sum_clipped(shards, dense, stand_ins, bound, mask)
+    weights, dense_sums = clip_weights(norm, bound, mask), iter(totals)
+    finish = {i: finish for i, (_, finish) in factored.items()}
+    sums = [finish[i](weights) if i in finish else next(dense_sums) for i in range(len(leaves))]
+    dtypes = (floats.widen(param).dtype for _, param, _ in leaves)
+    return [x.astype(dtype) for x, dtype in zip(sums, dtypes, strict=True)], norm.value()
 
 
 def _start(terms: Any, param: Array, table: str | None) -> tuple[list[Array], Callable[[Any], Any]]:

@@ -69,7 +69,7 @@ def _unstack(stack: Array, like: list[Array]) -> list[Array]:
 
 
 def _values(norms: list[Norm], xs: list[Array]) -> list[Array]:
-    return [s.value().astype(floats.wide_dtype(x.dtype)) for s, x in zip(norms, xs, strict=True)]
+    return [n.value().astype(floats.wide_dtype(x.dtype)) for n, x in zip(norms, xs, strict=True)]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -73,10 +73,13 @@ def _max_forward(reduction: Reduction, x: Array) -> tuple[Array, tuple[Array, Ar
 def _max_backward(reduction: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[Array]:
     x, top = saved
     tied = sums.ties(x, top)
-    share = reduction.expand(dout) / lax.expand_dims(
-        jnp.maximum(sums.total(tied, reduction.axes), 1), reduction.axes
-    )
-    return (cotangent(floats.times(floats.sign(floats.widen(x)).conj(), tied * share), x),)
+    ties = lax.expand_dims(sums.total(tied, reduction.axes), reduction.axes)
+    return _with_sign_of(x, tied * (reduction.expand(dout) / jnp.maximum(ties, 1)))
+
+
+def _with_sign_of(x: Array, magnitude: Array) -> tuple[Array]:
+    """The gradient for `x`, from that for `abs(x)`."""
+    return (cotangent(floats.times(floats.sign(floats.widen(x)).conj(), magnitude), x),)
 
 
 defvjp(_max_norm, _max_forward, _max_backward)
@@ -99,11 +102,7 @@ def _backward(reduction: Reduction, order: float, saved: Any, dout: Array) -> tu
     x, top, total = saved
     top, total = (lax.expand_dims(part, reduction.axes) for part in (top, total))
     slope = _powers(x, top, order - 1) * _power(total, 1 / order - 1)
-    return (
-        cotangent(
-            floats.times(floats.sign(floats.widen(x)).conj(), slope * reduction.expand(dout)), x
-        ),
-    )
+    return _with_sign_of(x, slope * reduction.expand(dout))
 
 
 defvjp(_lp_norm, _forward, _backward)

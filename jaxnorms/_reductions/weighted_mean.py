@@ -66,28 +66,28 @@ def _forward(axes: Axes, x: Array, weights: Array) -> tuple[tuple[Array, Array],
 
 
 def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    x, weights = saved[:2]
-    result, count, unit, dout, dtotal = (
-        lax.expand_dims(v, axes) for v in (*saved[2:], *cotangents)
-    )
-    centre, count, unit = (
-        jnp.where(count == 0, *pair) for pair in [(0, result), (1, count), (1, unit)]
+    x, weights, *per_slice = saved
+    mean, count, unit, dout, dtotal = (lax.expand_dims(v, axes) for v in (*per_slice, *cotangents))
+    # Where the weights cancel, the result was their plain weighted sum.
+    cancel = count == 0
+    mean, count, unit = (
+        jnp.where(cancel, 0, mean),
+        jnp.where(cancel, 1, count),
+        jnp.where(cancel, 1, unit),
     )
     shares = floats.divide(Norm.of(unit).direction(weights), count)
     dx = floats.times(without_masked(dout, shares), shares)
-    # The offsets from a mean near overflow may not fit, though they do once they are divided.
-    half = jnp.where(abs(centre) > power_of_two(100, count.dtype), 0.5, jnp.ones_like(count))
-    offsets = floats.times(without_masked(x, weights), half) - floats.times(centre, half)
-    slopes = floats.times(offsets, *_inverse_factors(count, unit), 1 / half)
-    dweights = floats.real_product(slopes, dout)
+
+    # This is `dout * (x - mean) / (count * unit)`. The factors below 1 come before `dout` and the
+    # others after it, so that nothing overflows unless the result does.
+    half = jnp.where(abs(mean) > power_of_two(100, count.dtype), 0.5, jnp.ones_like(count))
+    offsets = floats.times(without_masked(x, weights), half) - floats.times(mean, half)
+    root = floats.times(lax.rsqrt(abs(count)), lax.rsqrt(unit)).astype(count.dtype)
+    down, up = jnp.minimum(root, 1), jnp.maximum(root, 1)
+    dweights = floats.real_product(floats.times(offsets, down, down), dout)
+    dweights = floats.times(dweights, up, up * jnp.sign(count) / half)
     dweights += dtotal.astype(dweights.dtype)
     return cotangent(dx + jnp.zeros_like(x, dx.dtype), x), cotangent(dweights, weights)
-
-
-def _inverse_factors(count: Array, unit: Array) -> tuple[Array, Array]:
-    """Two equally large factors of `1 / (count * unit)`, so that neither overshoots the range."""
-    root = floats.times(lax.rsqrt(abs(count)), lax.rsqrt(unit)).astype(count.dtype)
-    return root, root * jnp.sign(count)
 
 
 defvjp(_weighted_mean, _forward, _backward)

@@ -142,9 +142,8 @@ def _sorted(
             units, extra = _directions(rows)
             return [sums.total_squares(x, units, axes, x.dtype) + extra]
         norm = norm_of(x, rows, axes)
-        value = (
-            norm.value() if search.metric == "l2" else sums.total_squares(x, rows, axes, x.dtype)
-        )
+        rooted = search.metric == "l2"
+        value = norm.value() if rooted else sums.total_squares(x, rows, axes, x.dtype)
         return [value, norm.root, jnp.where(norm.root == 0, np.inf, norm.scale)]
 
     measured = lax.map(measure, indices.T, batch_size=min(slots, search.k))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._core import floats, meshes, sums
-from jaxnorms._core.axes import BatchAxes
+from jaxnorms._core.axes import BatchAxes, is_static
 from jaxnorms._core.folding import Folded, call_foldable, foldable
 from jaxnorms._core.kernel import batch_in_front
 from jaxnorms._core.rules import cotangent, defvjp
@@ -21,9 +21,8 @@ from jaxnorms._sparse import bag_kernels as bags
 
 def neighbours(search: Search, x: Array, points: Array, mask: Array | None) -> list[Array]:
     """The indices and distances. A query that holds NaN gets the first usable points, at NaN."""
-    return call_foldable(
-        _kernel, _neighbours, search, x, points, jnp.zeros(0, bool) if mask is None else mask
-    )
+    mask = jnp.zeros(0, bool) if mask is None else mask
+    return call_foldable(_kernel, _neighbours, search, x, points, mask)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -34,10 +33,10 @@ def _neighbours(search: Search, x: Array, points: Array, mask: Array) -> tuple[A
     return indices, _with_tangents(search.metric, distances, x, points, indices)
 
 
-def _find(search: Search, x: Array, points: Array, mask: Array) -> tuple[Array, Array]:
+def _find(search: Search, x: Array, points: Array, mask: Array) -> Sequence[Array]:
+    """Turns the kernel's forms of the inner product and the cosine into the user's."""
     if search.metric not in ("inner_product", "cosine"):
-        indices, found = find(search, x, points, mask)
-        return indices, found
+        return find(search, x, points, mask)
     axes = (x.ndim - 1,)
     top = sums.largest(x, axes)[..., None]
     if search.metric == "inner_product":
@@ -46,9 +45,8 @@ def _find(search: Search, x: Array, points: Array, mask: Array) -> tuple[Array, 
     else:
         # All points are equally far from an infinite query, as they are to be from a zero one.
         units = norm_of(x, None, axes).expand(axes).direction(x)
-        indices, found = find(
-            search, jnp.where((top > 0) & (top < jnp.inf), units, jnp.inf), points, mask
-        )
+        units = jnp.where((top > 0) & (top < jnp.inf), units, jnp.inf)
+        indices, found = find(search, units, points, mask)
         found = jnp.where(indices < 0, found, jnp.where(top == 0, 1, jnp.minimum(found / 2, 2)))
         top = 0 * top  # An infinite query has no direction.
     return indices, jnp.where(jnp.isnan(top) & (indices >= 0), top, found)
@@ -115,15 +113,16 @@ def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array, Array
             bags.table_gradient(points, indices[..., None], on_points, jnp.ones_like(dout)),
         ]
 
-    # A few places at a time, whose rows together are about as large as the points or a block.
-    known = isinstance(x.size, int) and isinstance(points.size, int)
-    some = max(block_length(x.size), points.size // max(1, x.size)) if known else search.k
-    steps, first = divmod(search.k - 1, some)
+    # A step takes a few of the `k` places, whose rows are as large as the points or a block.
+    places = search.k
+    if is_static(x, points):
+        places = max(block_length(x.size), points.size // max(1, x.size))
+    steps, first = divmod(search.k - 1, places)
     parts = indices, cotangents[1]
     totals = gradients(*(v[..., : first + 1] for v in parts))
     if steps:
         rest = [
-            jnp.moveaxis(v[..., first + 1 :].reshape(*x.shape[:-1], steps, some), -2, 0)
+            jnp.moveaxis(v[..., first + 1 :].reshape(*x.shape[:-1], steps, places), -2, 0)
             for v in parts
         ]
         add = lambda totals, part: (list(map(jnp.add, totals, gradients(*part))), None)

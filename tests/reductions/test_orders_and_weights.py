@@ -250,6 +250,8 @@ def test_the_gradient_of_weights_near_overflow(run):
     gradient = run(jax.grad(lambda w, dout: dout * jn.reduce_mean(x, weights=w)))
     assert_values(gradient(np.float32([3, 1]), np.float32(1)), [3.75e37, -1.125e38])
     assert_values(gradient(np.float32([3e30, 1e30]), np.float32(100)), [3.75e9, -1.125e10])
+    assert_values(gradient(np.float32([3e-9, 1e-9]), np.float32(1e-9)), [3.75e37, -1.125e38])
+    assert_values(gradient(np.float32([3e-9, 1e-9]), np.float32(0)), [0, 0])
 
 
 def test_weights_that_cancel_get_a_warning():
