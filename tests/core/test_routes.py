@@ -39,10 +39,9 @@ MEANS = ["reduce_mean", "reduce_mean_where"]
 # For each kernel and route, the ops that can take it.
 ROUTES = {
     "sum": dict.fromkeys(
-        ["reference", "by_axis", "unrolled", "native"],
-        ("l1_norm", "squared_l2_distance", "max_norm"),
+        ["reference", "unrolled", "native"], ("l1_norm", "squared_l2_distance", "max_norm")
     )
-    | {"nan_flag": ["max_norm"]},
+    | {"by_axis": ["l1_norm", "squared_l2_distance"], "nan_flag": ["max_norm"]},
     "stored": dict.fromkeys(["reference", "branch"], ("max_norm", "clipped_sum")),
     "leaf_sums": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
     "mean": dict.fromkeys(["reference", "float64", "checked", "unrolled", "native"], MEANS),
