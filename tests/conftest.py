@@ -1,8 +1,10 @@
 """Four simulated devices and JAX's strict settings. `JAXNORMS_BACKEND` picks the backend."""
 
+import collections
 import contextlib
 import gc
 import os
+import zlib
 
 import jax
 import numpy as np
@@ -26,6 +28,19 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 def pytest_report_header():
     return f"JAX {jax.__version__}, CPU backend: {library.status}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test with many cases, a fixed sample runs by default: a third, and at least 8."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for many in cases.values():
+        many.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
+        for item in many[max(8, len(many) // 3) :]:
+            item.add_marker("unsampled")
 
 
 @pytest.fixture(scope="session")

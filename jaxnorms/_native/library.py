@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import importlib.metadata
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import jax
 
 ISAS = ("baseline", "avx2", "avx512")
-_HANDLERS = (
+HANDLERS = (
     "sum",
     "leaf_sums",
     "mean",
@@ -31,10 +32,24 @@ _HANDLERS = (
     "pairwise_backward",
     "nearest",
 )
-_REMEDY = (
-    "With GCC or Clang on the PATH, install jaxnorms again as you did, but with `pip install -v "
-    "--force-reinstall --no-deps --no-cache-dir`, since pip keeps the wheel that it built before."
+_GET_A_COMPILER = (
+    "Get Clang with `xcode-select --install`"
+    if sys.platform == "darwin"
+    else "Put g++ or clang++ on the PATH"
 )
+_REBUILD = (
+    f"{_GET_A_COMPILER}, then install jaxnorms again from its source with `pip install -v "
+    "--force-reinstall --no-deps --no-cache-dir --no-binary=jaxnorms SOURCE`, where SOURCE is its "
+    "folder, sdist or URL. Without those options pip reuses the wheel that it has."
+)
+
+
+class _Unusable(Exception):
+    """Says why there is no native library, and what would get one."""
+
+    def __init__(self, cause: object, remedy: str) -> None:
+        self.cause = f"no native library: {cause}"
+        self.remedy = remedy
 
 
 def _setting(variable: str, choices: Sequence[str], default: str) -> str:
@@ -53,7 +68,7 @@ def source_digest() -> str:
     return hashlib.sha256(digests.encode()).hexdigest()
 
 
-def _load() -> ctypes.CDLL:
+def _open() -> ctypes.CDLL:
     # The library is found through the installed distribution rather than beside this file, so
     # that it is also found when a source checkout comes first on the import path.
     distribution = importlib.metadata.distribution("jaxnorms")
@@ -63,15 +78,38 @@ def _load() -> ctypes.CDLL:
     library = ctypes.CDLL(path)
     if not hasattr(library, f"jaxnorms_sources_{source_digest()}"):
         raise OSError("it was built from other sources")
+    return library
+
+
+def _register(library: ctypes.CDLL) -> None:
     # This module is not part of JAX's public API, so losing it must cost only the native backend.
     from jaxlib import xla_client
 
-    for handler in _HANDLERS:
+    for handler in HANDLERS:
         name = f"jaxnorms_{handler}"
         # `jax.ffi.register_ffi_target` would put this off until the CPU backend starts, and a
         # handler that XLA refused would then stop all of JAX.
         capsule = jax.ffi.pycapsule(library[name])
         xla_client._xla.register_custom_call_target(name, capsule, "cpu", api_version=1)
+
+
+def _load() -> ctypes.CDLL:
+    if sys.platform == "win32":
+        raise _Unusable(
+            "Windows has none by design, since the loops need GCC's or Clang's vector types",
+            "Unset JAXNORMS_BACKEND to run in XLA, or install jaxnorms under WSL.",
+        )
+    try:
+        library = _open()
+    except (OSError, importlib.metadata.PackageNotFoundError) as error:
+        raise _Unusable(error, _REBUILD) from error
+    try:
+        _register(library)
+    except (RuntimeError, AttributeError, ImportError) as error:
+        # Every build uses the same headers of XLA, so another build would be refused too.
+        raise _Unusable(
+            f"this jaxlib refused it ({error})", "Upgrade jaxnorms, or go back to an earlier JAX."
+        ) from error
     return library
 
 
@@ -91,15 +129,16 @@ else:
     try:
         loaded = _load()
         status = f"native ({select_isa(_cap)})"
-    except (OSError, RuntimeError, AttributeError, ImportError) as error:
-        _why = f"no native library: {error}"
+    except _Unusable as error:
+        _advice = f"{error.cause}. {error.remedy}"
         if _backend == "native":
             raise ImportError(
-                f"JAXNORMS_BACKEND is 'native', but there is {_why}. {_REMEDY}"
-            ) from error
-        status = f"xla ({_why})"
-        warnings.warn(
-            f"jaxnorms runs in XLA alone, which is slower on the CPU. There is {_why}. {_REMEDY} "
-            "To do without the library and this warning, set JAXNORMS_BACKEND=xla.",
-            stacklevel=1,
-        )
+                f"JAXNORMS_BACKEND is 'native', but there is {_advice}"
+            ) from error.__cause__
+        status = f"xla ({error.cause})"
+        if sys.platform != "win32":  # There, nothing is wrong and nothing can be mended.
+            warnings.warn(
+                f"jaxnorms runs in XLA alone, which is slower on the CPU. There is {_advice} "
+                "To do without the library and this warning, set JAXNORMS_BACKEND=xla.",
+                stacklevel=1,
+            )

@@ -183,16 +183,64 @@ extern "C" XLA_FFI_Error* jaxnorms_sum(XLA_FFI_CallFrame* frame) {{
 
 
 @pytest.mark.parametrize(
-    ("source", "cause"),
-    [(None, "it was not built"), ("int stale;", "other sources"), (REFUSED, "version")],
-    ids=["missing", "stale", "refused"],
+    ("platform", "source", "cause", "advice"),
+    [
+        ("linux", None, "it was not built", "g++ or clang++"),
+        ("darwin", None, "it was not built", "xcode-select --install"),
+        ("linux", "int stale;", "other sources", "--no-cache-dir"),
+        ("linux", REFUSED, "version", "an earlier JAX"),
+    ],
+    ids=["missing", "missing on a Mac", "stale", "refused"],
 )
-def test_a_library_that_cannot_be_used_gives_one_warning(source, cause, tmp_path, native_only):
-    code = "import jaxnorms, numpy as np; print(jaxnorms.l1_norm(np.ones(9000)))"
-    out, err = start_python(code, **_installed_with(source, tmp_path)).communicate()
-    assert out.strip() == "9000.0", err
+def test_a_library_that_cannot_be_used_gives_one_warning(
+    platform, source, cause, advice, tmp_path, native_only
+):
+    out, err = _report_on(platform, **_installed_with(source, tmp_path))
+    assert "9000.0" in out and cause in out, err
     assert err.count("Warning") == 1
-    assert cause in err and "--no-cache-dir" in err
+    assert err.count(cause) >= 2 and err.count(advice) == 2  # in the error, and in the warning
+
+
+def _report_on(platform, **env):
+    """Imports jaxnorms as if on that platform, first with the native backend required."""
+    code = f"""
+import jax, jax.extend, numpy as np, os, runpy, sys
+jax.devices()
+real, sys.platform, os.environ["JAXNORMS_BACKEND"] = sys.platform, "{platform}", "native"
+try:
+    import jaxnorms
+except ImportError as error:
+    print(error, file=sys.stderr)
+del os.environ["JAXNORMS_BACKEND"]
+import jaxnorms
+sys.platform = real
+print(jaxnorms.l1_norm(np.ones(9000)))
+runpy.run_module("jaxnorms", run_name="__main__")
+"""
+    return start_python(code, **env).communicate()
+
+
+def test_windows_runs_in_xla_and_says_why_only_when_asked():
+    out, err = _report_on("win32")
+    assert "9000.0" in out and "CPU backend: xla (no native library: Windows has none" in out
+    assert "Warning" not in err
+    assert "JAXNORMS_BACKEND is 'native'" in err and "WSL" in err
+
+
+def test_an_install_on_windows_builds_nothing(tmp_path):
+    code = """
+import os, sys
+from unittest import mock
+from scikit_build_core import build
+from scikit_build_core.settings import skbuild_overrides
+os.chdir(sys.argv[1])
+windows = mock.Mock(wraps=sys, platform="win32", version_info=sys.version_info)
+with mock.patch.object(skbuild_overrides, "sys", windows):
+    print(build.get_requires_for_build_wheel(), build.build_wheel(sys.argv[2]))
+"""
+    out = run_python(code, ROOT, tmp_path)
+    assert "CMake" not in out
+    assert out.splitlines()[-1].startswith("[] ") and out.endswith("-py3-none-any.whl\n")
 
 
 def test_losing_a_private_module_of_jaxlib_costs_only_the_native_backend(native_only):

@@ -13,6 +13,8 @@ if(JAXNORMS_SANITIZE)  # optimising the instrumented loops takes longer than it 
   add_link_options(-fsanitize=${JAXNORMS_SANITIZE})
 endif()
 
+include(CheckCXXSymbolExists)
+include(CheckLinkerFlag)
 find_package(Threads REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
@@ -22,6 +24,18 @@ execute_process(
 add_library(jaxnorms MODULE clipped_sum.cc distance.cc isa.cc layer.cc reduce.cc rows.cc search.cc)
 target_include_directories(jaxnorms SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 target_link_libraries(jaxnorms PRIVATE Threads::Threads)
+
+# The system's C++ runtime may be older than the compiler's, so the library takes its own copy where
+# the compiler has one. It exports only its own names, so that no other library binds to that copy.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux" AND NOT JAXNORMS_SANITIZE)
+  file(WRITE ${CMAKE_BINARY_DIR}/exports.map "{ global: jaxnorms_*; local: *; };")
+  target_link_options(jaxnorms PRIVATE LINKER:--version-script=${CMAKE_BINARY_DIR}/exports.map
+                                       LINKER:--gc-sections)
+  check_linker_flag(CXX -static-libstdc++ HAS_STATIC_RUNTIME)
+  if(HAS_STATIC_RUNTIME)
+    target_link_options(jaxnorms PRIVATE -static-libstdc++)
+  endif()
+endif()
 
 # The loader refuses a library whose sources are not the ones beside it.
 file(GLOB sources CONFIGURE_DEPENDS *.cc *.h)
@@ -43,7 +57,8 @@ function(add_loops isa)
 endfunction()
 
 add_loops(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+check_cxx_symbol_exists(__x86_64__ "" FOR_X86_64)  # the target may not be this machine's processor
+if(FOR_X86_64)
   add_loops(avx2 -mavx2 -mfma -mf16c)
   add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
 endif()

@@ -49,8 +49,8 @@ JAXNORMS_INLINE void Tile(const T* x, int64_t stride, const T* panel, int64_t co
 }
 
 template <Term kTerm, class T>
-void Tiles(const T* x, int64_t rows, int64_t x_stride, const T* panels, int64_t columns,
-           int64_t depth, bool add, T* out, int64_t out_stride) {
+JAXNORMS_HOT void Tiles(const T* x, int64_t rows, int64_t x_stride, const T* panels,
+                        int64_t columns, int64_t depth, bool add, T* out, int64_t out_stride) {
   const auto across = [&](auto count, int64_t i) {
     int64_t j = 0;
     for (; j + kLanes<T> < columns; j += kPanelWidth<T>) {
@@ -75,7 +75,7 @@ void Distances(Term term, const T* x, Args... args) {
 }
 
 template <class T>
-bool Roots(T* sums, int64_t count) {
+JAXNORMS_HOT bool Roots(T* sums, int64_t count) {
   Bits<T> outside = 0;
   for (int64_t j = 0; j < count; ++j) outside |= (sums[j] < T(kLow<T>)) | (sums[j] > T(kHigh<T>));
   if (outside) return false;
@@ -85,7 +85,7 @@ bool Roots(T* sums, int64_t count) {
 }
 
 template <class T>
-uint32_t Below(const T* tile, int64_t rows, const T* bounds, uint32_t* lanes) {
+JAXNORMS_HOT uint32_t Below(const T* tile, int64_t rows, const T* bounds, uint32_t* lanes) {
   const Vector<T> low = Many::Load(bounds), high = Many::Load(bounds + kLanes<T>);
   uint32_t any = 0;
   for (int64_t i = 0; i < rows; ++i, tile += kPanelWidth<T>) {
@@ -96,7 +96,8 @@ uint32_t Below(const T* tile, int64_t rows, const T* bounds, uint32_t* lanes) {
 }
 
 template <class T>
-void Least(const T* tile, int64_t rows, int64_t first, T* least, T* before, int32_t* found) {
+JAXNORMS_HOT void Least(const T* tile, int64_t rows, int64_t first, T* least, T* before,
+                        int32_t* found) {
   using Integers = Vector<Bits<T>>;
   Vector<T> keys[2] = {Many::Load(least), Many::Load(least + kLanes<T>)};
   Vector<T> beaten[2] = {Many::Load(before), Many::Load(before + kLanes<T>)};
@@ -146,8 +147,8 @@ JAXNORMS_INLINE void PullFeatures(const T* panel, const T* others, const T* weig
 }
 
 template <Term kTerm, class T>
-void PullAll(const T* panel, const T* others, int64_t stride, const T* weights, int64_t rows,
-             int64_t depth, T* out) {
+JAXNORMS_HOT void PullAll(const T* panel, const T* others, int64_t stride, const T* weights,
+                          int64_t rows, int64_t depth, T* out) {
   constexpr int64_t width = kPanelWidth<T>;
   int64_t d = 0;
   for (; d + 3 <= depth; d += 3) {

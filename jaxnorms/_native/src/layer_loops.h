@@ -85,7 +85,7 @@ struct Row {
   }
 
   // Takes the sums again if the pivot is so far out that they cancel, or if they leave the range.
-  __attribute__((noinline)) double Recentre(int64_t columns, double share, S new_scale) {
+  JAXNORMS_HOT double Recentre(int64_t columns, double share, S new_scale) {
     scale = new_scale, mean = 0;
     const double variance = Centre(columns, share).second;
     if (!kCentred) return variance;
@@ -106,7 +106,7 @@ JAXNORMS_INLINE S& At(const void* array, int64_t i) {
 }
 
 template <class T, bool kCentred>
-void ForwardRows(const Forward& f) {
+JAXNORMS_HOT void ForwardRows(const Forward& f) {
   using S = Wide<T>;
   constexpr double low = kLow<S>, high = kHigh<S>;
   constexpr S step = kStep<S>;
@@ -153,7 +153,7 @@ void ForwardRows(const Forward& f) {
 }
 
 template <class T, bool kCentred, bool kLayer>
-void BackwardRows(const Backward& b) {
+JAXNORMS_HOT void BackwardRows(const Backward& b) {
   using S = Wide<T>;
   constexpr S root_step = sizeof(S) == 8 ? S(0x1p336) : S(0x1p42);
   const int64_t columns = b.columns,

@@ -44,11 +44,17 @@ void WithTerms(const Block& block, F f) {
 }
 
 void AnySumRows(const Block& block, double* sums) {
-  WithTerms(block, [&](auto terms) { SumRows(terms, block, sums); });
+  WithTerms(block, [&](auto terms) {
+    if (block.columns < kLanes<typename decltype(terms)::Scalar>) SumShortRows(terms, block, sums);
+    else SumRows(terms, block, sums);
+  });
 }
 
 void AnySumColumns(const Block& block, double* sums) {
-  WithTerms(block, [&](auto terms) { SumColumns(terms, block, sums); });
+  WithTerms(block, [&](auto terms) {
+    if (block.columns < kLanes<typename decltype(terms)::Scalar>) SumFewColumns(terms, block, sums);
+    else SumColumns(terms, block, sums);
+  });
 }
 
 void AnyAddExamples(Type type, const Example* examples, int64_t count, int64_t size, void* sum) {
@@ -77,8 +83,8 @@ void AnySumPicked(Type type, const void* x, int64_t columns, const int64_t* pick
 // A row's last vector runs on into the rows after it, which then write those values again. Rows
 // that stay as they are take no branch, since short ones would often mispredict it.
 template <class T>
-void ScaleRows(const T* x, int64_t rows, int64_t columns, const Wide<T>* as, const Wide<T>* bs,
-               T* out) {
+JAXNORMS_HOT void ScaleRows(const T* x, int64_t rows, int64_t columns, const Wide<T>* as,
+                            const Wide<T>* bs, T* out) {
   for (int64_t row = 0; row < rows; ++row) {
     const Wide<T> a = as[row], b = bs[row];
     const Wide<T> keep = (a == 1) & (b == 1);
@@ -129,16 +135,18 @@ void AnyBackward(Type type, const Backward& rows) {
   });
 }
 
+template <class T>
+JAXNORMS_HOT void Widen(const T* x, int64_t size, float* out) {
+  EachOf<T>(size, [&](auto width, int64_t i) { Write(out + i, width.Load(x + i)); });
+}
+
 template <class To>
 void AnyWiden(Type type, const void* from, int64_t size, To* out) {
   WithType(type, [&](auto element) {
     using T = decltype(element);
     const T* const x = static_cast<const T*>(from);
-    int64_t i = 0;
-    if constexpr (std::is_same_v<To, Wide<T>>) {
-      for (; i + kLanes<T> <= size; i += kLanes<T>) Write(out + i, Many::Load(x + i));
-    }
-    for (; i < size; ++i) out[i] = One::Load(x + i);
+    if constexpr (sizeof(T) == 2 && sizeof(To) == 4) return Widen(x, size, out);
+    for (int64_t i = 0; i < size; ++i) out[i] = One::Load(x + i);
   });
 }
 

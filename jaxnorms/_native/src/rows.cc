@@ -18,6 +18,9 @@ void WithIdType(const ffi::AnyBuffer& ids, F f) {
   ids.element_type() == ffi::S64 ? f(int64_t{}) : f(int32_t{});
 }
 
+// As an unsigned number, a negative id is beyond any height. One comparison takes no branch.
+bool InTable(int64_t id, int64_t height) { return uint64_t(id) < uint64_t(height); }
+
 // The entries of a list whose ids are in [0, height), as runs of equal ids in ascending order.
 struct Runs {
   ScratchArray<int64_t> order,
@@ -28,7 +31,7 @@ struct Runs {
   Runs(const Id* ids, int64_t size, int64_t height) : order(Scratch<int64_t>(size)) {
     for (int64_t i = 0; i < size; ++i) {
       order[entries] = i;
-      entries += (0 <= ids[i]) & (ids[i] < height);
+      entries += InTable(ids[i], height);
     }
     Sort(ids, std::min<int64_t>(height, std::numeric_limits<Id>::max()));
     starts = Scratch<int64_t>(entries + 1);
@@ -189,7 +192,7 @@ void Bag(Pool pool, ffi::AnyBuffer table, ffi::AnyBuffer ids, ffi::AnyBuffer wei
           int64_t count = 0;
           for (int64_t j = i * bag; j < (i + 1) * bag; ++j) {
             picks[count] = Data<decltype(id)>(ids)[j], kept[count] = all[j];
-            count += (0 <= picks[count]) & (picks[count] < height);
+            count += InTable(picks[count], height);
           }
           ActiveLoops().sum_picked(type, table.untyped_data(), columns, picks.get(), kept.get(),
                                    count, sums + i * columns);
@@ -211,7 +214,7 @@ void SetRows(Pool, ffi::AnyBuffer table, ffi::AnyBuffer ids, ffi::AnyBuffer valu
   WithIdType(ids, [&](auto zero) {
     for (int64_t i = 0; i < count && columns > 0; ++i) {
       const int64_t id = Data<decltype(zero)>(ids)[i];
-      if (id < 0 || id >= height) continue;
+      if (!InTable(id, height)) continue;
       std::memmove(Advance(out->untyped_data(), type, id * columns),
                    Advance(values.untyped_data(), type, i * columns), columns * SizeOf(type));
     }

@@ -16,6 +16,7 @@ constexpr int64_t kMostQueries = 256;
 constexpr int64_t kTileBytes = 32 << 10;  // of points
 constexpr int64_t kMostTileRows = 96;
 constexpr int64_t kTasksPerThread = 4;
+constexpr int32_t kNoPoint = std::numeric_limits<int32_t>::max();
 
 template <class Key>
 struct Candidate {
@@ -23,10 +24,8 @@ struct Candidate {
   int32_t index;
 
   // A place that nothing has taken yet comes last.
-  static constexpr Candidate None() {
-    return {std::numeric_limits<Key>::infinity(), std::numeric_limits<int32_t>::max()};
-  }
-  bool Taken() const { return index != None().index; }
+  static Candidate None() { return {Key(std::numeric_limits<double>::infinity()), kNoPoint}; }
+  bool Taken() const { return index != kNoPoint; }
   bool operator<(const Candidate& other) const {
     return key < other.key || (key == other.key && index < other.index);
   }
@@ -44,6 +43,32 @@ void Offer(Candidate<Key>* heap, int64_t k, Candidate<Key> entry) {
   }
   heap[at] = entry;
 }
+
+// A squared distance that may be beyond the range of a double, as fraction * 2^exponent.
+struct Unbounded {
+  int exponent;
+  double fraction;
+
+  // From a sum of squares whose terms were multiplied by `scale`, a power of two.
+  explicit Unbounded(double sum, double scale = 1) {
+    fraction = std::frexp(sum, &exponent);
+    exponent = sum == 0 ? -kFar : std::isfinite(sum) ? exponent - 2 * std::ilogb(scale) : kFar;
+  }
+
+  bool operator<(const Unbounded& other) const {
+    return exponent != other.exponent ? exponent < other.exponent : fraction < other.fraction;
+  }
+  bool operator==(const Unbounded& other) const {
+    return exponent == other.exponent && fraction == other.fraction;
+  }
+
+  double Value() const { return std::ldexp(fraction, exponent); }
+  double Root() const {
+    return std::ldexp(std::sqrt(std::ldexp(fraction, exponent % 2)), exponent / 2);
+  }
+
+  static constexpr int kFar = 1 << 20;  // the exponent of infinity and NaN; zero has -kFar
+};
 
 // The set of `x` that goes with set `b` of `out`. Any of its leading axes may be broadcast.
 int64_t SetOf(const ffi::AnyBuffer& x, const ffi::AnyBuffer& out, int64_t b) {
@@ -84,7 +109,7 @@ class Search {
     Require(points_.depth == depth_ && Extent(a_.indices, rank - 2, rank - 1) == n_ &&
                 (!masked_ || Extent(a_.mask, rank - 2, rank - 1) == m_),
             "a buffer has the wrong size");
-    Require(m_ < Entry::None().index, "there are too many points for int32 indices");
+    Require(m_ < kNoPoint, "there are too many points for int32 indices");
     Checked<T>(a_.distances, sets_ * n_ * k_);
     along_ = depth_ >= 16 && (m_ < kFewPoints || n_ < 4 || (n_ < width_ && depth_ > 4096));
   }
@@ -191,7 +216,7 @@ class Search {
            room.panels.get() + j * depth_);
       std::fill_n(room.bounds + j, width_, kNaN);
       std::fill_n(room.beaten + j, width_, kNaN);
-      std::fill_n(room.found + j, width_, Entry::None().index);
+      std::fill_n(room.found + j, width_, kNoPoint);
     }
     for (int64_t point = begin; point < end; point += rows_) {
       const int64_t rows = std::min(rows_, end - point);
@@ -284,18 +309,17 @@ class Search {
     const auto point = [&](int64_t i) {
       return points_.Read(set.first_point + i, 1, room.points.get());
     };
-    const auto heap = Scratch<Candidate<long double>>(k_);
-    std::fill_n(heap.get(), k_, Candidate<long double>::None());
+    const auto heap = Scratch<Candidate<Unbounded>>(k_);
+    std::fill_n(heap.get(), k_, Candidate<Unbounded>::None());
     const auto measure = [&](int32_t i) {
       const Squares squares(x, point(i), depth_);
-      const long double key = Key(T(squares.sum));
-      Offer(heap.get(), k_, {key / squares.scale / squares.scale, i});
+      Offer(heap.get(), k_, {Unbounded(Key(T(squares.sum)), squares.scale), i});
     };
     // An entry that was in range keeps its distance, as it would have with a smaller k.
     int64_t finite = 0;
     for (const Entry* entry = entries; entry < entries + k_ && entry->Taken(); ++entry) {
       if (Outside(*entry)) measure(entry->index);
-      else Offer<long double>(heap.get(), k_, {entry->key, entry->index});
+      else Offer(heap.get(), k_, {Unbounded(entry->key), entry->index});
       finite += IsFinite(point(entry->index));
     }
     // A point that was not chosen may have tied with the last entry, if that is out of range. It
@@ -330,13 +354,16 @@ class Search {
     return room.finite_points;
   }
 
-  template <class Distance>
-  void Write(int64_t row, const Candidate<Distance>* sorted) const {
+  template <class AnyKey>
+  void Write(int64_t row, const Candidate<AnyKey>* sorted) const {
     for (int64_t i = 0; i < k_; ++i) {
       Data<int32_t>(a_.indices)[row * k_ + i] = sorted[i].Taken() ? sorted[i].index : -1;
-      Data<T>(a_.distances)[row * k_ + i] = a_.root ? std::sqrt(sorted[i].key) : sorted[i].key;
+      Data<T>(a_.distances)[row * k_ + i] = Distance(sorted[i].key);
     }
   }
+
+  T Distance(T key) const { return a_.root ? std::sqrt(key) : key; }
+  T Distance(Unbounded key) const { return a_.root ? key.Root() : key.Value(); }
 
   static constexpr T kNaN = std::numeric_limits<T>::quiet_NaN();
 

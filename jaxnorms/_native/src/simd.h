@@ -7,11 +7,17 @@
 #include <cstdint>
 #include <type_traits>
 
-#ifdef __AVX2__
+#if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define JAXNORMS_INLINE inline __attribute__((always_inline))
+
+// Marks a function that holds a hot loop. It keeps a symbol of its own, by which a profiler names
+// it and .ci/vectorised.py finds it in the disassembly.
+#define JAXNORMS_HOT __attribute__((noinline))
 
 namespace jaxnorms {
 namespace {
@@ -80,8 +86,41 @@ JAXNORMS_INLINE Vector<uint32_t> ZeroExtend(const void* p) {
   return BitCast<Vector<uint32_t>>(_mm512_maskz_cvtepu16_epi32(0xffff, Read<__m256i>(p)));
 #elif defined(__AVX2__)
   return BitCast<Vector<uint32_t>>(_mm256_cvtepu16_epi32(Read<__m128i>(p)));
+#elif defined(__aarch64__)
+  return vmovl_u16(Read<uint16x4_t>(p));
 #else
   return __builtin_convertvector(Read<Vector<uint16_t, kVectorBytes / 2>>(p), Vector<uint32_t>);
+#endif
+}
+
+// Loads a vector's worth of integers, as floats.
+template <class T>
+JAXNORMS_INLINE Vector<Wide<T>> LoadIntegers(const T* p) {
+#ifdef __aarch64__
+  // NEON widens by one size at a time. Left to itself, GCC moves each lane on its own.
+  if constexpr (std::is_same_v<T, uint32_t>) {
+    return vcvtq_f64_u64(vmovl_u32(Read<uint32x2_t>(p)));
+  } else if constexpr (std::is_same_v<T, int32_t>) {
+    return vcvtq_f64_s64(vmovl_s32(Read<int32x2_t>(p)));
+  } else {
+    constexpr bool is_signed = std::is_signed_v<T>;
+    const uint32x2_t bytes = vdup_n_u32(Read<uint32_t>(p));
+    if constexpr (sizeof(T) == 2) {
+      const auto ints =
+          is_signed ? vmovl_s16(int16x4_t(bytes)) : int32x4_t(vmovl_u16(uint16x4_t(bytes)));
+      return vcvtq_f64_s64(vmovl_s32(vget_low_s32(ints)));
+    } else {
+      const auto shorts =
+          is_signed ? vmovl_s8(int8x8_t(bytes)) : int16x8_t(vmovl_u8(uint8x8_t(bytes)));
+      return vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts)));
+    }
+  }
+#else
+  // They go through int32, which x86-64 converts in one step.
+  using Whole = std::conditional_t<sizeof(T) == 4, T, int32_t>;
+  Vector<Whole, 4 * kLanes<T>> whole;
+  for (int i = 0; i < kLanes<T>; ++i) whole[i] = p[i];
+  return __builtin_convertvector(whole, Vector<Wide<T>>);
 #endif
 }
 
@@ -89,15 +128,8 @@ JAXNORMS_INLINE Vector<uint32_t> ZeroExtend(const void* p) {
 struct Many {
   template <class T>
   static JAXNORMS_INLINE auto Load(const T* p) {
-    if constexpr (std::is_integral_v<T>) {
-      // Through int32, which every instruction set converts in one step.
-      using Whole = std::conditional_t<sizeof(T) == 4, T, int32_t>;
-      Vector<Whole, 4 * kLanes<T>> whole;
-      for (int i = 0; i < kLanes<T>; ++i) whole[i] = p[i];
-      return __builtin_convertvector(whole, Vector<Wide<T>>);
-    } else {
-      return Read<Vector<T>>(p);
-    }
+    if constexpr (std::is_integral_v<T>) return LoadIntegers(p);
+    else return Read<Vector<T>>(p);
   }
   static JAXNORMS_INLINE Vector<float> Load(const BF16* p) {
     return BitCast<Vector<float>>(ZeroExtend(p) << 16);
@@ -107,6 +139,8 @@ struct Many {
     return _mm512_maskz_cvtph_ps(0xffff, Read<__m256i>(p));
 #elif defined(__AVX2__)
     return _mm256_cvtph_ps(Read<__m128i>(p));
+#elif defined(__aarch64__)
+    return vcvt_f32_f16(Read<float16x4_t>(p));
 #else
     return HalfToFloat<Vector<float>>(ZeroExtend(p));
 #endif
@@ -135,8 +169,12 @@ struct One {
     return BitCast<float>(uint32_t{Read<uint16_t>(p)} << 16);
   }
   static JAXNORMS_INLINE float Load(const F16* p) {
-#ifdef __AVX2__
+#if defined(__AVX2__)
     return _cvtsh_ss(Read<uint16_t>(p));
+#elif defined(__aarch64__)
+    __fp16 half;
+    __builtin_memcpy(&half, p, sizeof half);
+    return half;
 #else
     return HalfToFloat<float>(uint32_t{Read<uint16_t>(p)});
 #endif
@@ -165,6 +203,13 @@ JAXNORMS_INLINE Unsigned Narrow(Float x, F16) {
 
 template <class T>
 JAXNORMS_INLINE void Store(Wide<T> x, T* p) {
+#ifdef __aarch64__
+  if constexpr (std::is_same_v<T, F16>) {
+    const __fp16 half = x;
+    __builtin_memcpy(p, &half, sizeof half);
+    return;
+  }
+#endif
   if constexpr (sizeof(T) == 2) *p = T(Narrow<uint32_t>(x, T{}));
   else *p = x;
 }
@@ -180,6 +225,9 @@ JAXNORMS_INLINE void Store(Vector<Wide<T>> x, T* p) {
     return Write(p,
                  _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
   }
+#elif defined(__aarch64__)
+  if constexpr (std::is_same_v<T, F16>) return Write(p, vcvt_f16_f32(x));
+  if constexpr (std::is_same_v<T, BF16>) return Write(p, vmovn_u32(Narrow<uint32x4_t>(x, T{})));
 #endif
   if constexpr (sizeof(T) == 2) {
     using Shorts = Vector<uint16_t, kVectorBytes / 2>;
@@ -242,6 +290,10 @@ JAXNORMS_INLINE uint32_t LanesBelow(V a, V b) {
 #elif defined(__AVX2__)
   if constexpr (sizeof a[0] == 4) return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NGE_UQ));
   else return _mm256_movemask_pd(_mm256_cmp_pd(a, b, _CMP_NGE_UQ));
+#elif defined(__aarch64__)
+  // NEON cannot gather a mask, so each lane that qualifies keeps its own bit, and those are added.
+  if constexpr (sizeof a[0] == 4) return vaddvq_u32(uint32x4_t{1, 2, 4, 8} & ~vcgeq_f32(a, b));
+  else return vaddvq_u64(uint64x2_t{1, 2} & ~vcgeq_f64(a, b));
 #else
   uint32_t bits = 0;
   for (unsigned i = 0; i < sizeof a / sizeof a[0]; ++i) bits |= uint32_t{!(a[i] >= b[i])} << i;

@@ -102,21 +102,27 @@ JAXNORMS_INLINE void SumStretches(const Terms& terms, const double* row_scales, 
   }
 }
 
+// For rows that do not fill a vector.
 template <class Terms>
-void SumRows(const Terms terms, const Block& block, double* sums) {
+void SumShortRows(const Terms terms, const Block& block, double* sums) {
+  using S = typename Terms::Scalar;
+  const int64_t rows = block.rows, columns = block.columns;
+  for (int64_t row = 0; row < rows; ++row) {
+    const S scale = Terms::kScaled ? block.scale[row] : 1;
+    S sum = 0;
+    for (int64_t i = 0; i < columns; ++i) Terms::Add(sum, terms.template At<One>(row, i, scale));
+    Terms::Add(sums[row], sum);
+  }
+}
+
+template <class Terms>
+JAXNORMS_HOT void SumRows(const Terms terms, const Block& block, double* sums) {
   using S = typename Terms::Scalar;
   constexpr int64_t n = kLanes<S>;
   const int64_t rows = block.rows, columns = block.columns;
   const double* scales = block.scale;
 
-  if (columns < n) {
-    for (int64_t row = 0; row < rows; ++row) {
-      const S scale = Terms::kScaled ? scales[row] : 1;
-      S sum = 0;
-      for (int64_t i = 0; i < columns; ++i) Terms::Add(sum, terms.template At<One>(row, i, scale));
-      Terms::Add(sums[row], sum);
-    }
-  } else if (columns < kLongRow) {
+  if (columns < kLongRow) {
     const int64_t apart = rows / kStreams;
     for (int64_t row = 0; row < apart; ++row) {
       SumStretches<kStreams>(terms, scales, {row, 0}, {apart, 0}, columns, sums);
@@ -151,8 +157,20 @@ JAXNORMS_INLINE void AddRows(const Terms& terms, int64_t row, int64_t apart, int
   if (columns % n) add(columns - n, sums[columns / n]);
 }
 
+// For fewer columns than fill a vector.
 template <class Terms>
-void SumColumns(const Terms terms, const Block& block, double* sums) {
+void SumFewColumns(const Terms terms, const Block& block, double* sums) {
+  const int64_t rows = block.rows, columns = block.columns;
+  for (int64_t i = 0; i < columns; ++i) {
+    const typename Terms::Scalar scale = Terms::kScaled ? block.scale[i] : 1;
+    double sum = 0;
+    for (int64_t row = 0; row < rows; ++row) Terms::Add(sum, terms.template At<One>(row, i, scale));
+    Terms::Add(sums[i], sum);
+  }
+}
+
+template <class Terms>
+JAXNORMS_HOT void SumColumns(const Terms terms, const Block& block, double* sums) {
   using S = typename Terms::Scalar;
   constexpr int64_t n = kLanes<S>;
   const int64_t rows = block.rows, columns = block.columns;
@@ -160,16 +178,6 @@ void SumColumns(const Terms terms, const Block& block, double* sums) {
   S scales[Terms::kScaled ? kMaxColumns : 1] = {};
   if constexpr (Terms::kScaled) {
     for (int64_t i = 0; i < columns; ++i) scales[i] = static_cast<S>(block.scale[i]);
-  }
-  if (columns < n) {
-    for (int64_t i = 0; i < columns; ++i) {
-      const S scale = scales[Terms::kScaled ? i : 0];
-      double sum = 0;
-      for (int64_t row = 0; row < rows; ++row)
-        Terms::Add(sum, terms.template At<One>(row, i, scale));
-      Terms::Add(sums[i], sum);
-    }
-    return;
   }
   Vector<S> parts[kMaxColumns / n];
   const int64_t whole = columns / n * n, overlap = whole + n - columns;
@@ -189,7 +197,7 @@ void SumColumns(const Terms terms, const Block& block, double* sums) {
 }
 
 template <int kCount, class T>
-void AddExamples(const Example* examples, int64_t size, Wide<T>* sum) {
+JAXNORMS_HOT void AddExamples(const Example* examples, int64_t size, Wide<T>* sum) {
   const T* x[kCount];
   Wide<T> a[kCount], b[kCount];
   for (int k = 0; k < kCount; ++k) {
@@ -211,8 +219,8 @@ constexpr int64_t kPickedColumns = 256;
 
 // Halving a long list keeps the error from growing with its length.
 template <class T>
-void SumPicked(const T* x, int64_t stride, int64_t columns, const int64_t* picks,
-               const Wide<T>* weights, int64_t count, Wide<T>* out) {
+JAXNORMS_HOT void SumPicked(const T* x, int64_t stride, int64_t columns, const int64_t* picks,
+                            const Wide<T>* weights, int64_t count, Wide<T>* out) {
   if (count > kRun) {
     const int64_t half = count / 2;
     Wide<T> rest[kPickedColumns];

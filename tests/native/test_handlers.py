@@ -1,0 +1,334 @@
+"""Each native handler on its own, for every dtype and instruction set, against NumPy in float64.
+
+XLA has nothing to compile for these calls, so they are quick enough to run under emulation.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import FLOATS, assert_close, isas, normal, wide
+
+from jaxnorms._core import floats
+from jaxnorms._core.sums import Term
+from jaxnorms._native import calls, library
+
+pytestmark = pytest.mark.usefixtures("native_only", "x64")
+every_float = pytest.mark.parametrize("dtype", FLOATS, ids=lambda d: np.dtype(d).name)
+every_precision = pytest.mark.parametrize("dtype", [np.float32, np.float64], ids=["f32", "f64"])
+
+# Each is (outer, reduced, inner). Rows and columns are shorter than a vector, ragged, and long.
+VIEWS = [(7, 3, 1), (9, 199, 1), (1, 140_003, 1), (2, 9, 3), (2, 300, 5), (3, 70, 131)]
+ROWS = [(37, 3), (9, 199), (2, 4099)]
+
+
+def test_every_handler_has_a_test():
+    assert [name for name in library.HANDLERS if f"test_{name}" not in globals()] == []
+
+
+def results_of(handler, types, *operands, **attributes):
+    """The handler's results at each instruction set. `types` are pairs of a shape and a dtype."""
+    types = [jax.ShapeDtypeStruct(*pair) for pair in types]
+    program = jax.jit(lambda *xs: calls.call(handler, types, *xs, **attributes))
+    return [jax.device_get(program(*operands)) for _ in isas()]
+
+
+def like(x, dtype=None):
+    return x.shape, dtype or x.dtype
+
+
+def middle(*operands):
+    return calls.reduction_view(operands, (1,), subtract=len(operands) == 2)
+
+
+def at_every_size(rng, shape, dtype):
+    """Slices along axis 0 whose squares overflow or underflow, and what each was multiplied by."""
+    exponent = {np.float16: 2, np.float64: 600}.get(np.dtype(dtype).type, 80)
+    sizes = 2.0 ** (exponent * (np.arange(shape[0]) % 3 - 1.0))
+    sizes = sizes.reshape(-1, *[1] * (len(shape) - 1))
+    return (wide(normal(rng, shape, dtype)) * sizes).astype(dtype), sizes
+
+
+def norms(x, sizes):
+    return np.linalg.norm(wide(x) / sizes, axis=1, keepdims=True) * sizes
+
+
+@every_float
+@pytest.mark.parametrize("shape", VIEWS, ids=str)
+def test_sum(shape, dtype, rng):
+    x, y = normal(rng, shape, dtype), normal(rng, shape, dtype)
+    for term, operands, right in [
+        (Term.ABS, [x], abs(wide(x)).sum(1)),
+        (Term.SQUARE, [x], (wide(x) ** 2).sum(1)),
+        (Term.SQUARE, [x, y], ((wide(x) - wide(y)) ** 2).sum(1)),
+        (Term.LARGEST, [x], abs(wide(x)).max(1)),
+    ]:
+        result = like(right, floats.wide_dtype(dtype))
+        for found in results_of("sum", [result], *operands, term=int(term), **middle(*operands)):
+            assert_close(found, [right])
+
+
+@pytest.mark.parametrize("dtype", [bool, "i1", "u1", "i2", "u2", "i4", "u4"])
+@pytest.mark.parametrize("shape", VIEWS[1::4], ids=str)
+def test_sums_of_integers_are_exact(shape, dtype, rng):
+    x = rng.integers(-(2**31), 2**31, shape)
+    x = x > 0 if dtype is bool else x.astype(dtype)
+    right = wide(x).sum(1)
+    for found in results_of("sum", [like(right)], x, term=int(Term.IDENTITY), **middle(x)):
+        np.testing.assert_array_equal(found[0], right)
+
+
+@every_float
+def test_leaf_sums(dtype, rng):
+    leaves = [normal(rng, size, dtype) for size in (1, 199, 5000)]
+    types = [((), floats.wide_dtype(dtype))] * 3
+    options = {"term": int(Term.SQUARE), "root": True, "leading": 0}
+    for found in results_of("leaf_sums", types, *leaves, **options):
+        assert_close(found, [np.linalg.norm(wide(x)) for x in leaves])
+
+
+@every_float
+@pytest.mark.parametrize("shape", VIEWS[1::2], ids=str)
+def test_mean(shape, dtype, rng):
+    shares = rng.uniform(0.5, 1, shape)
+    x = (shares * float(jnp.finfo(dtype).max)).astype(dtype)
+    right = (wide(x) / shape[1]).sum(1)
+    for found in results_of("mean", [like(right, dtype)], x, divisor=float(shape[1]), **middle(x)):
+        assert_close(found, [right])
+
+
+@every_float
+@pytest.mark.parametrize("shape", VIEWS[1::2], ids=str)
+def test_norm(shape, dtype, rng):
+    (x, sizes), (y, _) = at_every_size(rng, shape, dtype), at_every_size(rng, shape, dtype)
+    for operands, right in [([x], norms(x, sizes)), ([x, y], norms(wide(x) - wide(y), sizes))]:
+        part = like(right[:, 0], floats.wide_dtype(dtype))
+        for root, scale in results_of("norm", [part] * 2, *operands, **middle(*operands)):
+            assert_close(wide(root) / wide(scale) / right[:, 0], np.ones(part[0]), _close(dtype))
+
+
+def _close(dtype):
+    """The tolerance of what is computed from `dtype`, and is not rounded to it."""
+    return 16 * float(np.finfo(floats.wide_dtype(dtype)).eps)
+
+
+@every_float
+@pytest.mark.parametrize("shape", VIEWS[1::4], ids=str)
+def test_dot_with_direction(shape, dtype, rng):
+    x, y = normal(rng, shape, dtype), normal(rng, shape, dtype)
+    factors = rng.uniform(1, 2, shape[::2])
+    right = factors**2 * (wide(x) * wide(y)).sum(1)
+    result = like(right, floats.wide_dtype(dtype))
+    for found in results_of("dot_with_direction", [result], factors, x, y, **middle(x, y)):
+        assert_close(found, [right])
+
+
+@every_float
+def test_clip_factors(dtype, rng):
+    leaves = [normal(rng, size, dtype) for size in (199, 3, 70_001)]
+    norm = np.linalg.norm(wide(np.concatenate(leaves)))
+    bound = floats.wide_dtype(dtype).type(100)
+    types = [like(bound)] * 4 + [like(leaves[0]), like(leaves[2])]
+    options = calls.reduction_view(leaves, (0,)) | {"scaled": np.int64([0, 2])}
+    for found in results_of("clip_factors", types, bound, *leaves, **options):
+        assert_close(found, [norm, 1, 100 / norm, 1, *(wide(x) * 100 / norm for x in leaves[::2])])
+
+
+@every_float
+@pytest.mark.parametrize("shape", ROWS, ids=str)
+def test_scale_rows(shape, dtype, rng):
+    x, sizes = at_every_size(rng, shape, dtype)
+    zero = floats.wide_dtype(dtype).type(0)
+    types = [(shape[:1], zero.dtype)] * 2 + [like(x)]
+    for *_, out in results_of("scale_rows", types, zero, x, unit=True, **middle(x)):
+        assert_close(out, wide(x) / norms(x, sizes))
+    for *_, out in results_of("scale_rows", types, zero + 1, x, unit=False, **middle(x)):
+        assert_close(out, wide(x) / np.maximum(norms(x, sizes), 1))
+
+
+@every_float
+@pytest.mark.parametrize("shape", ROWS, ids=str)
+def test_rescale_backward(shape, dtype, rng):
+    x, dout = normal(rng, shape, dtype), normal(rng, shape, dtype)
+    inverse, projected = 1 / norms(x, 1), np.arange(shape[0])[:, None] % 2
+    dot = (wide(x) * inverse * wide(dout)).sum(1, keepdims=True)
+    right = (wide(dout) - projected * wide(x) * inverse * dot) * 6
+    parts = [(v + 0 * dot).astype(floats.wide_dtype(dtype)) for v in (1, inverse, projected, 2, 3)]
+    types = [like(x), like(parts[0])]
+    for found in results_of("rescale_backward", types, x, dout, *parts, columns=shape[1]):
+        assert_close(found, [right, dot])
+
+
+def _layer_case(rng, shape, dtype, centred):
+    """An input, its weights, its exact deviation and normalised values, and the layer's results."""
+    x, sizes = at_every_size(rng, shape, dtype)
+    weights = [normal(rng, shape[1], floats.wide_dtype(dtype)) for _ in range(1 + centred)]
+    offsets = wide(x) - centred * wide(x).mean(1, keepdims=True)
+    deviation = norms(offsets, sizes) / np.sqrt(shape[1])
+    types = [like(x)] + [(shape[:1], weights[0].dtype)] * 2 * len(weights)
+    eps = weights[0].dtype.type(0)
+    found = results_of("layer", types, eps, x, *weights, columns=shape[1])
+    return x, weights, deviation, offsets / deviation, found
+
+
+@every_float
+@pytest.mark.parametrize("centred", [False, True], ids=["rms", "centred"])
+@pytest.mark.parametrize("shape", ROWS, ids=str)
+def test_layer(shape, centred, dtype, rng):
+    _, (scale, *bias), _, normalized, found = _layer_case(rng, shape, dtype, centred)
+    for out, *_ in found:
+        assert_close(out, normalized * scale + sum(bias))
+
+
+@every_float
+@pytest.mark.parametrize("centred", [False, True], ids=["rms", "centred"])
+@pytest.mark.parametrize("shape", ROWS, ids=str)
+def test_layer_backward(shape, centred, dtype, rng):
+    x, weights, deviation, normalized, found = _layer_case(rng, shape, dtype, centred)
+    moments, dout = found[0][1:], normal(rng, shape, dtype)
+    scaled = wide(dout) * weights[0]
+    dot = (normalized * scaled).mean(1, keepdims=True)
+    across = scaled - normalized * dot - centred * scaled.mean(1, keepdims=True)
+    dweights = [(wide(dout) * normalized).sum(0), wide(dout).sum(0)][: len(weights)]
+    types = [like(x), like(dot, weights[0].dtype)]
+    types += [((1, 2, shape[1]), weights[0].dtype)] * len(weights)
+    operands = x, dout, weights[0], *moments
+    for dx, found_dot, *parts in results_of("layer_backward", types, *operands, columns=shape[1]):
+        assert_close(wide(dx) * deviation, across, max(_close(dtype), float(jnp.finfo(dtype).eps)))
+        assert_close([found_dot, *(part.sum((0, 1)) for part in parts)], [dot, *dweights])
+
+
+@every_float
+@pytest.mark.parametrize("groups", [1, 3])
+def test_clipped_sum(groups, dtype, rng):
+    x, sizes = at_every_size(rng, (23, 199), dtype)
+    bound, where = floats.wide_dtype(dtype).type(2), np.arange(23) != 5
+    right = (wide(x) / np.maximum(norms(x, sizes) / 2, 1))[where].sum(0)
+    types = [(shape, bound.dtype) for shape in [(23,), (23,), (groups - 1, 199), (199,)]]
+    for *_, total in results_of("clipped_sum", types, bound, where, x):
+        assert_close(total, right)
+
+
+def _bags(rng, dtype):
+    """Bags of ids with repeats and padding, their weights, and the matrix that they stand for."""
+    ids = rng.integers(-1, 5, (40, 9), np.int32)
+    weights = normal(rng, ids.shape, floats.wide_dtype(dtype))
+    return ids, weights, np.sum((ids[..., None] == np.arange(6)) * wide(weights)[..., None], 1)
+
+
+@every_float
+def test_bag(dtype, rng):
+    (ids, weights, matrix), table = _bags(rng, dtype), normal(rng, (6, 299), dtype)
+    for found in results_of("bag", [((40, 299), weights.dtype)], table, ids, weights):
+        assert_close(found, [matrix @ wide(table)])
+
+
+@every_float
+def test_bag_backward(dtype, rng):
+    (ids, weights, matrix), dout = _bags(rng, dtype), normal(rng, (40, 299), dtype)
+    for found in results_of("bag_backward", [((6, 299), weights.dtype)], ids, dout, weights):
+        assert_close(found, [matrix.T @ wide(dout)])
+
+
+@every_float
+def test_merge(dtype, rng):
+    ids, values = rng.choice([700, -1, 3, 260], 300), normal(rng, (300, 19), dtype)
+    right = [wide(values)[ids == i].sum(0) for i in (3, 260, 700, 999)]
+    types = [((4,), ids.dtype), ((4, 19), floats.wide_dtype(dtype))]
+    for merged, sums in results_of("merge", types, ids, values, height=999):
+        assert merged.tolist() == [3, 260, 700, 999]
+        assert_close(sums, np.stack(right))
+
+
+@every_float
+def test_set_rows(dtype, rng):
+    table, values = normal(rng, (5, 7), dtype), normal(rng, (3, 7), dtype)
+    right = table.copy()
+    right[[4, 1]] = values[::2]
+    operands = table, np.int32([4, 5, 1]), values
+    for found in results_of("set_rows", [like(table)], *operands, in_place=True):
+        assert_close(found, [right], 0)
+
+
+def _distances(x, y, term):
+    offsets = wide(x)[:, None] - wide(y)
+    if term == Term.PRODUCT:
+        return -wide(x) @ wide(y).T
+    return np.sum(offsets**2 if term == Term.SQUARE else abs(offsets), -1)
+
+
+POINTS = [(13, 37, 3), (9, 50, 300), (2, 70, 33)]
+
+
+@every_float
+@pytest.mark.parametrize(("n", "m", "depth"), POINTS)
+def test_pairwise(n, m, depth, dtype, rng):
+    x, y = normal(rng, (n, depth), dtype), normal(rng, (m, depth), dtype)
+    types = [((n, m), floats.wide_dtype(dtype))]
+    for term, root in [(Term.SQUARE, True), (Term.ABS, False)]:
+        for found in results_of("pairwise", types, x, y, term=int(term), root=root):
+            assert_close(found, [_distances(x, y, term) ** (0.5 if root else 1)])
+
+
+@every_precision
+@pytest.mark.parametrize("term", [Term.SQUARE, Term.ABS], ids=["l2", "l1"])
+def test_pairwise_backward(term, dtype, rng):
+    x, y, weights = (normal(rng, shape, dtype) for shape in [(37, 7), (70, 7), (37, 70)])
+    offsets = wide(x)[:, None] - wide(y)
+    right = np.sum(
+        wide(weights)[..., None] * (np.sign(offsets) if term == Term.ABS else offsets), 1
+    )
+    options = {"term": int(term), "transposed": False}
+    for found in results_of("pairwise_backward", [like(x)], weights, x, y, **options):
+        assert_close(found, [right])
+
+
+def _search(x, y, k, term=Term.SQUARE, root=False):
+    types = [((len(x), k), np.int32), ((len(x), k), x.dtype)]
+    options = {"term": int(term), "root": root, "unit": False}
+    return results_of("nearest", types, x, y, np.zeros(0, bool), **options)
+
+
+@every_precision
+@pytest.mark.parametrize("k", [1, 4])
+@pytest.mark.parametrize(("n", "m", "depth"), POINTS)
+def test_nearest(n, m, depth, k, dtype, rng):
+    x, y = normal(rng, (n, depth), dtype), normal(rng, (3 * m, depth), dtype)
+    y[1] = np.nan
+    for term in (Term.SQUARE, Term.ABS, Term.PRODUCT):
+        right = _distances(x, y, term)
+        for indices, distances in _search(x, y, k, term):
+            np.testing.assert_array_equal(indices, np.argsort(right, 1)[:, :k])
+            assert_close(distances, np.sort(right, 1)[:, :k])
+
+
+@every_precision
+@pytest.mark.parametrize("root", [True, False])
+def test_nearest_among_squares_beyond_the_range(root, dtype, rng):
+    """No wider type holds such squares of float64: `long double` is `double` on Apple silicon."""
+    top = np.finfo(dtype).maxexp - 4
+    sizes = np.concatenate([[0], 2.0 ** np.linspace(-top + 30, top, 41), [np.inf]]).astype(dtype)
+    order = rng.permutation(len(sizes))
+    points = np.concatenate([sizes[order, None] * dtype([3, 4]), dtype([[np.nan, 0]])])
+    with np.errstate(over="ignore", under="ignore"):
+        right = 5 * sizes if root else (5 * sizes) ** 2
+    for k in (3, 30, len(sizes)):
+        for indices, distances in _search(np.zeros((1, 2), dtype), points, k, root=root):
+            np.testing.assert_array_equal(indices[0], np.argsort(order)[:k])
+            np.testing.assert_allclose(distances[0], right[:k], _close(dtype), np.finfo(dtype).tiny)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=["float16", "bfloat16"])
+@pytest.mark.parametrize("width", [1, 64], ids=["scalars", "vectors"])
+def test_sixteen_bit_floats_are_converted_exactly(width, dtype):
+    """Every value is read and multiplied, and the product is rounded to even."""
+    with np.errstate(all="ignore"):
+        x = np.arange(2**16, dtype=np.uint16).view(dtype).reshape(-1, width)
+        for factor in np.float32([1, 1.5, 1.0003, 0.3]):
+            right = x.astype(np.float32) * factor
+            flushed = np.minimum(abs(right), abs(right / factor)) < np.finfo(np.float32).tiny
+            right = np.where(flushed, 0, right).astype(dtype).astype(np.float32)
+            parts = [np.full(len(x), v, np.float32) for v in (1, 1, 0, factor, 1)]
+            types = [like(x), like(parts[0])]
+            for out, _ in results_of("rescale_backward", types, x, x, *parts, columns=width):
+                np.testing.assert_array_equal(out.astype(np.float32), right)
