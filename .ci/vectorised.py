@@ -20,7 +20,7 @@ ON_VECTORS = re.compile(r"\bv\d+\.(4s|2d)\b|^(ldr|ldp|ldur|str|stp|stur)\s+q")
 LANE_BY_LANE = re.compile(
     r"^(ins|mov|umov|smov)\s+v\d+\.[bhsd]\[[1-9]"  # A lane is filled.
     r"|^(ld1|st1)\s+\{v\d+\.[bhsd]\}\["  # A lane is loaded or stored.
-    r"|^(ldrs?[bh]|str[bh]|ldurs?[bh]|stur[bh])\s|^(ldr|str|ldur|stur)\s+[bh]\d"  # So is a short value.
+    r"|^(ldu?rs?|stu?r)[bh]\s|^(ldu?r|stu?r)\s+[bh]\d"  # So is one value of 8 or 16 bits.
     r"|^(scvtf|ucvtf|fcmpe?)\s+[sd]\d"  # One value is converted or compared.
 )
 BRANCH = re.compile(r"^(?:b|b\.\w+|cbn?z|tbn?z)\s.*?\b([0-9a-f]+) <")
