@@ -34,8 +34,6 @@ EXCEPTIONS = {
     "pairwise_distance": 2.5,  # the sums at three scales are written out
     "pairwise_distance and VJP": 1.6,
     "embedding_bag and VJP": 1.5,  # a row's gradients are added in float64
-    "lp_norm of order 3": 2.01,  # the maximum is read first
-    "lp_norm of order 3 and VJP": 1.35,
 }
 _NOT_KERNELS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
 

@@ -24,6 +24,7 @@ SUITES = {
     "drawn": ["drawn"],
     "whole_steps": ["whole_step"],
     "corners": ["corners"],
+    "large": ["large"],
     "layers": ["normalisation", "transformer_step"],
     "private": ["private_gradient", "sequence_length", "opacus"],
     "accelerator": ["copy_share"],

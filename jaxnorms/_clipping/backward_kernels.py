@@ -74,7 +74,7 @@ def _dot_cpu_route(call: Call, x: Any, dout: Any, *norm: Any, axes: Axes) -> str
 def _backward_cpu_route(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) -> str:
     alike = (x.shape, x.dtype) == (dout.shape, dout.dtype) and _broadcast_to(x, parts)
     fits = alike and cpu_costs.native_in_precision_of(parts[0], [x])
-    return "native" if fits and cpu_costs.native_rows_pay(call, x, axes) else "reference"
+    return "native" if fits and cpu_costs.native_scaling_pays(call, 0, axes) else "reference"
 
 
 def _define(name: str, reference: Form, **routing: Any) -> Kernel:

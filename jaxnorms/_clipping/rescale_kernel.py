@@ -114,7 +114,7 @@ def _cpu_route(call: Call, threshold: Any, *xs: Any, axes: Any, unit: bool, save
     fits = large and cpu_costs.can_reduce_natively(call, xs, axes)
     if not (fits and cpu_costs.native_in_precision_of(threshold, xs)):
         return "reference"
-    if len(xs) == 1 and cpu_costs.native_rows_pay(call, xs[0], axes):
+    if len(xs) == 1 and cpu_costs.native_scaling_pays(call, 1, axes):
         return "native_rows"
     return "native_norm"
 

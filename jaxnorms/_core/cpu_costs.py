@@ -29,6 +29,10 @@ CACHED_BYTES = 1 << 19
 # A row of up to this many bytes is still in cache when a native call reads it a second time.
 ROW_BYTES = 1 << 17
 
+# An allocator takes a block of this many bytes from the system anew each time. XLA then faults it
+# in 4 KB at a time, which takes longer than filling it, where a native call asks for huge pages.
+FRESH_BYTES = 1 << 25
+
 # A sum of up to this many terms is spelled out, since a reduction costs more for each result.
 UNROLLED_TERMS = 16
 
@@ -61,13 +65,27 @@ def native_sum_pays(call: Call) -> bool:
     return not is_tiny(call.operands) and _origin(call) == Origin.STORED
 
 
-def native_rows_pay(call: Call, x: Any, axes: Axes) -> bool:
-    """Whether it pays to finish each slice of `x` natively, while it is in cache."""
+def has_native_rows(call: Call, x: Any, axes: Axes) -> bool:
+    """Whether the slices of `x` are rows that the native loops take, and can pay for a call."""
     trailing = axes == tuple(range(x.ndim - len(axes), x.ndim))
-    if not (call.native and x.dtype in calls.DTYPES and trailing and x.size):
+    usable = call.native and x.dtype in calls.DTYPES and trailing
+    return usable and x.size > 0 and not is_tiny([x], SCALING_OPERATIONS)
+
+
+def has_long_rows(x: Any, axes: Axes) -> bool:
+    return math.prod(x.shape[axis] for axis in axes) * x.dtype.itemsize > ROW_BYTES
+
+
+def native_scaling_pays(call: Call, operand: int, axes: Axes) -> bool:
+    """Whether to scale each slice of an operand natively, where XLA would fuse that with its uses.
+
+    It pays if a slice is still in cache, or if the result must go to a large block of new memory.
+    """
+    x = call.operands[operand]
+    if not has_native_rows(call, x, axes):
         return False
-    row_bytes = math.prod(x.shape[axis] for axis in axes) * x.dtype.itemsize
-    return row_bytes <= ROW_BYTES and not is_tiny([x], SCALING_OPERATIONS)
+    needs_fresh_memory = call.borrowed[operand] and total_bytes([x]) >= FRESH_BYTES
+    return needs_fresh_memory or not has_long_rows(x, axes)
 
 
 def native_in_precision_of(scalar: Any, xs: Sequence[Any]) -> bool:

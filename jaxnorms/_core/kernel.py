@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxnorms._core.axes import BatchAxes, batch_in_place, is_static
 from jaxnorms._core.meshes import spec_of, with_spec
-from jaxnorms._core.origins import Origin, Program
+from jaxnorms._core.origins import Origin, Program, is_borrowed
 from jaxnorms._native import library
 
 Form = Callable[..., Sequence[Array]]
@@ -33,6 +33,7 @@ class Call:
     Attributes:
         operands: Their shapes and dtypes.
         origins: One for each operand.
+        borrowed: For each operand, whether it is an argument of the program and is not donated.
         params: The parameters of `bind`.
         platform: "cpu", "gpu" or "other".
         local: Whether XLA will leave the call on one device, with shapes that are known.
@@ -41,6 +42,7 @@ class Call:
 
     operands: Sequence[jax.core.ShapedArray]
     origins: Sequence[Origin]
+    borrowed: Sequence[bool]
     params: Mapping[str, Any]
     platform: str
     local: bool
@@ -169,7 +171,9 @@ class Kernel:
             origins = [Origin.UNKNOWN] * len(values)
             if platform == "cpu":
                 origins = list(map(Program(ctx.module_context).origin, values))
-            route = route_of(self, Call(operands, origins, params, platform, local, native))
+            borrowed = [native and is_borrowed(value) for value in values]
+            call = Call(operands, origins, borrowed, params, platform, local, native)
+            route = route_of(self, call)
             chosen = self.reference if route == "reference" else self.routes[route]
             # A CPU route may sum in float64, whatever the program's own setting. On other platforms
             # that would make a float64 constant of every Python number in the route. And JAX cannot

@@ -50,6 +50,9 @@ _VIEWS = {"sdy.sharding_constraint", "stablehlo.reshape"}
 # JAX renames one.
 _STORED_ARGUMENTS = re.compile(r"main|(cond|closed_call|eval_jaxpr)(_\d+)?")
 
+# The attributes that JAX gives to a donated argument. The same tests hold these names.
+_DONATED = ("tf.aliasing_output", "jax.buffer_donor")
+
 # XLA writes out part of an expression of more operations than this anyway.
 LONGEST_FUSION = 64
 
@@ -71,10 +74,9 @@ class Program:
         )
 
     def origin(self, value: ir.Value) -> Origin:
-        while (op := maker(value)) is not None and op.name in _VIEWS:
-            value = op.operands[0]
-        if op is None:
-            holder = ir.BlockArgument(value).owner.owner.operation
+        value = _viewed(value)
+        if (op := maker(value)) is None:
+            holder = _holder(value)
             if holder.name != "func.func":  # It is a loop or a `shard_map`.
                 return Origin.STORED
             stored = _STORED_ARGUMENTS.fullmatch(ir.StringAttr(holder.attributes["sym_name"]).value)
@@ -104,6 +106,33 @@ class Program:
             fuses = len(steps) <= LONGEST_FUSION and all(map(self.fuses, steps))
             self._functions[name] = _Function(fuses, list(end.operands))
         return self._functions[name]
+
+
+def is_borrowed(value: ir.Value) -> bool:
+    """Whether `value` is an argument of the whole program that was not donated.
+
+    XLA cannot write a result over such an array, as it can over one that the program made.
+    """
+    value = _viewed(value)
+    if maker(value) is not None or (holder := _holder(value)).name != "func.func":
+        return False
+    if ir.StringAttr(holder.attributes["sym_name"]).value != "main":
+        return False
+    if "arg_attrs" not in holder.attributes:
+        return True
+    own = ir.ArrayAttr(holder.attributes["arg_attrs"])[ir.BlockArgument(value).arg_number]
+    return not any(mark in ir.DictAttr(own) for mark in _DONATED)
+
+
+def _viewed(value: ir.Value) -> ir.Value:
+    while (op := maker(value)) is not None and op.name in _VIEWS:
+        value = op.operands[0]
+    return value
+
+
+def _holder(argument: ir.Value) -> Any:
+    """The function, loop or `shard_map` that this is an argument of."""
+    return ir.BlockArgument(argument).owner.owner.operation
 
 
 def maker(value: ir.Value) -> Any:

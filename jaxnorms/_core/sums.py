@@ -166,6 +166,7 @@ def native(*operands: Array, spec: Sum) -> list[Array]:
 
 @kernel.route("by_axis")
 def _by_axis(*operands: Array, spec: Sum) -> list[Array]:
+    assert spec.term != Term.LARGEST, "this route only adds"
     terms = spec.terms(*operands)
     if operands[0].dtype == np.float16:  # Without the pin, XLA writes out a float32 copy.
         terms = floats.pin(terms)

@@ -27,6 +27,7 @@ from jaxnorms._core.axes import (
     slice_length,
 )
 from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.origins import Origin
 from jaxnorms._layers.moments import (
     Moments,
     at_three_scales,
@@ -36,6 +37,9 @@ from jaxnorms._layers.moments import (
     inverse_length,
 )
 from jaxnorms._native import calls
+
+# With fewer rows than this, the weights are a large share of the bytes that a layer moves.
+CPU_FEW_ROWS = 8
 
 
 def forward(x: Array, eps: Array, weights: Sequence[Array], axes: Axes) -> tuple[Array, Moments]:
@@ -132,9 +136,24 @@ def _weight_groups(x: Any, shape: Sequence[int], axes: Axes) -> int:
     return math.prod(shape[:own]) if fits else 0
 
 
+def _has_native_rows(call: Call, x: Any, axes: Axes) -> bool:
+    """The pieces of a long row are joined in float64, so that must be wider than `x`."""
+    usable = cpu_costs.has_native_rows(call, x, axes)
+    return usable and (floats.below_float64(x) or not cpu_costs.has_long_rows(x, axes))
+
+
+def _has_few_long_rows(x: Any, axes: Axes) -> bool:
+    return cpu_costs.has_long_rows(x, axes) and x.size < CPU_FEW_ROWS * slice_length(x, axes)
+
+
 def _forward_cpu_route(call: Call, eps: Any, x: Any, *weights: Any, axes: Axes, saved: bool) -> str:
-    if cpu_costs.native_rows_pay(call, x, axes) and _weight_groups(x, weights[0].shape, axes):
-        return "native"
+    if _has_native_rows(call, x, axes):
+        # Weights that the program makes, if only by a cast, would be written out for a native call.
+        costly = _has_few_long_rows(x, axes) and Origin.COMPUTED in call.origins[2:]
+        if _weight_groups(x, weights[0].shape, axes) and not costly:
+            return "native"
+        if cpu_costs.has_long_rows(x, axes):
+            return "native_moments"
     return "float64" if floats.below_float64(x) and is_static(x) else "reference"
 
 
@@ -145,7 +164,8 @@ def _forward_accelerator_route(
 
 
 def _backward_cpu_route(call: Call, x: Any, *others: Any, axes: Axes, shared: Axes) -> str:
-    if not cpu_costs.native_rows_pay(call, x, axes):
+    """A native call finds the weights' gradients even if nothing uses them, which XLA does not."""
+    if not _has_native_rows(call, x, axes) or _has_few_long_rows(x, axes):
         return "reference"
     shapes = others[1].shape, kept_shape(x.shape, shared, keepdims=True)
     return "native" if all(_weight_groups(x, shape, axes) for shape in shapes) else "reference"
@@ -177,9 +197,19 @@ backward_kernel = Kernel(
 
 @forward_kernel.route("native")
 def _native_forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
-    moments = [reduced_type(x, axes, keepdims=True)] * (2 * len(weights) if saved else 0)
+    # The threads that share a long row pass its moments from one step to the next.
+    count = 2 * len(weights) if saved or cpu_costs.has_long_rows(x, axes) else 0
+    types, columns = [reduced_type(x, axes, keepdims=True)] * count, np.int64(slice_length(x, axes))
+    out, *moments = calls.call("layer", [x, *types], eps, x, *weights, columns=columns)
+    return [out, *moments] if saved else [out]
+
+
+@forward_kernel.route("native_moments")
+@_forward_from
+def _native_moments(x: Array, eps: Array, axes: Axes, centred: bool) -> Moments:
+    types = [reduced_type(x, axes, keepdims=True)] * (4 if centred else 2)
     columns = np.int64(slice_length(x, axes))
-    return calls.call("layer", [x, *moments], eps, x, *weights, columns=columns)
+    return Moments(*calls.call("long_moments", types, eps, x, columns=columns))
 
 
 @backward_kernel.route("native")

@@ -21,7 +21,7 @@ from jaxnorms._core.jaxprs import body_of, name_of, params_of, split_scan
 from jaxnorms._core.walker import MOVES, bind, reaching, walk
 from jaxnorms._private import isolation, products
 from jaxnorms._private.factors import Outer, Sum, Term
-from jaxnorms._sparse import bag_kernels
+from jaxnorms._sparse import bag_kernels, lookup_kernel
 
 # These keep the order of the elements, as long as they keep their number.
 _RESHAPES = MOVES | {"broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze"}
@@ -130,6 +130,8 @@ class _Factoring:
             return _plus(products.of_scatter(eqn, *arrays(1)), operands[0])
         if bag_kernels.backward_kernel.made(eqn):
             return _plus(products.of_bags(shape, *arrays(1)))
+        if lookup_kernel.backward_kernel.made(eqn):
+            return _plus(products.of_lookup(shape, *arrays(1)))
         if not any(isinstance(x, Sum) for x in operands):
             return None
         if name in ("add_any", "add") and all(x.aval.shape == shape for x in eqn.invars):

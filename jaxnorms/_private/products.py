@@ -97,5 +97,9 @@ def _block(eqn: Any, block: Array, start: Any, apart: int) -> Rows | None:
 
 
 def of_bags(shape: tuple[int, ...], ids: Array, values: Array, weights: Array) -> Rows:
-    added = bags.row_terms(whole(values), whole(weights))
-    return rows(whole(ids).ravel(), added.reshape(ids.size, math.prod(shape[1:])), shape[0])
+    return of_lookup(shape, ids, bags.row_terms(whole(values), whole(weights)))
+
+
+def of_lookup(shape: tuple[int, ...], ids: Array, values: Array) -> Rows:
+    added = whole(values).reshape(ids.size, math.prod(shape[1:]))
+    return rows(whole(ids).ravel(), added, shape[0])

@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, sums
-from jaxnorms._core.axes import Axes, float_length
+from jaxnorms._core.axes import Axes, float_length, reduced_type
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import choose_scale, in_range
 from jaxnorms._core.retry import retry_unless
+from jaxnorms._native import calls
 from jaxnorms._reductions.mean_kernel import mean
 
 
@@ -70,7 +71,12 @@ def _cpu_route(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
         return "reference"
     if cpu_costs.is_tiny([x]):
         return "float64"
-    return "unrolled" if cpu_costs.has_short_sums([x], axes) else "checked"
+    if cpu_costs.has_short_sums([x], axes):
+        return "unrolled"
+    fits = x.dtype == weights.dtype and cpu_costs.can_reduce_natively(
+        call, [x, weights], axes, True
+    )
+    return "native" if fits and cpu_costs.native_sum_pays(call) else "checked"
 
 
 def _accelerator_route(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
@@ -101,10 +107,23 @@ def _unrolled(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array]:
 
 @kernel.route("checked")
 def _checked(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array]:
-    """Sums plainly, and in float64 only for the slices that left the range or hold a NaN."""
     wide = floats.widen(weights)
     total = sums.sum_axis_by_axis(floats.widen(x) * wide, axes)
     count = jnp.broadcast_to(_weight_sum(x, wide, axes), total.shape)
+    return _from_plain_sums(total, count, x, weights, axes)
+
+
+@kernel.route("native")
+def _native(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array]:
+    part, view = reduced_type(x, axes), calls.reduction_view([x, weights], axes, subtract=True)
+    total, count = calls.call("weighted_sums", [part, part], x, weights, **view)
+    return _from_plain_sums(total, count, x, weights, axes)
+
+
+def _from_plain_sums(
+    total: Array, count: Array, x: Array, weights: Array, axes: Axes
+) -> list[Array]:
+    """Sums again in float64, but only for the slices that left the range or hold a NaN."""
     fits = (in_range(abs(total)) & in_range(abs(count))) | ((total == 0) & (count == 0))
     plain = [total / jnp.where(count == 0, 1, count), count, jnp.ones_like(count)]
     return retry_unless(fits, plain, functools.partial(_in_float64, axes=axes), x, weights)

@@ -2,14 +2,17 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.interpreters import ad
 
-from jaxnorms._core import meshes
+from jaxnorms._core import cpu_costs, meshes
 from jaxnorms._core.axes import BatchAxes
-from jaxnorms._core.kernel import Kernel, batch_in_front
+from jaxnorms._core.kernel import Call, Kernel, batch_in_front
+from jaxnorms._native import calls
 
 
 def read_rows(table: Array, ids: Array) -> Array:
@@ -38,8 +41,25 @@ def _batch(
 def _jvp(
     operands: Sequence[Array], _: object, tangents: Sequence[Array], *, batched: int
 ) -> list[Array]:
-    (rows,) = _plain(tangents[0].astype(jnp.float32), operands[1], batched=batched)
-    return [rows.astype(operands[0].dtype)]
+    return kernel.bind(tangents[0], operands[1], batched=batched)
+
+
+def _transpose(douts: Sequence[Array], table: Any, ids: Array, *, batched: int) -> list[Any]:
+    like = ad.zeros_like_aval(table.aval)
+    backward = functools.partial(_backward, batched=batched) if batched else backward_kernel.bind
+    return [*backward(like, ids, *douts), None]
+
+
+def _backward(like: Array, ids: Array, dout: Array, *, batched: int = 0) -> list[Array]:
+    """A table like `like`, in which each row is the sum of the rows of `dout` that read it."""
+    read = lambda table: _plain(table.astype(jnp.float32), ids, batched=batched)[0]
+    return list(jax.linear_transpose(lambda table: read(table).astype(like.dtype), like)(dout))
+
+
+def _backward_cpu_route(call: Call, like: Any, ids: Any, dout: Any) -> str:
+    """XLA would fill a float32 table, and then round all of it."""
+    fits = call.native and like.dtype in calls.DTYPES and dout.size > 0
+    return "native" if fits and not cpu_costs.is_tiny([like]) else "reference"
 
 
 kernel = Kernel(
@@ -47,6 +67,12 @@ kernel = Kernel(
     _plain,
     batch=_batch,
     jvp=_jvp,
-    linear=True,
+    transpose=_transpose,
     mixes=lambda table, ids, batched: [table[batched]],
 )
+backward_kernel = Kernel("lookup_backward", _backward, linear=True, cpu=_backward_cpu_route)
+
+
+@backward_kernel.route("native")
+def _native_backward(like: Array, ids: Array, dout: Array) -> list[Array]:
+    return calls.call("bag_backward", [like], ids, dout)

@@ -63,6 +63,24 @@ def test_origin(name, monkeypatch):
     assert seen == {right}
 
 
+@pytest.mark.parametrize(
+    ("borrowed", "program", "donated"),
+    [
+        (True, lambda x: x * jn.l1_norm(x.ravel()), ()),
+        (False, lambda x: x * jn.l1_norm(x), 0),
+        (False, lambda x: jn.l1_norm(x @ x.T), ()),
+        (False, lambda x: named("main", jn.l1_norm)(x), ()),
+    ],
+    ids=["argument", "donated", "product", "helper"],
+)
+def test_borrowed(borrowed, program, donated, monkeypatch, native_only):
+    planned, seen = primitive.route_of, set()
+    spy = lambda kernel, call: seen.update(call.borrowed) or planned(kernel, call)
+    monkeypatch.setattr(primitive, "route_of", spy)
+    jax.jit(program, donate_argnums=donated).lower(jnp.ones((2, 3)))
+    assert seen == {borrowed}
+
+
 @pytest.mark.parametrize("name", ["loss", "main_loss", "checkpoint", "take"])
 def test_a_mean_that_cannot_see_its_operand_stays_in_range(name):
     mean = jax.jit(lambda x: PROGRAMS[name][1](jn.reduce_mean, x))

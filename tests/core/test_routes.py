@@ -25,6 +25,18 @@ MORE = [
         ((N, 3),),
     ),
     Op(
+        "cubic_norm",
+        lambda m, x: m.lp_norm(x, 3, 1),
+        lambda x: (abs(x) ** 3).sum(1) ** (1 / 3),
+        ((N, 3),),
+    ),
+    Op(
+        "mean_with_full_weights",
+        lambda m, x, w: m.reduce_mean(x, 1, weights=1 + w * w),
+        lambda x, w: jnp.average(x, 1, 1 + w * w),
+        ((N, 3), (N, 3)),
+    ),
+    Op(
         "sparse_bags",
         lambda m, x: jn.sparse_grad(_of_bags(m.embedding_bag), True, max_rows=4)(x).to_dense(),
         jax.grad(_of_bags(lambda x, ids: jn.embedding_lookup(x, ids).sum(1))),
@@ -47,7 +59,12 @@ ROUTES = {
     "mean": dict.fromkeys(["reference", "float64", "checked", "unrolled", "native"], MEANS),
     "weighted_mean": dict.fromkeys(
         ["reference", "float64", "checked", "unrolled", "one_read"], ("weighted_mean",)
+    )
+    | {"native": ["mean_with_full_weights"]},
+    "power_sum": dict.fromkeys(
+        ["reference", "float64", "checked", "one_read", "native"], ("lp_norm", "cubic_norm")
     ),
+    "power_backward": dict.fromkeys(["reference", "native"], ("lp_norm", "cubic_norm")),
     "count": dict.fromkeys(["reference", "native"], MEANS[1:]),
     "integer_mean": dict.fromkeys(["reference", "int64", "unrolled", "native"], ("integer_mean",)),
     "norm": dict.fromkeys(["reference", "float64", "checked", "native"], NORMS)
@@ -59,7 +76,7 @@ ROUTES = {
     | {"native_norm": ["clip_rows", "clip_by_global_norm", "l2_normalize"]},
     "rescale_backward": dict.fromkeys(["reference", "native"], ("clip_rows", "l2_normalize")),
     "layer": dict.fromkeys(
-        ["reference", "float64", "three_scales", "one_kernel", "native"], LAYERS
+        ["reference", "float64", "three_scales", "one_kernel", "native", "native_moments"], LAYERS
     ),
     "layer_backward": dict.fromkeys(["reference", "native"], LAYERS) | {"three_scales": LAYERS[:1]},
     "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
@@ -78,6 +95,8 @@ ROUTES = {
         ["reference", "by_slot", "float64", "float64_by_slot", "native"],
         ("embedding_bag", "nearest"),
     ),
+    # Only a 16-bit table has this kernel, so test_embeddings.py takes it through its routes.
+    "lookup_backward": dict.fromkeys(["reference", "native"], ()),
     "merge": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
     "scatter": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
 }

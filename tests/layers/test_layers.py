@@ -65,6 +65,16 @@ def test_values_and_gradients(name, dtype, shape, rng, x64):
 
 
 @both_layers
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("shape", [(2, 70_001), (35, 66_000)], ids=str)
+def test_rows_that_the_threads_share(name, dtype, shape, rng):
+    x = normal(rng, shape) + np.linspace(0, 20, shape[1], dtype=np.float32)
+    x[1] *= 1e30
+    weights = weights_for(name, rng, (1, shape[1]), dtype)
+    check(name, x.astype(dtype), weights, normal(rng, shape, dtype))
+
+
+@both_layers
 @pytest.mark.parametrize(
     ("axes", "shape"),
     [

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import FLOATS, assert_close, isas, normal, wide
+from helpers import FLOATS, assert_close, isas, normal, tolerance, wide
 
 from jaxnorms._core import floats
 from jaxnorms._core.sums import Term
@@ -15,11 +15,13 @@ from jaxnorms._native import calls, library
 
 pytestmark = pytest.mark.usefixtures("native_only", "x64")
 every_float = pytest.mark.parametrize("dtype", FLOATS, ids=lambda d: np.dtype(d).name)
+below_float64 = pytest.mark.parametrize("dtype", FLOATS[:3], ids=lambda d: np.dtype(d).name)
 every_precision = pytest.mark.parametrize("dtype", [np.float32, np.float64], ids=["f32", "f64"])
 
 # Each is (outer, reduced, inner). Rows and columns are shorter than a vector, ragged, and long.
 VIEWS = [(7, 3, 1), (9, 199, 1), (1, 140_003, 1), (2, 9, 3), (2, 300, 5), (3, 70, 131)]
-ROWS = [(37, 3), (9, 199), (2, 4099)]
+# Rows that go across the lanes, ragged ones, and ones that are cut into pieces.
+ROWS = [(37, 3), (19, 7), (9, 199), (3, 70_001)]
 
 
 def test_every_handler_has_a_test():
@@ -107,6 +109,46 @@ def test_norm(shape, dtype, rng):
             assert_close(wide(root) / wide(scale) / right[:, 0], np.ones(part[0]), _close(dtype))
 
 
+@below_float64
+@pytest.mark.parametrize("shape", VIEWS[1:], ids=str)
+def test_weighted_sums(shape, dtype, rng):
+    x = normal(rng, shape, dtype) + dtype(2)
+    for weights in abs(normal(rng, shape, dtype)), abs(normal(rng, (1, *shape[1:]), dtype)):
+        right = [(wide(x) * wide(weights)).sum(1), (0 * wide(x) + wide(weights)).sum(1)]
+        types = [like(right[0], np.float32)] * 2
+        for found in results_of("weighted_sums", types, x, weights, **middle(x, weights)):
+            assert_close(found, right)
+
+
+@below_float64
+@pytest.mark.parametrize("shape", VIEWS, ids=str)
+def test_power_sum(shape, dtype, rng):
+    x, _ = at_every_size(rng, shape, dtype)
+    x[:, : shape[1] // 2] = 0  # A long row then starts with a slab of zeros.
+    largest = abs(wide(x)).max(1, keepdims=True)
+    for order in (1.01, 3.0, 6.0, 9.5, 1e7):
+        right = largest[:, 0] * np.sum((abs(wide(x)) / largest) ** order, 1) ** (1 / order)
+        types = [like(right, np.float32)] * 2
+        for unit, total in results_of("power_sum", types, x, order=order, **middle(x)):
+            np.testing.assert_allclose(wide(unit) * wide(total) ** (1 / order), right, 1e-6)
+
+
+@below_float64
+@pytest.mark.parametrize("shape", VIEWS[:2] + VIEWS[-1:], ids=str)
+def test_power_backward(shape, dtype, rng):
+    limit = 3 if dtype == np.float16 else 36
+    x = (normal(rng, shape) * 10 ** rng.uniform(-limit, limit, shape)).astype(dtype)
+    x[abs(wide(x)) < 2e-38], x[0, 0] = 0, 0
+    units = abs(x).max(1, keepdims=True).astype(np.float32)
+    factors = normal(rng, units.shape)
+    for exponent in (0.01, 0.7, 19.0):
+        right = np.sign(wide(x)) * (abs(wide(x)) / wide(units)) ** exponent * factors
+        options = middle(x) | {"exponent": exponent}
+        for (found,) in results_of("power_backward", [like(x)], x, units, factors, **options):
+            floor = max(1e-36, float(jnp.finfo(dtype).smallest_subnormal))
+            np.testing.assert_allclose(wide(found), right, 2 * tolerance(dtype), floor)
+
+
 def _close(dtype):
     """The tolerance of what is computed from `dtype`, and is not rounded to it."""
     return 16 * float(np.finfo(floats.wide_dtype(dtype)).eps)
@@ -159,6 +201,16 @@ def test_rescale_backward(shape, dtype, rng):
         assert_close(found, [right, dot])
 
 
+# No route gives the native layers a float64 row of over 128 KB.
+every_layer = pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [(shape, dtype) for shape in ROWS[:-1] for dtype in FLOATS]
+    + [(ROWS[-1], dtype) for dtype in FLOATS[:3]]
+    + [((2, 4099), np.float64)],
+    ids=lambda v: getattr(v, "__name__", str(v)),
+)
+
+
 def _layer_case(rng, shape, dtype, centred):
     """An input, its weights, its exact deviation and normalised values, and the layer's results."""
     x, sizes = at_every_size(rng, shape, dtype)
@@ -171,18 +223,33 @@ def _layer_case(rng, shape, dtype, centred):
     return x, weights, deviation, offsets / deviation, found
 
 
-@every_float
+@every_layer
 @pytest.mark.parametrize("centred", [False, True], ids=["rms", "centred"])
-@pytest.mark.parametrize("shape", ROWS, ids=str)
 def test_layer(shape, centred, dtype, rng):
     _, (scale, *bias), _, normalized, found = _layer_case(rng, shape, dtype, centred)
     for out, *_ in found:
         assert_close(out, normalized * scale + sum(bias))
 
 
-@every_float
+@below_float64
+@pytest.mark.parametrize("eps", [0, 1e-6])
+def test_long_moments(eps, dtype, rng):
+    """The rows are tiny, huge, constant, far from zero, with an outlier, and with a step."""
+    x, size = normal(rng, (6, 70_001)), 1e3 if dtype == np.float16 else 1e37
+    x[0], x[1], x[2], x[3] = x[0] / size * 1e4, x[1] * size, 7, x[3] + 100
+    x[4, 0], x[5, 40_000:] = 1e4, x[5, 40_000:] * size
+    x = x.astype(dtype)
+    offsets = wide(x) - wide(x).mean(1, keepdims=True)
+    deviation = np.sqrt(np.mean(offsets**2, 1, keepdims=True) + eps)
+    right = offsets / np.where(deviation == 0, 1, deviation)
+    types = [((6, 1), np.float32)] * 4
+    for found in results_of("long_moments", types, np.float32(eps), x, columns=70_001):
+        scale, inverse, pivot, mean = map(wide, found)
+        np.testing.assert_allclose(((wide(x) - pivot) * scale - mean) * inverse, right, 1e-6, 3e-7)
+
+
+@every_layer
 @pytest.mark.parametrize("centred", [False, True], ids=["rms", "centred"])
-@pytest.mark.parametrize("shape", ROWS, ids=str)
 def test_layer_backward(shape, centred, dtype, rng):
     x, weights, deviation, normalized, found = _layer_case(rng, shape, dtype, centred)
     moments, dout = found[0][1:], normal(rng, shape, dtype)
@@ -226,8 +293,9 @@ def test_bag(dtype, rng):
 @every_float
 def test_bag_backward(dtype, rng):
     (ids, weights, matrix), dout = _bags(rng, dtype), normal(rng, (40, 299), dtype)
-    for found in results_of("bag_backward", [((6, 299), weights.dtype)], ids, dout, weights):
-        assert_close(found, [matrix.T @ wide(dout)])
+    for result_dtype in {weights.dtype, dout.dtype}:
+        for found in results_of("bag_backward", [((6, 299), result_dtype)], ids, dout, weights):
+            assert_close(found, [matrix.T @ wide(dout)])
 
 
 @every_float

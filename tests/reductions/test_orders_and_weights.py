@@ -21,6 +21,8 @@ from helpers import (
 from jax.sharding import PartitionSpec as P
 
 import jaxnorms as jn
+from jaxnorms._core import kernel
+from jaxnorms._reductions import power_kernels
 
 pytestmark = pytest.mark.usefixtures("beyond_tiny")
 ORDERS = [1, 2, np.inf]
@@ -274,3 +276,27 @@ def test_the_maximum_of_a_computed_or_split_array_keeps_a_nan(split, axis):
         right = (2 * x).max(axis), np.nan
         x = jax.device_put(x, jax.NamedSharding(make_mesh(), P("data"))) if split else x
         assert_close(norms(x), right)
+
+
+@pytest.mark.parametrize("order", [1.01, 1.3, 3, 7, 100])
+@pytest.mark.parametrize("route", ["reference", "float64", "checked", "one_read", "native"])
+def test_each_route_of_an_order_at_every_size(route, order, backend, monkeypatch, rng):
+    if route == "native" and backend != "native":
+        pytest.skip("a route of the native library")
+    if route in ("float64", "checked") and order > power_kernels.HIGHEST_PLAIN_ORDER:
+        pytest.skip("such powers do not fit float64")
+    planned = kernel.route_of
+    forced = lambda own, call: route if own.name == "power_sum" else planned(own, call)
+    monkeypatch.setattr(kernel, "route_of", forced)
+    x = normal(rng, (75, 70)) * np.float32(10.0 ** np.linspace(-33, 37.3, 75))[:, None]
+    both = jax.jit(jax.vmap(jax.value_and_grad(lambda row: jn.lp_norm(row, order))))
+    value, gradient = both(x)
+    with np.errstate(over="ignore"):
+        np.testing.assert_allclose(value, np.float32(lp(x, order, 1)), rtol=1e-6)
+    slope = (abs(wide(x)) / lp(x, order, 1)[:, None]) ** (order - 1)
+    assert_close(gradient, np.sign(x) * np.where(abs(x) < 1.2e-38, 0, slope), 2e-5)
+    x[:5] = 0
+    x[1, 9], x[2, 9], x[3, [9, 20]], x[4, 9] = np.inf, np.nan, [np.nan, np.inf], -3e38
+    value, gradient = both(x)
+    np.testing.assert_allclose(value[:5], [0, np.inf, np.nan, np.nan, 3e38], rtol=1e-6)
+    assert not gradient[0].any()

@@ -8,11 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import assert_close, assert_values, import_nnx, isas, normal, wide
+from helpers import (
+    assert_close,
+    assert_values,
+    import_nnx,
+    isas,
+    make_mesh,
+    normal,
+    tolerance,
+    wide,
+)
 from manual import nnx_recipe
 
 import jaxnorms as jn
 from jaxnorms import optim
+from jaxnorms._core import cpu_costs
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 MODES = ["sum", "mean", "sqrtn"]
@@ -255,3 +265,43 @@ def test_export_with_a_symbolic_height(dtype):
     ids = np.array([2, -1, 0]).astype(dtype)
     found = jax.export.export(jax.jit(both))(table, ids).call(np.float32([5, 6, 7]), ids)
     assert_close(found, (np.array([7, 0, 5]), 12))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("tiny", [True, False])
+def test_the_gradient_of_a_16_bit_lookup_is_rounded_once(dtype, tiny, backend, monkeypatch, rng):
+    monkeypatch.setattr(cpu_costs, "CALL_OPERATIONS", 10_000 if tiny else 0)
+    table, ids = normal(rng, (9, 2, 19), dtype), rng.integers(-1, 10, (40, 50))
+    dout = normal(rng, (*ids.shape, 2, 19), dtype) + dtype(1)
+    right = np.stack([wide(dout)[ids == row].sum(0) for row in range(9)])
+    gradient = lambda table, ids, dout: jax.vjp(lambda t: jn.embedding_lookup(t, ids), table)[1](
+        dout
+    )[0]
+    program = jax.jit(lambda *args: gradient(*args))
+    assert_close(program(table, ids, dout), right)
+    native = "@jaxnorms_bag_backward" in program.lower(table, ids, dout).as_text()
+    assert native == (backend == "native" and not tiny)
+    each = jax.jit(jax.vmap(gradient, (None, 0, 0)))(table, ids, dout)
+    assert_close(wide(each).sum(0), right, tolerance(dtype))
+    # The gradient is linear in `dout`, and its transpose is the lookup.
+    (again,) = jax.vjp(lambda dout: gradient(table, ids, dout), dout)[1](table)
+    assert_close(again, jn.embedding_lookup(table, ids), 0)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+@pytest.mark.parametrize("split", ["table", "ids"])
+def test_the_gradient_of_a_16_bit_lookup_on_a_mesh(split, kind, rng):
+    mesh = make_mesh(kind=jax.sharding.AxisType["Auto" if kind == "Manual" else kind])
+    table, ids = normal(rng, (8, 1200), jnp.bfloat16), rng.integers(0, 8, 12)
+    specs = (jax.P(None, "data"), jax.P()) if split == "table" else (jax.P(), jax.P("data"))
+    lookup = jn.embedding_lookup
+    if kind == "Manual":
+        out = jax.P(None, "data") if split == "table" else jax.P("data")
+        lookup = jax.shard_map(lookup, mesh=mesh, in_specs=specs, out_specs=out)
+    placed = [
+        jax.device_put(x, jax.NamedSharding(mesh, s))
+        for x, s in zip((table, ids), specs, strict=True)
+    ]
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.grad(lambda table, ids: lookup(table, ids).sum()))(*placed)
+    assert_close(found, np.bincount(ids, minlength=8)[:, None] * np.ones(1200), 0)

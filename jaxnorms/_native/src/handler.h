@@ -6,6 +6,7 @@
 #include <string>
 
 #include "loops.h"
+#include "pages.h"
 #include "parallel.h"
 #include "scratch.h"
 #include "xla/ffi/api/ffi.h"
@@ -18,6 +19,20 @@ inline void Require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
+// Of a handler's arguments, only the results need preparing.
+template <class Other>
+void Prepare(Other&) {}
+
+inline void Prepare(ffi::Result<ffi::AnyBuffer>& result) {
+  PreferHugePages(result->untyped_data(), result->size_bytes());
+}
+
+inline void Prepare(ffi::RemainingRets& results) {
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (auto result = results.get<ffi::AnyBuffer>(i); result.has_value()) Prepare(*result);
+  }
+}
+
 // Runs a handler's body, and turns a failed check or allocation into an error.
 template <auto kBody>
 struct Guarded;
@@ -26,6 +41,7 @@ template <class... Args, void (*kBody)(Pool, Args...)>
 struct Guarded<kBody> {
   static ffi::Error Call(ffi::ThreadPool pool, Args... args) {
     try {
+      (Prepare(args), ...);
       kBody(&pool, args...);
       return ffi::Error::Success();
     } catch (const std::exception& error) {

@@ -1,5 +1,6 @@
 // The handlers that finish a row at a time: normalisation layers, and the gradient of a scaling.
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "handler.h"
@@ -7,6 +8,16 @@
 
 namespace jaxnorms {
 namespace {
+
+// A longer row is cut into pieces of this length, which the threads share.
+constexpr int64_t kPiece = 1 << 15;
+// With this many rows every thread has its own, and reads it again while it is nearer in cache.
+constexpr int64_t kEnoughRows = 128;
+
+// The first row of a task, where each run of rows is cut into `cuts` tasks.
+int64_t FirstRow(int64_t task, int64_t run, int64_t cuts) {
+  return task / cuts * run + run * (task % cuts) / cuts;
+}
 
 // An array of rows, and the arrays that go with it.
 struct Rows {
@@ -50,15 +61,82 @@ struct Rows {
   template <class Task>
   void ForEach(Pool pool, int64_t run, int64_t cuts, const Task& task) const {
     ParallelFor(pool, count / run * cuts, 4 * bytes, [&](int64_t i) {
-      const int64_t first = run * (i % cuts) / cuts, end = run * (i % cuts + 1) / cuts;
-      task(i, i / cuts * run + first, end - first);
+      const int64_t first = FirstRow(i, run, cuts);
+      task(i, first, FirstRow(i + 1, run, cuts) - first);
     });
   }
 
   int64_t Cuts(int64_t run) const { return CeilDiv(run, ItemsPerTask(bytes / count)); }
+
+  int64_t Pieces() const { return CeilDiv(columns, kPiece); }
+  int64_t PieceLength(int64_t piece) const { return std::min(kPiece, columns - piece * kPiece); }
+  void* Piece(const void* array, int64_t row, int64_t piece) const {
+    return Advance(array, type, row * columns + piece * kPiece);
+  }
+
+  // Calls task(row, piece) for each piece of each row.
+  template <class Task>
+  void ForEachPiece(Pool pool, const Task& task) const {
+    ParallelFor(pool, count * Pieces(), bytes, [&](int64_t i) { task(i % count, i / count); });
+  }
+
+  // The moments in the results from `first` on. A layer that is not centred has only two.
+  Moments MomentsIn(const ffi::RemainingRets& rets, size_t first, bool centred) const {
+    const auto part = [&](size_t i) {
+      return centred || i < 2 ? PerRow(Result(rets, first + i)) : nullptr;
+    };
+    return {part(0), part(1), part(2), part(3)};
+  }
 };
 
-// The results are the normalised rows, and then their moments if those are wanted.
+// Finds the moments of long rows from the mean and variance of each piece (Chan, Golub and
+// LeVeque). The rows are computed in float, so a double holds those without a scale.
+void MeasureInPieces(Pool pool, const Rows& rows, const void* x, double eps,
+                     const Moments& moments) {
+  const int64_t pieces = rows.Pieces();
+  const auto sums = Scratch<double>(2 * rows.count * pieces);
+  rows.ForEachPiece(pool, [&](int64_t row, int64_t piece) {
+    ActiveLoops().forward(
+        rows.type, {rows.Piece(x, row, piece), 1, rows.PieceLength(piece), eps, nullptr, nullptr,
+                    nullptr, moments, Steps::kSum, &sums[2 * (row * pieces + piece)]});
+  });
+  for (int64_t row = 0; row < rows.count; ++row) {
+    const double* const own = &sums[2 * row * pieces];
+    const auto share = [&](int64_t piece) {
+      return double(rows.PieceLength(piece)) / rows.columns;
+    };
+    double mean = own[0], variance = 0;
+    for (int64_t i = 1; i < pieces; ++i) mean += (own[2 * i] - own[0]) * share(i);
+    for (int64_t i = 0; i < pieces; ++i) {
+      variance += (own[2 * i + 1] + (own[2 * i] - mean) * (own[2 * i] - mean)) * share(i);
+    }
+    const double scale = variance + eps < kLow<float> ? kStep<float>
+                         : variance <= kHigh<float>   ? 1
+                                                      : 1 / kStep<float>;
+    const double squares = (variance + eps) * scale * scale;
+    static_cast<float*>(moments.scale)[row] = scale;
+    static_cast<float*>(moments.inverse)[row] = squares <= 0 ? 0 : 1 / std::sqrt(squares);
+    if (!moments.mean) continue;
+    // The first element stays the pivot if the differences from the mean could be subnormal.
+    float first;
+    ActiveLoops().f32.widen(rows.type, rows.Row(x, row), 1, &first);
+    const float pivot = std::fabs(mean - first) < 0x1p-103 ? first : mean;
+    static_cast<float*>(moments.pivot)[row] = pivot;
+    static_cast<float*>(moments.mean)[row] = (mean - pivot) * scale;
+  }
+}
+
+// The results are the moments alone, two or four of them.
+void LongMoments(Pool pool, ffi::AnyBuffer eps, ffi::AnyBuffer x, ffi::RemainingRets rets,
+                 int64_t columns) {
+  const Rows rows(x, columns);
+  Require(rows.wide == Type::kF32, "a buffer has the wrong dtype");
+  MeasureInPieces(pool, rows, x.untyped_data(), *Checked<float>(eps, 1),
+                  rows.MomentsIn(rets, 0, rets.size() > 2));
+}
+
+// The results are the normalised rows, and then their moments if those are wanted. Long rows
+// need room for those, to be cut into pieces.
 void Layer(Pool pool, ffi::AnyBuffer eps, ffi::AnyBuffer x, ffi::RemainingArgs weights,
            ffi::RemainingRets rets, int64_t columns) {
   const Rows rows(x, columns);
@@ -70,11 +148,18 @@ void Layer(Pool pool, ffi::AnyBuffer eps, ffi::AnyBuffer x, ffi::RemainingArgs w
   const double floor =
       WithWide(rows.wide, [&](auto zero) -> double { return *Checked<decltype(zero)>(eps, 1); });
   void* const out = rows.Like(Result(rets, 0));
-  const auto part = [&](size_t i) {
-    return rets.size() > 1 && (centred || i < 3) ? rows.PerRow(Result(rets, i)) : nullptr;
-  };
-  const Moments moments{part(1), part(2), part(3), part(4)};
+  const Moments moments = rets.size() > 1 ? rows.MomentsIn(rets, 1, centred) : Moments{};
 
+  if (rows.Pieces() > 1 && rows.count < kEnoughRows && rows.wide == Type::kF32 && moments.scale) {
+    MeasureInPieces(pool, rows, x.untyped_data(), floor, moments);
+    return rows.ForEachPiece(pool, [&](int64_t row, int64_t piece) {
+      const int64_t at = row / run * columns + piece * kPiece;
+      ActiveLoops().forward(
+          rows.type, {rows.Piece(x.untyped_data(), row, piece), 1, rows.PieceLength(piece), floor,
+                      rows.Wide(scale.untyped_data(), at), rows.Wide(bias, at),
+                      rows.Piece(out, row, piece), rows.From(moments, row), Steps::kWrite});
+    });
+  }
   rows.ForEach(pool, run, rows.Cuts(run), [&](int64_t, int64_t first, int64_t count) {
     const int64_t at = first / run * columns;
     ActiveLoops().forward(rows.type, {rows.Row(x.untyped_data(), first), count, columns, floor,
@@ -103,12 +188,52 @@ struct Gradient {
     moments = {part(0), part(1), part(2), part(3)};
   }
 
-  Backward For(int64_t first, int64_t count) const {
+  Backward For(int64_t first, int64_t count, int64_t piece = 0) const {
     Backward b{};
-    b.x = rows.Row(x, first), b.dout = rows.Row(dout, first), b.dx = rows.Row(dx, first);
-    b.rows = count, b.columns = rows.columns;
+    b.x = rows.Piece(x, first, piece), b.dout = rows.Piece(dout, first, piece);
+    b.dx = rows.Piece(dx, first, piece);
+    b.rows = count, b.columns = rows.PieceLength(piece);
     b.moments = rows.From(moments, first), b.along = rows.Wide(along, first);
     return b;
+  }
+
+  // Cuts each `run` of rows into `cuts` tasks, and long rows into pieces as well. For a task's
+  // rows, start(task, piece) is called first, and then complete(call, task, first row, piece) fills
+  // in what is particular to the handler. A row's sums are multiplied by `share`.
+  template <class Start, class Complete>
+  void Run(Pool pool, int64_t run, int64_t cuts, double share, const Start& start,
+           const Complete& complete) const {
+    const int64_t pieces = rows.Pieces();
+    if (pieces == 1) {
+      return rows.ForEach(pool, run, cuts, [&](int64_t task, int64_t first, int64_t count) {
+        Backward b = For(first, count);
+        start(task, 0), complete(b, task, first, 0);
+        ActiveLoops().backward(rows.type, b);
+      });
+    }
+    const auto sums = Scratch<double>(2 * rows.count * pieces);
+    const auto step = [&](Steps steps, int64_t task, int64_t row, int64_t piece, double* row_sums) {
+      Backward b = For(row, 1, piece);
+      double unused;  // One piece of each row reports `along`.
+      b.steps = steps, b.sums = row_sums, b.along = piece == 0 ? b.along : &unused;
+      complete(b, task, row, piece);
+      ActiveLoops().backward(rows.type, b);
+    };
+    rows.ForEachPiece(pool, [&](int64_t row, int64_t piece) {
+      step(Steps::kSum, 0, row, piece, &sums[2 * (row * pieces + piece)]);
+    });
+    for (int64_t row = 0; row < rows.count; ++row) {
+      double* const own = &sums[2 * row * pieces];
+      for (int64_t i = 2; i < 2 * pieces; ++i) own[i % 2] += own[i];
+      own[0] *= share, own[1] *= share;
+    }
+    ParallelFor(pool, rows.count / run * cuts * pieces, rows.bytes, [&](int64_t i) {
+      const int64_t task = i / pieces, piece = i % pieces;
+      start(task, piece);
+      for (int64_t row = FirstRow(task, run, cuts); row < FirstRow(task + 1, run, cuts); ++row) {
+        step(Steps::kWrite, task, row, piece, &sums[2 * row * pieces]);
+      }
+    });
   }
 };
 
@@ -128,15 +253,19 @@ void LayerBackward(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::AnyBuf
   };
   void *const dweights = sums(2), *const dbias = centred ? sums(3) : nullptr;
 
-  rows.ForEach(pool, rows.count / runs, cuts, [&](int64_t task, int64_t first, int64_t count) {
-    Backward b = gradient.For(first, count);
-    b.weights = rows.Wide(scale.untyped_data(), first / weights_run * columns);
-    b.dweights = rows.Wide(dweights, task * columns), b.dbias = rows.Wide(dbias, task * columns);
-    for (void* sum : {b.dweights, b.dbias}) {
-      if (sum) std::memset(sum, 0, columns * SizeOf(rows.wide));
+  const auto own = [&](void* sum, int64_t task, int64_t piece) {
+    return rows.Wide(sum, task * columns + piece * kPiece);
+  };
+  const auto zero = [&](int64_t task, int64_t piece) {
+    for (void* sum : {dweights, dbias}) {
+      if (sum) std::memset(own(sum, task, piece), 0, rows.PieceLength(piece) * SizeOf(rows.wide));
     }
-    ActiveLoops().backward(rows.type, b);
-  });
+  };
+  gradient.Run(pool, rows.count / runs, cuts, 1.0 / columns, zero,
+               [&](Backward& b, int64_t task, int64_t row, int64_t piece) {
+                 b.weights = own(scale.untyped_data(), row / weights_run, piece);
+                 b.dweights = own(dweights, task, piece), b.dbias = own(dbias, task, piece);
+               });
 }
 
 // For each row, `parts` has two factors of 1 / norm, whether to project, and two more factors.
@@ -146,12 +275,12 @@ void RescaleBackward(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::Rema
   const Rows& rows = gradient.rows;
   const void *project = rows.PerRow(Argument(parts, 2)), *a = rows.PerRow(Argument(parts, 3)),
              *b = rows.PerRow(Argument(parts, 4));
-  rows.ForEach(pool, rows.count, rows.Cuts(rows.count), [&](int64_t, int64_t first, int64_t count) {
-    Backward some = gradient.For(first, count);
-    some.project = rows.Wide(project, first), some.a = rows.Wide(a, first),
-    some.b = rows.Wide(b, first);
-    ActiveLoops().backward(rows.type, some);
-  });
+  gradient.Run(
+      pool, rows.count, rows.Cuts(rows.count), 1, [](int64_t, int64_t) {},
+      [&](Backward& some, int64_t, int64_t row, int64_t) {
+        some.project = rows.Wide(project, row);
+        some.a = rows.Wide(a, row), some.b = rows.Wide(b, row);
+      });
 }
 
 }  // namespace
@@ -160,6 +289,9 @@ JAXNORMS_HANDLER(
     jaxnorms_layer, Layer,
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets().Attr<int64_t>(
         "columns"));
+JAXNORMS_HANDLER(
+    jaxnorms_long_moments, LongMoments,
+    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().RemainingRets().Attr<int64_t>("columns"));
 JAXNORMS_HANDLER(jaxnorms_layer_backward, LayerBackward,
                  .Arg<ffi::AnyBuffer>()
                      .Arg<ffi::AnyBuffer>()

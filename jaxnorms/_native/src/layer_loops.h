@@ -105,6 +105,14 @@ JAXNORMS_INLINE S& At(const void* array, int64_t i) {
   return static_cast<S*>(const_cast<void*>(array))[i];
 }
 
+// Row r of the moments, for reading x.
+template <class T, bool kCentred>
+JAXNORMS_INLINE Row<T, kCentred> RowOf(const T* x, const Moments& m, int64_t r) {
+  using S = Wide<T>;
+  return {x, At<S>(m.scale, r), At<S>(m.inverse, r), kCentred ? At<S>(m.pivot, r) : 0,
+          kCentred ? At<S>(m.mean, r) : 0};
+}
+
 template <class T, bool kCentred>
 JAXNORMS_HOT void ForwardRows(const Forward& f) {
   using S = Wide<T>;
@@ -121,13 +129,23 @@ JAXNORMS_HOT void ForwardRows(const Forward& f) {
     for (int64_t k = 0; k < count; ++k) {
       auto& row = rows[k];
       const T* x = static_cast<const T*>(f.x) + (first + k) * columns;
+      if (f.steps == Steps::kWrite) {
+        row = RowOf<T, kCentred>(x, f.moments, 0);
+        continue;
+      }
       row = {x, 1, 0, kCentred ? One::Load(x) : 0, 0};
-      const auto [moved, variance] = row.Centre(columns, share);
+      auto [moved, variance] = row.Centre(columns, share);
       double squares = variance + f.eps;
       if (!(low <= squares && variance <= high && moved * moved <= 8 * squares)) {
         const double size = variance + moved * moved;
         const S scale = size + f.eps < low ? step : size <= high ? 1 : 1 / step;
-        squares = row.Recentre(columns, share, scale) + f.eps * scale * scale;
+        variance = row.Recentre(columns, share, scale);
+        squares = variance + f.eps * scale * scale;
+      }
+      if (f.steps == Steps::kSum) {
+        f.sums[0] = row.pivot + double{row.mean} / row.scale;
+        f.sums[1] = variance / row.scale / row.scale;
+        return;
       }
       row.inverse = squares <= 0 ? 0 : 1 / __builtin_sqrt(squares);
     }
@@ -141,7 +159,7 @@ JAXNORMS_HOT void ForwardRows(const Forward& f) {
           Store(value, out + i);
         });
       });
-      if (!f.moments.scale) continue;
+      if (!f.moments.scale || f.steps == Steps::kWrite) continue;
       At<S>(f.moments.scale, first + k) = row.scale;
       At<S>(f.moments.inverse, first + k) = row.inverse;
       if constexpr (kCentred) {
@@ -155,18 +173,14 @@ JAXNORMS_HOT void ForwardRows(const Forward& f) {
 template <class T, bool kCentred, bool kLayer>
 JAXNORMS_HOT void BackwardRows(const Backward& b) {
   using S = Wide<T>;
-  constexpr S root_step = sizeof(S) == 8 ? S(0x1p336) : S(0x1p42);
   const int64_t columns = b.columns,
                 at_once = Min(kRowsAtOnce, kRowBytesAtOnce / (2 * columns * sizeof(T)) + 1);
-  const double share = kLayer ? 1.0 / columns : 1;
+  const double share = kLayer && b.steps == Steps::kBoth ? 1.0 / columns : 1;
   const S* weights = static_cast<const S*>(b.weights);
   S *dweights = static_cast<S*>(b.dweights), *dbias = static_cast<S*>(b.dbias);
 
   const auto row_at = [&](int64_t r) {
-    const Moments& m = b.moments;
-    return Row<T, kCentred>{static_cast<const T*>(b.x) + r * columns, At<S>(m.scale, r),
-                            At<S>(m.inverse, r), kCentred ? At<S>(m.pivot, r) : 0,
-                            kCentred ? At<S>(m.mean, r) : 0};
+    return RowOf<T, kCentred>(static_cast<const T*>(b.x) + r * columns, b.moments, r);
   };
   const auto weighted = [=](auto width, const T* dout, int64_t i) {
     if constexpr (kLayer) return width.Load(dout + i) * width.Load(weights + i);
@@ -175,8 +189,12 @@ JAXNORMS_HOT void BackwardRows(const Backward& b) {
 
   for (int64_t first = 0; first < b.rows; first += at_once) {
     const int64_t count = Min(at_once, b.rows - first);
-    Pair<double> sums[kRowsAtOnce];
+    Pair<double> sums[kRowsAtOnce] = {};
     for (int64_t k = 0; k < count; ++k) {
+      if (b.steps == Steps::kWrite) {
+        sums[k] = {b.sums[0], b.sums[1]};
+        continue;
+      }
       const auto row = row_at(first + k);
       const T* dout = static_cast<const T*>(b.dout) + (first + k) * columns;
       sums[k] = row.WithReader([&](const auto& read) {
@@ -186,12 +204,13 @@ JAXNORMS_HOT void BackwardRows(const Backward& b) {
         });
       });
     }
+    if (b.steps == Steps::kSum) return Write(b.sums, sums[0]);
     for (int64_t k = 0, r = first; k < count; ++k, ++r) {
       const auto row = row_at(r);
       const T* dout = static_cast<const T*>(b.dout) + r * columns;
       T* dx = static_cast<T*>(b.dx) + r * columns;
       const S mean = sums[k].first * share, along = At<S>(b.along, r) = sums[k].second * share;
-      const S half = row.scale < 1 ? 1 / root_step : row.scale > 1 ? root_step : 1;
+      const S half = row.scale < 1 ? 1 / kRootStep<S> : row.scale > 1 ? kRootStep<S> : 1;
       const S factor = kLayer ? row.inverse * half : At<S>(b.a, r),
               last = kLayer ? half : At<S>(b.b, r);
       if (!kLayer && At<S>(b.project, r) == 0) {

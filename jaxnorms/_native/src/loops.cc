@@ -3,6 +3,8 @@
 
 #include "distance_loops.h"
 #include "layer_loops.h"
+#include "power_loops.h"
+#include "short_row_loops.h"
 #include "sum_loops.h"
 
 namespace jaxnorms {
@@ -29,6 +31,11 @@ void WithTerms(const Block& block, F f) {
   if (block.type == Type::kU32) return plain(uint32_t{});
   WithType(block.type, [&](auto element) {
     using T = decltype(element);
+    if constexpr (sizeof(T) < 8) {
+      if (block.term == Term::kPower) return f(Terms<T, Term::kPower, false, true>(block));
+      if (block.term == Term::kWholePower)
+        return f(Terms<T, Term::kWholePower, false, false>(block));
+    }
     if (block.term == Term::kIdentity && block.scale)
       f(Terms<T, Term::kIdentity, false, true>(block));
     else if (block.term == Term::kIdentity) plain(element);
@@ -119,17 +126,44 @@ void AnyStore(Type type, const double* values, const double* scales, int64_t siz
   });
 }
 
+template <class T>
+JAXNORMS_HOT void NarrowAll(const float* values, int64_t size, T* out) {
+  EachOf<T>(size, [&](auto width, int64_t i) { Store(width.Load(values + i), out + i); });
+}
+
+void AnyNarrow(Type type, const float* values, int64_t size, void* out) {
+  if (type == Type::kF16) NarrowAll(values, size, static_cast<F16*>(out));
+  else NarrowAll(values, size, static_cast<BF16*>(out));
+}
+
+void AnySlopes(Type type, const Slopes& run) {
+  WithType(type, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (sizeof(T) < 8)
+      run.size < kLanes<T> ? WriteFewSlopes<T>(run) : WriteSlopes<T>(run);
+  });
+}
+
 void AnyForward(Type type, const Forward& rows) {
   WithType(type, [&](auto element) {
     using T = decltype(element);
-    rows.bias ? ForwardRows<T, true>(rows) : ForwardRows<T, false>(rows);
+    const bool centred = rows.bias || rows.moments.mean;
+    if (rows.columns < kShortRow<T> && rows.steps == Steps::kBoth) {
+      centred ? ForwardShortRows<T, true>(rows) : ForwardShortRows<T, false>(rows);
+    } else {
+      centred ? ForwardRows<T, true>(rows) : ForwardRows<T, false>(rows);
+    }
   });
 }
 
 void AnyBackward(Type type, const Backward& rows) {
   WithType(type, [&](auto element) {
     using T = decltype(element);
-    if (rows.dbias) BackwardRows<T, true, true>(rows);
+    const bool centred = rows.moments.mean;
+    if (rows.weights && rows.columns < kShortRow<T> && rows.steps == Steps::kBoth) {
+      return centred ? BackwardShortRows<T, true>(rows) : BackwardShortRows<T, false>(rows);
+    }
+    if (centred) BackwardRows<T, true, true>(rows);
     else if (rows.weights) BackwardRows<T, false, true>(rows);
     else BackwardRows<T, false, false>(rows);
   });
@@ -156,8 +190,17 @@ constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Below
 
 }  // namespace
 
-const Loops JAXNORMS_LOOPS = {
-    AnySumRows, AnySumColumns, AnyAddExamples, AnySumPicked,          AnyScale,
-    AnyStore,   AnyForward,    AnyBackward,    kDistanceLoops<float>, kDistanceLoops<double>};
+const Loops JAXNORMS_LOOPS = {AnySumRows,
+                              AnySumColumns,
+                              AnyAddExamples,
+                              AnySumPicked,
+                              AnyScale,
+                              AnyStore,
+                              AnyNarrow,
+                              AnySlopes,
+                              AnyForward,
+                              AnyBackward,
+                              kDistanceLoops<float>,
+                              kDistanceLoops<double>};
 
 }  // namespace jaxnorms

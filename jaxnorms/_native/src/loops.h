@@ -9,14 +9,15 @@ namespace jaxnorms {
 enum class Type { kF16, kBF16, kF32, kF64, kS8, kU8, kS16, kU16, kS32, kU32 };
 
 // What is summed. These are those of `Term` in sums.py. The "sum" of kLargest is the
-// largest abs(x), or NaN if one is.
-enum class Term : int64_t { kIdentity, kAbs, kSquare, kLargest, kProduct };
+// largest abs(x), or NaN if one is. Only the loops have the last two, which are not for float64.
+enum class Term : int64_t { kIdentity, kAbs, kSquare, kLargest, kProduct, kWholePower, kPower };
 
 // The most sums that one call of `sum_columns` can take.
 constexpr int64_t kMaxColumns = 4096;
 
-// A matrix of terms: term(x), x * scale, abs(x - y), ((x - y) * scale)^2, or with kProduct x *
-// scale^2 * y. Strides count elements.
+// A matrix of terms: term(x), x * scale, abs(x - y), ((x - y) * scale)^2, with kProduct x * scale^2
+// * y, with kWholePower abs(x)^order, or with kPower (abs(x) / scale)^order. Strides count
+// elements.
 struct Block {
   Type type;
   Term term;
@@ -24,6 +25,17 @@ struct Block {
   const void* y;        // or null
   const double* scale;  // one for each sum, or null
   int64_t rows, columns, x_stride, y_stride;
+  double order = 0;
+};
+
+// A run of out = sign(x) * (abs(x) / unit)^exponent * factor.
+struct Slopes {
+  const void* x;
+  int64_t size;
+  double exponent;
+  const float *units, *factors;
+  bool own_factors;  // whether each element has its own unit and factor, or the run has one
+  void* out;
 };
 
 // Loops read this many distant parts of an array at once. One stream keeps too few loads in flight
@@ -68,14 +80,20 @@ template <class T>
 constexpr double kHigh = sizeof(T) == 8 ? 0x1p800 : 0x1p100;
 template <class T>
 constexpr double kStep = sizeof(T) == 8 ? 0x1p672 : 0x1p84;
+template <class T>
+constexpr T kRootStep = T(sizeof(T) == 8 ? 0x1p336 : 0x1p42);
 
 // How many features are summed in registers at a time, which bounds the rounding error.
 constexpr int64_t kDepthRun = 256;
 
-// What `Moments` in layers.py holds, for each row. Only a centred layer has the last two.
+// What `Moments` in moments.py holds, for each row. Only a centred layer has the last two.
 struct Moments {
   void *scale, *inverse, *pivot, *mean;
 };
+
+// A row is summed and then written. One that several threads share is cut into pieces, and a call
+// then takes one step of one piece.
+enum class Steps { kBoth, kSum, kWrite };
 
 // Rows to normalise. All but x and out have the type that is computed in.
 struct Forward {
@@ -84,7 +102,9 @@ struct Forward {
   double eps;
   const void *weights, *bias;  // a layer with no bias is not centred
   void* out;
-  Moments moments;  // may be null
+  Moments moments;  // may be null; kWrite reads them
+  Steps steps = Steps::kBoth;
+  double* sums = nullptr;  // where kSum puts the mean and the variance
 };
 
 // Rows whose gradient is wanted. A layer has weights. A clip or a unit vector has none, but for
@@ -97,6 +117,8 @@ struct Backward {
   const void* weights;
   void *dweights, *dbias;  // added to
   const void *project, *a, *b;
+  Steps steps;
+  double* sums;  // kSum gives two sums, and kWrite takes what they came to for the whole row
 };
 
 struct Loops {
@@ -115,6 +137,8 @@ struct Loops {
   // out = values / (divisor * scales), or with no scales just the values, rounded to `type`.
   void (*store)(Type type, const double* values, const double* scales, int64_t size, double divisor,
                 void* out);
+  void (*narrow)(Type type, const float* values, int64_t size, void* out);  // to 16 bits
+  void (*slopes)(Type type, const Slopes& run);
   void (*forward)(Type type, const Forward& rows);
   void (*backward)(Type type, const Backward& rows);
   DistanceLoops<float> f32;

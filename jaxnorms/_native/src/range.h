@@ -42,7 +42,7 @@ template <class T>
 std::pair<T, T> UnitFactors(T root, T scale, T eps_root, T eps_scale, T eps) {
   const bool below = root <= (eps > 0 ? eps : 0) * scale;
   const T divisor = below ? eps_root : root, by = below ? eps_scale : scale;
-  const T shift = by < 1 ? T(sizeof(T) == 8 ? 0x1p336 : 0x1p42) : 1;
+  const T shift = by < 1 ? kRootStep<T> : 1;
   return {by * shift, divisor == 0 ? 0 : 1 / (divisor * shift)};
 }
 

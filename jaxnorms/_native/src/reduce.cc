@@ -11,12 +11,6 @@
 namespace jaxnorms {
 namespace {
 
-View ViewOf(const ffi::Dictionary& attributes) {
-  return {Attribute<bool>(attributes, "subtract"), Attribute<int64_t>(attributes, "leading"),
-          Attribute<int64_t>(attributes, "trailing"), Attribute<int64_t>(attributes, "repeats"),
-          Attribute<int64_t>(attributes, "period")};
-}
-
 Term TermOf(const ffi::Dictionary& attributes) {
   const auto term = static_cast<Term>(Attribute<int64_t>(attributes, "term"));
   Require(Term::kIdentity <= term && term <= Term::kLargest, "unknown term");
@@ -87,6 +81,29 @@ void DotWithDirection(Pool pool, ffi::AnyBuffer scales, ffi::RemainingArgs args,
   reduction.Run(pool, false, write, Checked<double>(scales, reduction.results()));
 }
 
+// The results are the sums of x * y, and those of y, which is read again while it is in cache.
+void WeightedSums(Pool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
+                  ffi::Dictionary attributes) {
+  const View view = ViewOf(attributes);
+  Require(view.subtract, "a product takes two operands");
+  const Reduction reduction(args, Term::kProduct, view);
+  float* const out_totals = Checked<float>(Result(rets, 0), reduction.results());
+  float* const out_weights = Checked<float>(Result(rets, 1), reduction.results());
+  const auto measure = [&](const Slab& slab, double* totals, double* weights) {
+    std::fill_n(weights, slab.tile.size(), 1.0);  // Until the second pass, these are the scales.
+    reduction.Sum(slab, {Term::kProduct, weights}, totals);
+    reduction.Sum(slab, {Term::kIdentity, nullptr, 0, true}, weights);
+  };
+  const auto join = [](double& total, double& weight, double more, double more_weight) {
+    total += more, weight += more_weight;
+  };
+  reduction.RunPairs(pool, measure, join,
+                     [&](int64_t at, int64_t count, const double* totals, const double* weights) {
+                       std::copy_n(totals, count, out_totals + at);
+                       std::copy_n(weights, count, out_weights + at);
+                     });
+}
+
 constexpr int64_t kRun = 256;
 
 // Returns the `write` of a reduction that puts roots and scales in the first two results, and calls
@@ -151,6 +168,9 @@ void Factors(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::R
   });
 }
 
+// A piece of a long row spans whole huge pages, so that threads seldom wait for the same fault.
+constexpr int64_t kPieceToScale = 1 << 20;
+
 // The last result is the one operand, with each of its rows clipped to `max_norm`. With `unit`,
 // each is divided by its norm instead, or by `max_norm` if that is larger.
 void ScaleRows(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi::RemainingRets rets,
@@ -176,8 +196,18 @@ void ScaleRows(Pool pool, ffi::AnyBuffer max_norm, ffi::RemainingArgs args, ffi:
       } else {
         WriteFactors(rows, roots, scales, bound, a, b);
       }
-      ActiveLoops().scale(type, Advance(x.untyped_data(), type, row * length), rows, length, a, b,
-                          Advance(out.untyped_data(), type, row * length));
+      // Takes `count` of the rows, or a piece of one, from row `row + i` and this column on.
+      const auto scale = [&](int64_t i, int64_t count, int64_t column, int64_t columns) {
+        const int64_t at = (row + i) * length + column;
+        ActiveLoops().scale(type, Advance(x.untyped_data(), type, at), count, columns, a + i, b + i,
+                            Advance(out.untyped_data(), type, at));
+      };
+      if (length <= kTaskSize) return scale(0, rows, 0, length);
+      const int64_t pieces = CeilDiv(length, kPieceToScale);
+      ParallelFor(pool, rows * pieces, rows * length * SizeOf(type), [&](int64_t task) {
+        const int64_t column = task % pieces * kPieceToScale;
+        scale(task / pieces, 1, column, std::min(kPieceToScale, length - column));
+      });
     };
     reduction.Run(pool, true, NormWriter<T>(reduction, rets, then));
   });
@@ -190,6 +220,7 @@ JAXNORMS_HANDLER(jaxnorms_leaf_sums, LeafSums, .RemainingArgs().RemainingRets().
 JAXNORMS_HANDLER(jaxnorms_mean, Mean, .RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
 JAXNORMS_HANDLER(jaxnorms_dot_with_direction, DotWithDirection,
                  .Arg<ffi::AnyBuffer>().RemainingArgs().Ret<ffi::AnyBuffer>().Attrs());
+JAXNORMS_HANDLER(jaxnorms_weighted_sums, WeightedSums, .RemainingArgs().RemainingRets().Attrs());
 JAXNORMS_HANDLER(jaxnorms_norm, Norm, .RemainingArgs().RemainingRets().Attrs());
 JAXNORMS_HANDLER(jaxnorms_clip_factors, Factors,
                  .Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets().Attrs());

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "handler.h"
@@ -27,6 +28,12 @@ struct View {
   int64_t leading, trailing, repeats, period;
 };
 
+inline View ViewOf(const ffi::Dictionary& attributes) {
+  return {Attribute<bool>(attributes, "subtract"), Attribute<int64_t>(attributes, "leading"),
+          Attribute<int64_t>(attributes, "trailing"), Attribute<int64_t>(attributes, "repeats"),
+          Attribute<int64_t>(attributes, "period")};
+}
+
 struct Operand {
   Type type;
   const void* x;
@@ -38,6 +45,20 @@ struct Operand {
 struct Tile {
   int64_t outer, outers, column, columns;
   int64_t size() const { return outers * columns; }
+};
+
+// What one task reads: the stretch [begin, end) of the reduced axis, for a tile of results.
+struct Slab {
+  Tile tile;
+  int64_t first_result, begin, end;
+};
+
+// What is summed in one read of a slab. The first three are as in a Block.
+struct Pass {
+  Term term;
+  const double* scales = nullptr;
+  double order = 0;
+  bool of_y = false;  // whether the terms are those of y alone
 };
 
 inline void AddSums(Term term, const double* more, int64_t size, double* sums) {
@@ -113,6 +134,23 @@ class Reduction {
   // sums that leave the range are taken again with scaled terms. Products take `given` scales.
   template <class Write>
   void Run(Pool pool, bool rescale, const Write& write, const double* given = nullptr) const {
+    const Range range(wide_, term_);
+    const auto measure = [&](const Slab& slab, double* sums, double* scales) {
+      Sum(slab, {term_, given ? given + slab.first_result : nullptr}, sums);
+      if (!rescale) std::fill_n(scales, slab.tile.size(), 1.0);
+      else if (ChooseScales(sums, slab.tile.size(), scales)) Sum(slab, {term_, scales}, sums);
+    };
+    const auto join = [&](double& sum, double& scale, double more, double more_scale) {
+      if (rescale) range.Add(sum, scale, more, more_scale);
+      else AddSums(term_, &more, 1, &sum);
+    };
+    RunPairs(pool, measure, join, write);
+  }
+
+  // Each result is a pair of numbers, such as a sum and its scale. measure(slab, firsts, seconds)
+  // finds them for one slab, and join(first, second, next first, next second) adds the next slab's.
+  template <class Measure, class Join, class Write>
+  void RunPairs(Pool pool, const Measure& measure, const Join& join, const Write& write) const {
     if (results() == 0) return;
     const int64_t across = CeilDiv(inner_, kMaxColumns), columns = CeilDiv(inner_, across);
     const int64_t slabs = std::clamp<int64_t>(length_ / std::max(kMinSlab, kTaskSize / columns), 1,
@@ -121,8 +159,7 @@ class Reduction {
     const int64_t outers =
         std::clamp<int64_t>(kTaskSize / (slab_length * columns), 1, kMaxColumns / columns);
     const int64_t results = this->results(), partials = slabs > 1 ? slabs * results : 0;
-    const auto part_sums = Scratch<double>(partials);
-    const auto part_scales = Scratch<double>(rescale ? partials : 0);
+    const auto all_firsts = Scratch<double>(partials), all_seconds = Scratch<double>(partials);
 
     ParallelFor(pool, CeilDiv(outer_, outers) * slabs * across, bytes_, [&](int64_t task) {
       const int64_t slab = task / across % slabs;
@@ -130,33 +167,38 @@ class Reduction {
       tile.outers = std::min(outers, outer_ - tile.outer);
       tile.columns = std::min(columns, inner_ - tile.column);
       if (tile.columns <= 0) return;
-      const int64_t begin = slab * slab_length, end = begin + slab_length, size = tile.size();
+      const int64_t begin = slab * slab_length, at = tile.outer * inner_ + tile.column;
 
-      double sums[kMaxColumns], scales[kMaxColumns];
-      const int64_t at = tile.outer * inner_ + tile.column;
-      SumSlab(tile, begin, end, given ? given + at : nullptr, sums);
-      if (rescale && ChooseScales(sums, size, scales)) SumSlab(tile, begin, end, scales, sums);
-
+      double firsts[kMaxColumns], seconds[kMaxColumns];
+      measure(Slab{tile, at, begin, begin + slab_length}, firsts, seconds);
       if (slabs == 1) {
-        write(at, size, sums, scales);
+        write(at, tile.size(), firsts, seconds);
       } else {
-        std::copy_n(sums, size, &part_sums[slab * results + at]);
-        if (rescale) std::copy_n(scales, size, &part_scales[slab * results + at]);
+        std::copy_n(firsts, tile.size(), &all_firsts[slab * results + at]);
+        std::copy_n(seconds, tile.size(), &all_seconds[slab * results + at]);
       }
     });
     if (slabs == 1) return;
 
-    const Range range(wide_, term_);
     for (int64_t at = results; at < partials; at += results) {
-      if (rescale) {
-        for (int64_t i = 0; i < results; ++i) {
-          range.Add(part_sums[i], part_scales[i], part_sums[at + i], part_scales[at + i]);
-        }
-      } else {
-        AddSums(term_, &part_sums[at], results, &part_sums[0]);
+      for (int64_t i = 0; i < results; ++i) {
+        join(all_firsts[i], all_seconds[i], all_firsts[at + i], all_seconds[at + i]);
       }
     }
-    write(0, results, part_sums.get(), part_scales.get());
+    write(0, results, all_firsts.get(), all_seconds.get());
+  }
+
+  // Reads a slab once, for one sum for each of its results.
+  void Sum(const Slab& slab, const Pass& pass, double* sums) const {
+    std::fill_n(sums, slab.tile.size(), 0.0);
+    auto operand = std::partition_point(operands_.begin(), operands_.end(), [&](const Operand& o) {
+      return o.start + o.reduced <= slab.begin;
+    });
+    for (; operand != operands_.end() && operand->start < slab.end; ++operand) {
+      const int64_t first = std::max<int64_t>(0, slab.begin - operand->start);
+      const int64_t count = std::min(operand->reduced, slab.end - operand->start) - first;
+      if (count > 0) SumOperand(*operand, slab.tile, first, count, pass, sums);
+    }
   }
 
  private:
@@ -169,21 +211,8 @@ class Reduction {
     return outside;
   }
 
-  void SumSlab(const Tile& tile, int64_t begin, int64_t end, const double* scales,
-               double* sums) const {
-    std::fill_n(sums, tile.size(), 0.0);
-    auto operand = std::partition_point(operands_.begin(), operands_.end(), [&](const Operand& o) {
-      return o.start + o.reduced <= begin;
-    });
-    for (; operand != operands_.end() && operand->start < end; ++operand) {
-      const int64_t first = std::max<int64_t>(0, begin - operand->start);
-      const int64_t count = std::min(operand->reduced, end - operand->start) - first;
-      if (count > 0) SumOperand(*operand, tile, first, count, scales, sums);
-    }
-  }
-
   void SumOperand(const Operand& operand, const Tile& tile, int64_t first, int64_t count,
-                  const double* scales, double* sums) const {
+                  const Pass& pass, double* sums) const {
     const int64_t step = operand.reduced * inner_, offset = first * inner_ + tile.column;
     const bool broadcast = operand.y && view_.repeats > 1;
     for (int64_t i = 0; i < tile.outers;) {
@@ -200,11 +229,16 @@ class Reduction {
       const void* x = Advance(operand.x, operand.type, outer * step + offset);
       const void* y =
           operand.y ? Advance(operand.y, operand.type, y_outer * step + offset) : nullptr;
-      const double* scale = scales ? scales + at : nullptr;
+      const double* scale = pass.scales ? pass.scales + at : nullptr;
+      const int64_t x_step = pass.of_y ? y_step : step;
+      if (pass.of_y) x = std::exchange(y, nullptr);
       if (inner_ == 1) {
-        loops_.sum_rows({operand.type, term_, x, y, scale, outers, count, step, y_step}, sums + at);
+        loops_.sum_rows(
+            {operand.type, pass.term, x, y, scale, outers, count, x_step, y_step, pass.order},
+            sums + at);
       } else {
-        const Block block{operand.type, term_, x, y, scale, count, tile.columns, inner_, inner_};
+        const Block block{operand.type, pass.term,    x,      y,      scale,
+                          count,        tile.columns, inner_, inner_, pass.order};
         if (inner_ < kNarrow && count >= 8 * kSideBySide)
           SumNarrowColumns(loops_, block, sums + at);
         else loops_.sum_columns(block, sums + at);

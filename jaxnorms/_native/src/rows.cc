@@ -78,23 +78,27 @@ struct Entries {
   }
 
   // Writes the sum of run i to row place(i) of `out`, and leaves `runs.order` of no further use.
+  // With `narrow`, `out` has the 16-bit type of the values.
   template <class Place>
-  void Sum(Pool pool, Runs& runs, const Place& place, char* out) const {
+  void Sum(Pool pool, Runs& runs, const Place& place, char* out, bool narrow = false) const {
     if (columns == 0) return;
     WithWide(type, [&](auto zero) {
       using T = decltype(zero);
       const auto sorted = Scratch<T>(weights ? runs.entries : 0);
       const int64_t some = ItemsPerTask(RowBytes());
       ParallelFor(pool, CeilDiv(runs.count, some), runs.entries * RowBytes(), [&](int64_t task) {
+        const auto wide = Scratch<float>(narrow ? columns : 0);
         for (int64_t i = task * some; i < std::min(runs.count, (task + 1) * some); ++i) {
           const int64_t first = runs.starts[i], end = runs.starts[i + 1], row = place(i);
           for (int64_t k = first; weights && k < end; ++k) {
             sorted[k] = static_cast<const T*>(weights)[runs.order[k]];
             runs.order[k] /= bag;
           }
-          ActiveLoops().sum_picked(type, values, columns, &runs.order[first],
-                                   weights ? &sorted[first] : nullptr, end - first,
-                                   out + row * RowBytes());
+          ActiveLoops().sum_picked(
+              type, values, columns, &runs.order[first], weights ? &sorted[first] : nullptr,
+              end - first, narrow ? static_cast<void*>(wide.get()) : out + row * RowBytes());
+          if (narrow)
+            ActiveLoops().narrow(type, wide.get(), columns, Advance(out, type, row * columns));
         }
       });
     });
@@ -159,17 +163,19 @@ void Merge(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out_i
   });
 }
 
-// As Merge of one list, but the result is the whole table.
+// As Merge of one list, but the result is the whole table. It is wide, or else has the 16-bit type
+// of the values.
 void BagBackward(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out) {
   const int64_t height = Extent(*out, 0, 1);
   const Entries entries = EntriesOf(args, 1, Extent(*out, 1, Rank(*out)));
-  RequireArray(*out, Widened(entries.type), height * entries.columns);
+  const bool narrow = TypeOf(*out) != Widened(entries.type);
+  RequireArray(*out, narrow ? entries.type : Widened(entries.type), height * entries.columns);
   Zero(pool, Data<char>(*out), out->size_bytes());
   WithIdType(Argument(args, 0), [&](auto zero) {
     const auto* const ids = Data<decltype(zero)>(Argument(args, 0));
     Runs runs(ids, entries.size, height);
     const auto place = [&](int64_t i) { return ids[runs.order[runs.starts[i]]]; };
-    entries.Sum(pool, runs, place, Data<char>(*out));
+    entries.Sum(pool, runs, place, Data<char>(*out), narrow);
   });
 }
 

@@ -6,6 +6,8 @@
 #include <memory>
 #include <new>
 
+#include "pages.h"
+
 namespace jaxnorms {
 
 inline std::atomic<int64_t> scratch_bytes{0}, scratch_peak{0};
@@ -29,6 +31,7 @@ ScratchArray<T> Scratch(int64_t size) {
   if (size == 0) return nullptr;
   const int64_t bytes = size * sizeof(T);
   T* const data = static_cast<T*>(operator new(bytes, kCacheLine));
+  PreferHugePages(data, bytes);
   const int64_t live = scratch_bytes += bytes;
   for (int64_t peak = scratch_peak;
        peak < live && !scratch_peak.compare_exchange_weak(peak, live);) {

@@ -246,6 +246,23 @@ JAXNORMS_INLINE Vector<double> Abs(Vector<double> x) {
   return BitCast<Vector<double>>(BitCast<Vector<int64_t>>(x) & INT64_MAX);
 }
 
+template <class V>
+JAXNORMS_INLINE V Sqrt(V x) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof x[0] == 4) return _mm512_maskz_sqrt_ps(0xffff, x);
+  else return _mm512_maskz_sqrt_pd(0xff, x);
+#elif defined(__AVX2__)
+  if constexpr (sizeof x[0] == 4) return _mm256_sqrt_ps(x);
+  else return _mm256_sqrt_pd(x);
+#elif defined(__aarch64__)
+  if constexpr (sizeof x[0] == 4) return vsqrtq_f32(x);
+  else return vsqrtq_f64(x);
+#else
+  for (unsigned i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = __builtin_sqrt(x[i]);
+  return x;
+#endif
+}
+
 // The two ways to combine terms, for scalars and vectors. Zero is the identity of both.
 struct Plus {
   template <class V>

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "loops.h"
+#include "power_loops.h"
 #include "simd.h"
 
 namespace jaxnorms {
@@ -28,17 +29,23 @@ struct Terms {
 
   const T *x, *y;
   int64_t x_stride, y_stride;
+  std::conditional_t<kTerm == Term::kPower, AnyPower, WholePower> power;
 
   explicit Terms(const Block& block)
       : x(static_cast<const T*>(block.x)),
         y(static_cast<const T*>(block.y)),
         x_stride(block.x_stride),
-        y_stride(block.y_stride) {}
+        y_stride(block.y_stride),
+        power(block.order) {}
 
   template <class Width, class Scale>
   JAXNORMS_INLINE auto At(int64_t row, int64_t column, [[maybe_unused]] Scale scale) const {
     auto value = Width::Load(x + row * x_stride + column);
-    if constexpr (kTerm == Term::kProduct) {
+    if constexpr (kTerm == Term::kPower) {
+      value = power.Of(Abs(value), decltype(value){} + scale);
+    } else if constexpr (kTerm == Term::kWholePower) {
+      value = power.Of(Abs(value));
+    } else if constexpr (kTerm == Term::kProduct) {
       value = value * scale * scale * Width::Load(y + row * y_stride + column);
     } else if constexpr (kSubtract) {
       const auto other = Width::Load(y + row * y_stride + column);
