@@ -63,10 +63,10 @@ def main(library: str) -> None:
                 faults.append(
                     f"{name} has a loop of {len(loop)} that takes lanes apart: {lanes[0]}"
                 )
-    print(f"{'function':14} instances  vector loops  instructions in the longest")
+    print(f"{'function':18} instances  vector loops  instructions in the longest")
     for name in hot:
         loops = [length for instance in lengths[name] for length in instance]
-        print(f"{name:14} {len(lengths[name]):9} {len(loops):13} {max(loops, default=0):28}")
+        print(f"{name:18} {len(lengths[name]):9} {len(loops):13} {max(loops, default=0):28}")
         if not lengths[name]:
             faults.append(f"{name} is not among the library's symbols. Was it stripped?")
     sys.exit("\n".join(faults) or None)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import ROOT, run_python
+from helpers import ROOT, isas, run_python
 
 import jaxnorms
 
@@ -112,6 +112,11 @@ def test_handlers_check_what_they_are_given(handler, operands, results, attribut
     call = jax.ffi.ffi_call(f"jaxnorms_{handler}", results)
     with pytest.raises(Exception, match=f"jaxnorms: .*{message}"):
         jax.block_until_ready(jax.jit(lambda *xs: call(*xs, **attributes))(*operands))
+
+
+def test_every_instruction_set_of_the_processor_is_found():
+    has = np._core._multiarray_umath.__cpu_features__
+    assert list(isas()) == ["baseline", "avx2", "avx512"][: 1 + has["AVX2"] + has["AVX512_SKX"]]
 
 
 @jax.jit
