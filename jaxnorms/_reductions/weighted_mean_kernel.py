@@ -12,6 +12,7 @@ from jaxnorms._core import cpu_costs, floats, sums
 from jaxnorms._core.axes import Axes, float_length, reduced_type
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import choose_scale, in_range
+from jaxnorms._core.origins import Origin
 from jaxnorms._core.retry import retry_unless
 from jaxnorms._native import calls
 from jaxnorms._reductions.mean_kernel import mean
@@ -73,10 +74,14 @@ def _cpu_route(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
         return "float64"
     if cpu_costs.has_short_sums([x], axes):
         return "unrolled"
-    fits = x.dtype == weights.dtype and cpu_costs.can_reduce_natively(
-        call, [x, weights], axes, True
-    )
-    return "native" if fits and cpu_costs.native_sum_pays(call) else "checked"
+    fits = cpu_costs.can_reduce_natively(call, [x, weights], axes, subtract=True)
+    if not fits or x.dtype != weights.dtype:
+        return "checked"
+    # What the branch cannot make again is kept in any case. So are computed 16-bit weights, which
+    # XLA would write out in float32 for its two sums.
+    x_fuses, weights_fuse = (origin == Origin.COMPUTED for origin in call.origins)
+    fuses = x_fuses or (weights_fuse and weights.dtype == np.float32)
+    return "native" if not fuses or cpu_costs.native_sum_pays(call) else "checked"
 
 
 def _accelerator_route(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
