@@ -107,11 +107,28 @@ def _shape(size: int) -> tuple[int, int]:
     return size // columns, columns
 
 
+def _in_reused_memory(name: str, backward: bool, x: Any, y: Any) -> Callable[[], Any]:
+    """Our op, with its large result written over that of the call before."""
+    op = OPS[name][0]
+    dout = normal(jax.eval_shape(op, x, y).shape, seed=2)
+    fun, args = (_with_gradient(op), (x, y, dout)) if backward else (op, (x, y))
+    step = jax.jit(lambda _, *args: fun(*args), donate_argnums=0, keep_unused=True)
+    results = jax.jit(fun)(*args)
+
+    def call() -> Any:
+        nonlocal results
+        results = step(results, *args)
+        return results
+
+    return call
+
+
 def bandwidth() -> Iterator[Row]:
     """1e8 float32 values. Columns are each peer's time over ours; the ratio is to the best.
 
     Bandwidth is measured in the same turns. Reading is the fastest of XLA's sums, and copying an
-    in-place negation, which touches no fresh page.
+    in-place negation, which touches no fresh page. An op that writes an array is also timed with
+    a donated buffer to write it to.
     """
     # No value is zero, where the gradients of an L1 norm differ.
     x, y = normal(_shape(10**8)) + 8, normal(_shape(10**8), seed=1)
@@ -120,12 +137,19 @@ def bandwidth() -> Iterator[Row]:
     copy = {"copy": stepping(jnp.negative, x)}
     for backward in (False, True):
         for name, passes in PASSES.items():
-            probes, probe_passes = (copy, 2) if backward or name == "clip" else (reads, 1)
-            row, times = _versus(name, backward, x, y, probes)
-            rate = passes[backward] * x.nbytes / times["ours"]
-            limit = probe_passes * x.nbytes / min(times[probe] for probe in probes)
-            work = f"{name} and gradient" if backward else name
-            yield {"work": work, "GB/s": rate / 1e9, "share %": 100 * rate / limit} | row
+            writes = backward or name == "clip"
+            probes, probe_passes = (copy, 2) if writes else (reads, 1)
+            reused = {"reused": _in_reused_memory(name, backward, x, y)} if writes else {}
+            row, times = _versus(name, backward, x, y, probes | reused)
+            floor = min(times[probe] for probe in probes) * passes[backward] / probe_passes
+            figures = {
+                "work": f"{name} and gradient" if backward else name,
+                "GB/s": passes[backward] * x.nbytes / times["ours"] / 1e9,
+                "share %": 100 * floor / times["ours"],
+            }
+            if writes:
+                figures["share % in reused memory"] = 100 * floor / times["reused"]
+            yield figures | row
 
 
 def sizes() -> Iterator[Row]:

@@ -34,7 +34,7 @@ def load() -> dict[str, list[Row]]:
     ratios = lambda name, key: [{"ratio": row[key]} for row in results[name] if key in row]
     large = lambda row: row["jax.numpy us"] >= 100
     return results | {
-        "large": where("drawn", large),
+        "drawn large": where("drawn", large),
         "stored": where(
             "drawn", lambda row: large(row) and row["operand"] in ("nothing", "reshape")
         ),
@@ -63,7 +63,7 @@ HEADLINES = {
 SUMMARIES = {
     "drawn": {
         "drawn": "all drawn programs",
-        "large": "those that take 100 us or more",
+        "drawn large": "those that take 100 us or more",
         "stored": "those of them on a stored operand",
         "drawn on xla": "all, with `JAXNORMS_BACKEND=xla`",
         "ops": "the four core ops on arguments of 250 x 260 to 3000 x 2100",
@@ -86,8 +86,9 @@ SUMMARIES = {
         "transformer_step": "a transformer's gradient, against Flax's layer",
     },
 }
+BANDWIDTH_COLUMNS = ("work", "GB/s", "share %", "share % in reused memory", "jax.numpy")
 # The H100 programs that miss the limit on bytes, and those of whole trees.
-H100_ROWS = re.compile("pairwise_distance|embedding_bag and|order 3|GPT-2|clipped_grad")
+H100_ROWS = re.compile("pairwise_distance|embedding_bag and|GPT-2|clipped_grad")
 
 
 def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
@@ -123,6 +124,8 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
             for row in private
         ],
         "whole_step": results["whole_step"],
+        "large": results["large"],
+        "bandwidth": columns(results["bandwidth"], *BANDWIDTH_COLUMNS),
         "private_gradient": columns(private + longer, *private[0]),
         "sparse": columns(
             lookups + bags, "step", "height", "ms", "temporaries MB", "over dense", "ratio"
