@@ -101,9 +101,8 @@ def _sum_cpu_route(call: Call, x: Any, *, order: float, axes: Axes) -> str:
     fits = cpu_costs.can_reduce_natively(call, [x], axes) and not cpu_costs.is_tiny([x])
     if order > HIGHEST_PLAIN_ORDER:  # The reference reads `x` twice.
         return "native" if fits else "reference"
-    # A fractional power in float64 would cost more than writing out an operand that is not stored.
-    slow_in_xla = call.origins[0] == Origin.UNKNOWN and not order.is_integer()
-    if fits and (cpu_costs.native_sum_pays(call) or slow_in_xla):
+    # XLA would take the powers of an unknown operand in float64, which costs more than writing it.
+    if fits and (cpu_costs.native_sum_pays(call) or call.origins[0] == Origin.UNKNOWN):
         return "native"
     return cpu_costs.range_route(call)
 
