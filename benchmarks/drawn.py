@@ -115,10 +115,12 @@ def measure(program: Program, rounds: int = 5) -> Row:
         check_relative(found, right, program.dtype)
     except AssertionError:
         # Whichever op follows a 16-bit producer, its gradient may be summed in 16 bits, and its
-        # rounding may tie two maxima.
+        # rounding may tie two maxima or change the nearest point. XLA skips that rounding where
+        # it fuses the two, so the barrier gives the peer the rounded operand.
         if np.dtype(program.dtype).itemsize != 2 or program.setting != "grad":
             raise
-        check_relative(found, compiled[1](*args), program.dtype)
+        unfused = lambda x, *others: forms[1](jax.lax.optimization_barrier(x), *others)
+        check_relative(found, jax.jit(program.around(unfused))(*args), program.dtype)
 
     ours, *peers = race(
         {i: functools.partial(f, *args) for i, f in enumerate(compiled)}, rounds
