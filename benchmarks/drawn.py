@@ -2,7 +2,7 @@
 
     python benchmarks/drawn.py SEED [NUMBER or OP ...]   some or all of one seed's programs
 
-Seeds below 123 are for tuning. Report on others.
+Seeds below 126 are for tuning. Report on others.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ from timing import (
 )
 
 PROGRAMS = 150
-SEEDS = (123, 124, 125)
+SEEDS = (126, 127, 128)
 DTYPES = [jnp.float32] * 6 + [jnp.bfloat16] * 3 + [jnp.float16]
 SETTINGS = ["alone", "grad", "vmap", "scan", "helper"]
 DEPTH = 24

@@ -20,6 +20,9 @@ from jaxnorms._native import calls
 # loop as one kernel.
 CALL_OPERATIONS = 1 << 12
 
+# XLA compiles a loop over about this many values as one kernel, however many arrays hold them.
+SMALL_LOOP_VALUES = 1 << 8
+
 # Scaling an array by its norm takes about this many operations for each value, and a sum takes one.
 SCALING_OPERATIONS = 4
 
@@ -43,8 +46,12 @@ def total_bytes(xs: Sequence[Any]) -> int:
 
 def is_tiny(xs: Sequence[Any], operations: int = 1) -> bool:
     """Whether all of `xs` together are too small to pay for a native call or a branch."""
-    few = is_static(*xs) and len(xs) <= 4
-    return few and operations * sum(x.size for x in xs) < CALL_OPERATIONS
+    if not is_static(*xs):
+        return False
+    values = sum(x.size for x in xs)
+    if len(xs) > 4:  # In XLA each array takes a kernel, where one native call serves them all.
+        return values <= SMALL_LOOP_VALUES
+    return operations * values < CALL_OPERATIONS
 
 
 def has_short_sums(xs: Sequence[Any], axes: Axes) -> bool:
