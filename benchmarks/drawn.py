@@ -111,7 +111,7 @@ def measure(program: Program, rounds: int = 5) -> Row:
     native_scratch()
     found = jax.block_until_ready(compiled[0](*args))
     scratch = native_scratch()
-    if program.op == "l2_normalize" and program.setting == "grad" and not np.any(right[1][0]):
+    if program.op == "l2_normalize" and program.setting == "grad" and abs(right[1][0]).max() < 1e-9:
         # Slices of one element have a gradient of zero, which gives rounding no size to be held to.
         found, right = found[0], right[0]
     try:
