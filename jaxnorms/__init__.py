@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from jaxnorms._clipping.clip_by_global_norm import clip_by_global_norm
 from jaxnorms._clipping.clip_by_norm import clip_by_norm
 from jaxnorms._clipping.clip_gradient import clip_gradient
+from jaxnorms._layers.batch_norm import batch_norm
+from jaxnorms._layers.group_norm import group_norm
 from jaxnorms._layers.l2_normalize import l2_normalize
 from jaxnorms._layers.layer_norm import layer_norm
 from jaxnorms._layers.rms_norm import rms_norm
@@ -40,6 +42,7 @@ __all__ = [
     "PerExample",
     "SelectedRows",
     "accumulate",
+    "batch_norm",
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_gradient",
@@ -49,6 +52,7 @@ __all__ = [
     "embedding_lookup",
     "forward",
     "global_norm",
+    "group_norm",
     "k_nearest",
     "l1_norm",
     "l2_distance",
@@ -70,11 +74,14 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from jaxnorms import equinox as equinox
+    from jaxnorms import linen as linen
+    from jaxnorms import nnx as nnx
     from jaxnorms import optim as optim
 else:
 
     def __getattr__(name: str) -> object:
-        # `optim` imports optax, which is optional and slow to load.
-        if name == "optim":
-            return importlib.import_module("jaxnorms.optim")
+        # These import optax, Flax or Equinox, which are optional and slow to load.
+        if name in ("equinox", "linen", "nnx", "optim"):
+            return importlib.import_module(f"jaxnorms.{name}")
         raise AttributeError(f"module 'jaxnorms' has no attribute {name!r}")

@@ -12,12 +12,14 @@ import jaxnorms
 from jaxnorms._core.rules import with_forward_mode
 
 __all__ = [
+    "batch_norm",
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_gradient",
     "clipped_sum",
     "embedding_bag",
     "global_norm",
+    "group_norm",
     "k_nearest",
     "l1_norm",
     "l2_distance",
@@ -35,12 +37,14 @@ __all__ = [
     "squared_l2_norm",
 ]
 
+batch_norm = with_forward_mode(jaxnorms.batch_norm)
 clip_by_global_norm = with_forward_mode(jaxnorms.clip_by_global_norm)
 clip_by_norm = with_forward_mode(jaxnorms.clip_by_norm)
 clip_gradient = with_forward_mode(jaxnorms.clip_gradient)
 clipped_sum = with_forward_mode(jaxnorms.clipped_sum)
 embedding_bag = with_forward_mode(jaxnorms.embedding_bag)
 global_norm = with_forward_mode(jaxnorms.global_norm)
+group_norm = with_forward_mode(jaxnorms.group_norm)
 k_nearest = with_forward_mode(jaxnorms.k_nearest)
 l1_norm = with_forward_mode(jaxnorms.l1_norm)
 l2_distance = with_forward_mode(jaxnorms.l2_distance)

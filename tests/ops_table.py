@@ -99,6 +99,22 @@ def _rms_norm(x, scale, eps):
     return x / jnp.sqrt(jnp.mean(x * x, 1, keepdims=True) + eps) * scale
 
 
+def _images(x):
+    """Each row becomes an image of two channels, with three pixels for each of its elements."""
+    return jnp.broadcast_to(x[..., None, None], (*x.shape, 3, 2))
+
+
+def _group_norm(x, weights):
+    centred = x - x.mean((1, 2, 3), keepdims=True)
+    out = centred / jnp.sqrt(jnp.mean(centred**2, (1, 2, 3), keepdims=True) + 0.1)
+    return (out + 2) * weights[None, None, None]
+
+
+def _batch_norm(x, weights):
+    mean, variance = x.mean(0), x.var(0)
+    return ((x - mean[None]) / jnp.sqrt(variance[None] + 0.1) + 2) * weights[None], mean, variance
+
+
 METRICS = {
     "l2": lambda x, y: jnp.sqrt(_pairwise(x, y)),
     "l1": lambda x, y: abs(x[:, None] - y[None]).sum(-1),
@@ -206,6 +222,14 @@ OPS = [
         (X, ROW),
         ROWS,
     ),
+    Op(
+        "group_norm",
+        lambda m, x, s: m.group_norm(_images(x), 1, s, 2 * s, eps=0.1),
+        lambda x, s: _group_norm(_images(x), s),
+        (X, (2,)),
+        ROWS,
+    ),
+    Op("batch_norm", lambda m, x, s: m.batch_norm(x, s, 2 * s, eps=0.1), _batch_norm, (X, (3,))),
     Op(
         "l2_distance",
         lambda m, x, y: m.l2_distance(x, y),

@@ -106,6 +106,15 @@ def _has_subnormal_means(x, eps):
     return eps >= 2.0**-68 and smallest / x.shape[1] < 4 * np.finfo(np.float32).tiny
 
 
+# Each normalises the rows of a matrix.
+LAYERS = {
+    "rms_norm": lambda m, x, eps: m.rms_norm(x, eps=eps),
+    "layer_norm": lambda m, x, eps: m.layer_norm(x, eps=eps),
+    "group_norm": lambda m, x, eps: m.group_norm(x, 1, eps=eps),
+    "batch_norm": lambda m, x, eps: m.batch_norm(x, channel_axis=0, eps=eps)[0],
+}
+
+
 def _layer(name, centred, with_eps):
     def parts(x, eps):
         x = x - x[:, :1] * centred
@@ -119,7 +128,7 @@ def _layer(name, centred, with_eps):
         dx = _over(g - out * along - g.mean(1, keepdims=True) * centred, size)
         return dx, np.sum(_over(along, size**2)) * -x.shape[1] / 2 * with_eps
 
-    call = lambda m, x, eps: getattr(m, name)(x, eps=eps if with_eps else 0)
+    call = lambda m, x, eps: LAYERS[name](m, x, eps if with_eps else 0)
     value = lambda x, eps: parts(x, eps)[0]
     if not with_eps:
         return Reference(name, call, value, pullback)
@@ -182,11 +191,7 @@ REFERENCES = [
         lambda x, eps: x / np.maximum(_norm(x), eps),
         _normalize_pullback,
     ),
-    *(
-        _layer(name, name == "layer_norm", eps)
-        for name in ("rms_norm", "layer_norm")
-        for eps in (0, 1)
-    ),
+    *(_layer(name, name != "rms_norm", eps) for name in LAYERS for eps in (0, 1)),
     _clipping("clip_rows", lambda m, x, c: m.clip_by_norm(x, c, 1), 1),
     _clipping("clip_by_norm", lambda m, x, c: m.clip_by_norm(x, c), None),
     _clipping("clip_by_global_norm", lambda m, x, c: m.clip_by_global_norm([x], c)[0][0], None),

@@ -91,8 +91,12 @@ def native_scaling_pays(call: Call, operand: int, axes: Axes) -> bool:
     x = call.operands[operand]
     if not has_native_rows(call, x, axes):
         return False
-    needs_fresh_memory = call.borrowed[operand] and total_bytes([x]) >= FRESH_BYTES
-    return needs_fresh_memory or not has_long_rows(x, axes)
+    return needs_fresh_memory(call, operand) or not has_long_rows(x, axes)
+
+
+def needs_fresh_memory(call: Call, operand: int) -> bool:
+    """Whether a result as large as this operand must go to a large block of new memory."""
+    return call.borrowed[operand] and total_bytes([call.operands[operand]]) >= FRESH_BYTES
 
 
 def native_in_precision_of(scalar: Any, xs: Sequence[Any]) -> bool:

@@ -101,10 +101,14 @@ def placed(x: Array, sharding: Any) -> Array:
     return (jax.reshard if mesh.explicit_axes else lax.with_sharding_constraint)(x, sharding)
 
 
-def row_shards(x: Array) -> int:
-    """How many ways the first axis of `x` is split on an Explicit mesh."""
+def shards_along(x: Array, axis: int) -> int:
+    """How many ways an axis of `x` is split on an Explicit mesh."""
     sizes = jax.typeof(x).sharding.mesh.shape
-    return math.prod(sizes[name] for name in _split_over(spec_of(x)[:1]))
+    return math.prod(sizes[name] for name in _split_over(spec_of(x)[axis : axis + 1]))
+
+
+def row_shards(x: Array) -> int:
+    return shards_along(x, 0)
 
 
 def spread_like(x: Array, lead: Array) -> Array:

@@ -6,7 +6,7 @@ broadcast against `x`, whose rank they have.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,26 +16,22 @@ from jax import Array, lax
 
 from jaxnorms._clipping.backward_kernels import dot_at_three_scales
 from jaxnorms._clipping.rescale_kernel import fits_one_gpu_kernel
-from jaxnorms._core import cpu_costs, floats, meshes, sums
+from jaxnorms._core import cpu_costs, floats, sums
 from jaxnorms._core.axes import (
     Axes,
     BatchAxes,
-    batch_in_place,
     is_static,
     kept_shape,
     reduced_type,
     slice_length,
 )
-from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.origins import Origin
-from jaxnorms._layers.moments import (
-    Moments,
-    at_three_scales,
-    average,
-    from_largest,
-    in_float64,
-    inverse_length,
-)
+from jaxnorms._layers import channel_kernels
+from jaxnorms._layers.batching import batch_slices, fold_forward
+from jaxnorms._layers.channel_view import SHORTEST_CHANNEL
+from jaxnorms._layers.moments import Moments, average, from_largest, inverse_length
+from jaxnorms._layers.statistics_kernel import statistics
 from jaxnorms._native import calls
 
 # With fewer rows than this, the weights are a large share of the bytes that a layer moves.
@@ -63,20 +59,10 @@ def backward(
     return dx, dot, dweights
 
 
-def _affine(normalized: Array, x: Array, scale: Array, bias: Array | None = None) -> Array:
-    out = floats.times(normalized, scale)
-    return (out if bias is None else out + bias).astype(x.dtype)
-
-
-def _forward_from(find: Callable[[Array, Array, Axes, bool], Moments]) -> Form:
-    """Makes a route of a way to find the moments."""
-
-    def route(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
-        moments = find(x, eps, axes, len(weights) == 2)
-        out = _affine(moments.normalize(x), x, *weights)
-        return [out, *moments.parts()] if saved else [out]
-
-    return route
+def _forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
+    moments, _ = from_largest(x, eps, axes, centred=len(weights) == 2)
+    out = channel_kernels.affine(moments.normalize(x), x, *weights)
+    return [out, *moments.parts()] if saved else [out]
 
 
 def _backward(
@@ -92,28 +78,6 @@ def _backward(
     return [floats.times(across, *moments.reciprocal()).astype(x.dtype), dot, *dweights]
 
 
-def _batch_slices(
-    args: Sequence[Array], dims: BatchAxes, axes: Axes, full: int
-) -> tuple[list[Array], Axes]:
-    """Gives every argument a leading axis. Only the first `full` are broadcast along it."""
-    front = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)]
-    args, axes, _ = batch_in_place(front, [None if d is None else 0 for d in dims], axes)
-    lead = next(x for x, d in zip(args, dims, strict=True) if d is not None)
-    return [meshes.spread_like(x, lead) if i < full else x for i, x in enumerate(args)], axes
-
-
-def fold_forward(
-    bind: Callable[..., list[Array]], args: Sequence[Array], dims: BatchAxes, axes: Axes
-) -> tuple[list[Array], list[int]] | None:
-    """Takes the batch for more slices, unless each member has its own `eps`."""
-    if dims[0] is not None:
-        return None
-    full = 1 if all(d is None for d in dims[2:]) else len(args)
-    arrays, axes = _batch_slices(args[1:], dims[1:], axes, full)
-    results = bind(args[0], *arrays, axes=axes)
-    return results, [0] * len(results)
-
-
 def _batch_forward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, saved: bool) -> Any:
     return fold_forward(functools.partial(forward_kernel.bind, saved=saved), args, dims, axes)
 
@@ -121,7 +85,7 @@ def _batch_forward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, saved:
 def _batch_backward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, shared: Axes) -> Any:
     """Each member of the batch gets its own gradients for the weights, even for shared ones."""
     scale_last = lambda xs: [*xs[:2], *xs[3:], xs[2]]
-    moved, axes = _batch_slices(scale_last(args), scale_last(dims), axes, len(args) - 1)
+    moved, axes = batch_slices(scale_last(args), scale_last(dims), axes, len(args) - 1)
     x, dout, *moments, scale = moved
     shared = tuple(axis + 1 for axis in shared)
     results = backward_kernel.bind(x, dout, scale, *moments, axes=axes, shared=shared)
@@ -146,44 +110,50 @@ def _has_few_long_rows(x: Any, axes: Axes) -> bool:
     return cpu_costs.has_long_rows(x, axes) and x.size < CPU_FEW_ROWS * slice_length(x, axes)
 
 
+def _has_channels(x: Any, axes: Axes, shared: Axes) -> bool:
+    """Whether many of a slice's elements share each weight, as the pixels of an image do."""
+    channel_axes = tuple(axis for axis in axes if axis in shared)
+    return is_static(x) and slice_length(x, channel_axes) >= SHORTEST_CHANNEL
+
+
 def _forward_cpu_route(call: Call, eps: Any, x: Any, *weights: Any, axes: Axes, saved: bool) -> str:
     if _has_native_rows(call, x, axes):
         # Weights that the program makes, if only by a cast, would be written out for a native call.
         costly = _has_few_long_rows(x, axes) and Origin.COMPUTED in call.origins[2:]
         if _weight_groups(x, weights[0].shape, axes) and not costly:
             return "native"
-        if cpu_costs.has_long_rows(x, axes):
-            return "native_moments"
-    return "float64" if floats.below_float64(x) and is_static(x) else "reference"
+    return "in_steps"
 
 
 def _forward_accelerator_route(
     call: Call, eps: Any, x: Any, *_: Any, axes: Axes, saved: bool
 ) -> str:
-    return "one_kernel" if not saved and fits_one_gpu_kernel(x, axes) else "three_scales"
+    return "one_kernel" if not saved and fits_one_gpu_kernel(x, axes) else "in_steps"
 
 
 def _backward_cpu_route(call: Call, x: Any, *others: Any, axes: Axes, shared: Axes) -> str:
     """A native call finds the weights' gradients even if nothing uses them, which XLA does not."""
-    if not _has_native_rows(call, x, axes) or _has_few_long_rows(x, axes):
-        return "reference"
-    shapes = others[1].shape, kept_shape(x.shape, shared, keepdims=True)
-    return "native" if all(_weight_groups(x, shape, axes) for shape in shapes) else "reference"
+    if _has_native_rows(call, x, axes) and not _has_few_long_rows(x, axes):
+        shapes = others[1].shape, kept_shape(x.shape, shared, keepdims=True)
+        if all(_weight_groups(x, shape, axes) for shape in shapes):
+            return "native"
+    return "in_steps" if _has_channels(x, axes, shared) else "reference"
 
 
 def _backward_accelerator_route(
-    call: Call, x: Any, dout: Any, scale: Any, *parts: Any, **_: Any
+    call: Call, x: Any, dout: Any, scale: Any, *parts: Any, axes: Axes, shared: Axes
 ) -> str:
+    if _has_channels(x, axes, shared):
+        return "in_steps"
     return "three_scales" if Moments(*parts).mean is None else "reference"
 
 
 forward_kernel = Kernel(
     "layer",
-    _forward_from(from_largest),
+    _forward,
     batch=_batch_forward,
     cpu=_forward_cpu_route,
     accelerator=_forward_accelerator_route,
-    routes={"float64": _forward_from(in_float64), "three_scales": _forward_from(at_three_scales)},
 )
 backward_kernel = Kernel(
     "layer_backward",
@@ -204,12 +174,28 @@ def _native_forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bo
     return [out, *moments] if saved else [out]
 
 
-@forward_kernel.route("native_moments")
-@_forward_from
-def _native_moments(x: Array, eps: Array, axes: Axes, centred: bool) -> Moments:
-    types = [reduced_type(x, axes, keepdims=True)] * (4 if centred else 2)
-    columns = np.int64(slice_length(x, axes))
-    return Moments(*calls.call("long_moments", types, eps, x, columns=columns))
+@forward_kernel.route("in_steps")
+def _forward_in_steps(
+    eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool
+) -> list[Array]:
+    moments, _ = statistics(x, eps, axes, centred=len(weights) == 2)
+    out = channel_kernels.normalize(x, moments, *weights)
+    return [out, *moments.parts()] if saved else [out]
+
+
+@backward_kernel.route("in_steps")
+def _backward_in_steps(
+    x: Array, dout: Array, scale: Array, *parts: Array, axes: Axes, shared: Axes
+) -> list[Array]:
+    """Two sums over each channel give both the slices' means and the weights' gradients."""
+    moments, channel_axes = Moments(*parts), tuple(axis for axis in axes if axis in shared)
+    both = channel_kernels.gradient_sums(x, dout, moments, channel_axes)
+    total = lambda terms, axes: lax.expand_dims(sums.sum_axis_by_axis(terms, axes), axes)
+    along, common = (total(part * scale, axes) * inverse_length(x, axes) for part in both)
+    if moments.mean is None:
+        both, common = both[:1], jnp.zeros_like(common)
+    dx = channel_kernels.gradient(x, dout, moments, scale, along, common)
+    return [dx, along, *(total(part, shared) for part in both)]
 
 
 @backward_kernel.route("native")
@@ -248,7 +234,7 @@ def _one_kernel(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) 
         v -= mean(v)  # This removes the first mean's error, which matters beside an outlier.
     before = jnp.maximum(jnp.sqrt(v * v + root * root), 2.0**-40)
     after = before * lax.rsqrt(mean(before * before))
-    return [_affine(v * (after / before), x, *weights)]
+    return [channel_kernels.affine(v * (after / before), x, *weights)]
 
 
 @backward_kernel.route("three_scales")

@@ -1,4 +1,4 @@
-"""The rule that RMS and layer normalisation share."""
+"""The rule that RMS, layer and group normalisation share."""
 
 import functools
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ from jaxnorms._core.folding import Folded, call_foldable, foldable
 from jaxnorms._core.rules import cotangent, defvjp
 from jaxnorms._core.sums import total
 from jaxnorms._layers import layer_kernels as layers
+from jaxnorms._layers.arguments import layer_operands, valid_eps
+from jaxnorms._layers.batching import fold_forward
 from jaxnorms._layers.moments import inverse_length
 
 
@@ -23,19 +25,21 @@ def apply_layer(
 ) -> Array:
     """`weights` has a scale, and for a centred layer a bias too. Either may be None."""
     x = check.real("x", x)
-    axes, dtype = check.axes(axis, x.shape), check.dtype(dtype, x.dtype)
+    axes = check.axes(axis, x.shape)
     given = {
         name: _weight(check, name, w, x.shape, axes) for name, w in weights.items() if w is not None
     }
-    wide = floats.wide_dtype(x.dtype, dtype, *(w.dtype for w in given.values() if not w.weak_type))
-    eps = check.threshold("eps", eps, wide, zero_ok=True)
-    if dtype != x.dtype or wide != floats.wide_dtype(x.dtype):
-        x = x.astype(wide)  # The result is then rounded only once.
-    ones = jnp.ones([n if i in axes else 1 for i, n in enumerate(x.shape)], wide)
-    shape = jnp.broadcast_shapes(ones.shape, *(w.shape for w in given.values()))
-    filled = [given.get(name, ones * float(name == "scale")).astype(wide) for name in weights]
-    filled = [w if w.shape == shape else w + jnp.zeros(shape, wide) for w in filled]
-    return call_foldable(_kernel, _layer, axes, jnp.asarray(eps), x, *filled)[0].astype(dtype)
+    shape = jnp.broadcast_shapes((1,) * x.ndim, *(w.shape for w in given.values()))
+    if axes == tuple(range(x.ndim - len(axes), x.ndim)) and all(shape[a] == 1 for a in axes):
+        # The loops that finish a row in cache want a weight for each of its elements.
+        shape = shape[: x.ndim - len(axes)] + x.shape[x.ndim - len(axes) :]
+    operands, dtype = layer_operands(check, x, dict.fromkeys(weights) | given, shape, eps, dtype)
+    return normalize(axes, *operands).astype(dtype)
+
+
+def normalize(axes: Axes, eps: Array, x: Array, *weights: Array) -> Array:
+    """Applies the rule to what `layer_operands` gives."""
+    return call_foldable(_kernel, _layer, axes, eps, x, *weights)[0]
 
 
 def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: Axes) -> Array:
@@ -55,15 +59,11 @@ def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _layer(axes: Axes, eps: Array, x: Array, *weights: Array) -> Array:
-    return layers.forward_only(x, _valid(eps), weights, axes)
-
-
-def _valid(eps: Array) -> Array:
-    return floats.nan_unless(eps >= 0, eps)
+    return layers.forward_only(x, valid_eps(eps), weights, axes)
 
 
 def _forward(axes: Axes, eps: Array, x: Array, *weights: Array) -> tuple[Array, Any]:
-    out, moments = layers.forward(x, _valid(eps), weights, axes)
+    out, moments = layers.forward(x, valid_eps(eps), weights, axes)
     return out, (x, weights, moments)
 
 
@@ -80,7 +80,7 @@ defvjp(_layer, _forward, _backward)
 
 
 def _fold(again: Any, axes: Axes, args: Sequence[Array], dims: BatchAxes) -> Folded:
-    return layers.fold_forward(lambda *arrays, axes: again(axes, *arrays), args, dims, axes)
+    return fold_forward(lambda *arrays, axes: again(axes, *arrays), args, dims, axes)
 
 
 _kernel = foldable("layer_rule", _fold)

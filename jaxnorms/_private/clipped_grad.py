@@ -222,6 +222,7 @@ class _Call:
         jaxpr, rebuild = trace(differentiate, (self.leaves, example))
         count = len(self.leaves)
         uses = dependent_uses(jaxpr, [False] * count + [True] * len(example))
+        isolation.refuse_batch_norm(_check, uses)
         isolation.refuse_collectives(_check, uses, self.model_axes)
         grouped = isolation.grouped_by_vmap(uses) if batched else frozenset()
         is_gradient = [i < count for i in range(len(jaxpr.outvars))]

@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn
 from jaxnorms._core.checks import Checks, is_inexact
 from jaxnorms._core.jaxprs import name_of
 from jaxnorms._core.walker import bind
+from jaxnorms._layers import statistics_kernel
 from jaxnorms._private.dependence import Use
 
 # These name a mesh axis, and move no data along it.
@@ -41,6 +42,18 @@ def refuse_collectives(check: Checks, uses: Sequence[Use], allowed: Collection[H
                 "all devices along that axis work on the same examples, each with a shard of the "
                 "parameters, name it in `axis_name`, in a jax.shard_map with check_vma=True."
             )
+
+
+def refuse_batch_norm(check: Checks, uses: Sequence[Use]) -> None:
+    """The loss sees one example at a time, so a batch's statistics would silently be its own."""
+    # The other layers reach this kernel only when they are lowered.
+    for use in (use for use in uses if statistics_kernel.kernel.made(use.eqn)):
+        raise check.value_error(
+            f"`fun` applies batch_norm to its example, at "
+            f"{source_info_util.summarize(use.eqn.source_info)}. Statistics of the batch would let "
+            "each example change the others' gradients. Use group_norm or layer_norm, or running "
+            "statistics that were not learned from private data."
+        )
 
 
 def _named_axes(eqn: JaxprEqn) -> list[Hashable]:

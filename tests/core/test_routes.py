@@ -75,10 +75,15 @@ ROUTES = {
     )
     | {"native_norm": ["clip_rows", "clip_by_global_norm", "l2_normalize"]},
     "rescale_backward": dict.fromkeys(["reference", "native"], ("clip_rows", "l2_normalize")),
-    "layer": dict.fromkeys(
-        ["reference", "float64", "three_scales", "one_kernel", "native", "native_moments"], LAYERS
+    "layer": dict.fromkeys(["reference", "in_steps", "one_kernel", "native"], LAYERS),
+    "layer_backward": dict.fromkeys(["reference", "native"], LAYERS)
+    | {"three_scales": LAYERS[:1], "in_steps": ["group_norm", *LAYERS]},
+    "statistics": dict.fromkeys(
+        ["reference", "float64", "three_scales", "one_read", "native"], ("batch_norm",)
     ),
-    "layer_backward": dict.fromkeys(["reference", "native"], LAYERS) | {"three_scales": LAYERS[:1]},
+    "normalize": dict.fromkeys(["reference", "native"], ("batch_norm",)),
+    "gradient_sums": dict.fromkeys(["reference", "one_read", "native"], ("batch_norm",)),
+    "gradient": dict.fromkeys(["reference", "native"], ("batch_norm",)),
     "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
     "batch_of_clipped_sums": dict.fromkeys(["reference", "one_by_one"], ("clipped_sum",)),
     "pairwise": dict.fromkeys(

@@ -11,6 +11,7 @@ from helpers import FLOATS, assert_close, isas, normal, tolerance, wide
 
 from jaxnorms._core import floats
 from jaxnorms._core.sums import Term
+from jaxnorms._layers import channel_view
 from jaxnorms._native import calls, library
 
 pytestmark = pytest.mark.usefixtures("native_only", "x64")
@@ -233,19 +234,80 @@ def test_layer(shape, centred, dtype, rng):
 
 @below_float64
 @pytest.mark.parametrize("eps", [0, 1e-6])
-def test_long_moments(eps, dtype, rng):
-    """The rows are tiny, huge, constant, far from zero, with an outlier, and with a step."""
+@pytest.mark.parametrize("axis", [0, 1], ids=["across", "along"])
+def test_statistics(axis, eps, dtype, rng):
+    """The channels are tiny, huge, constant, far from zero, with an outlier, and with a step."""
     x, size = normal(rng, (6, 70_001)), 1e3 if dtype == np.float16 else 1e37
     x[0], x[1], x[2], x[3] = x[0] / size * 1e4, x[1] * size, 7, x[3] + 100
     x[4, 0], x[5, 40_000:] = 1e4, x[5, 40_000:] * size
-    x = x.astype(dtype)
-    offsets = wide(x) - wide(x).mean(1, keepdims=True)
-    deviation = np.sqrt(np.mean(offsets**2, 1, keepdims=True) + eps)
-    right = offsets / np.where(deviation == 0, 1, deviation)
-    types = [((6, 1), np.float32)] * 4
-    for found in results_of("long_moments", types, np.float32(eps), x, columns=70_001):
-        scale, inverse, pivot, mean = map(wide, found)
+    x = np.moveaxis(x, 1, axis).astype(dtype)
+    offsets = wide(x) - wide(x).mean(axis, keepdims=True)
+    variance = np.mean(offsets**2, axis, keepdims=True)
+    right = offsets / np.where(variance + eps == 0, 1, np.sqrt(variance + eps))
+    view = channel_view.view_of(x.shape, (axis,))
+    types = [like(view.block_sums()), *[like(variance, np.float32)] * 5]
+    for _, *found in results_of("statistics", types, np.float32(eps), x, view=np.array(view)):
+        scaled_variance, scale, inverse, pivot, mean = map(wide, found)
         np.testing.assert_allclose(((wide(x) - pivot) * scale - mean) * inverse, right, 1e-6, 3e-7)
+        # A variance that is lost beside `eps` need not fit a float.
+        np.testing.assert_allclose(scaled_variance / scale**2, variance, 1e-6, eps * 1e-30)
+
+
+# A shape and the axes of one channel. The channels are few, ragged, many, grouped and long.
+every_channel_view = pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((2, 301, 3), (1,)),
+        ((19, 37), (0,)),
+        ((9, 1100), (0,)),
+        ((2, 9, 5, 7), (1, 3)),
+        ((3, 5, 199), (0, 2)),
+        ((2, 40_001), (1,)),
+    ],
+    ids=str,
+)
+
+
+def _channel_case(rng, shape, axes, dtype, count):
+    """`x`, its deviations, and `count` numbers for each channel, of which four are the moments."""
+    kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
+    x, numbers = normal(rng, shape, dtype), [np.ones(kept, "f4"), *normal(rng, (count - 1, *kept))]
+    return x, wide(x) - numbers[2] - numbers[3], numbers
+
+
+@below_float64
+@every_channel_view
+def test_normalize(shape, axes, dtype, rng):
+    x, deviations, numbers = _channel_case(rng, shape, axes, dtype, 6)
+    attributes = channel_view.describe(shape, axes, numbers)[2]
+    for found in results_of("normalize", [like(x)], x, *numbers, **attributes):
+        assert_close(found, [deviations * numbers[1] * numbers[4] + numbers[5]])
+
+
+@below_float64
+@every_channel_view
+def test_gradient_sums(shape, axes, dtype, rng):
+    x, deviations, numbers = _channel_case(rng, shape, axes, dtype, 4)
+    dout = abs(normal(rng, shape, dtype))
+    view, _, attributes = channel_view.describe(shape, axes, numbers)
+    types = [like(view.block_sums()), like(numbers[0]), like(numbers[0])]
+    terms = deviations * numbers[1] * wide(dout), wide(dout)
+    for _, *found in results_of("gradient_sums", types, x, dout, *numbers, **attributes):
+        assert_close(found, [term.sum(axes, keepdims=True) for term in terms])
+
+
+@below_float64
+@every_channel_view
+def test_gradient(shape, axes, dtype, rng):
+    x, deviations, numbers = _channel_case(rng, shape, axes, dtype, 9)
+    dout, (_, inverse, _, _, weight, along, common, slope, shift) = (
+        normal(rng, shape, dtype),
+        numbers,
+    )
+    across = wide(dout) * weight - deviations * inverse * along - common
+    attributes = channel_view.describe(shape, axes, numbers)[2]
+    for found in results_of("gradient", [like(x)], x, dout, *numbers, **attributes):
+        assert_close(found, [across * inverse + deviations * slope + shift])
 
 
 @every_layer

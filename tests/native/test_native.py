@@ -30,7 +30,13 @@ def view(**changes):
     }
 
 
+def channels(numbers=0, rows=4, group=1, row_cuts=1):
+    attributes = {"view": np.array([1, rows, 3, 1, group, row_cuts, 1], np.int64)}
+    return attributes | ({"repeats": np.ones(numbers, np.int64)} if numbers else {})
+
+
 ONE, X, ROWS = array(), array(4, 3), array(4)
+CHANNELS, SUMS = array(3), array(2, 3)
 COLUMNS = {"columns": np.int64(3)}
 PAIRS = {"term": np.int64(2), "root": False}
 SEARCH, FOUND = PAIRS | {"unit": False}, array(4, 3, dtype=np.int32)
@@ -59,7 +65,15 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
         ("power_sum", [X], [ROWS, ROWS], view() | {"order": 0.5}, "1 or more"),
         ("power_sum", [X], [ROWS, ONE], view() | {"order": 3.0}, "wrong size"),
         ("power_backward", [X, ROWS, ONE], [X], view() | {"exponent": 0.5}, "wrong size"),
-        ("long_moments", [ONE, X], [ROWS] * 3, COLUMNS, "result is missing"),
+        ("statistics", [ONE, X], [SUMS, *[CHANNELS] * 3], channels(), "wrong dtype"),
+        ("statistics", [ONE, X], [SUMS], channels(rows=5), "does not fit"),
+        ("statistics", [ONE, X], [SUMS], channels(group=2), "does not fit"),
+        ("statistics", [ONE, X], [SUMS], channels(row_cuts=0), "does not fit"),
+        ("normalize", [X, *[CHANNELS] * 6], [ROWS], channels(6), "wrong size"),
+        ("normalize", [X, *[CHANNELS] * 5], [X], channels(6), "operand is missing"),
+        ("gradient", [X, ROWS, *[CHANNELS] * 9], [X], channels(9), "wrong size"),
+        ("gradient", [X, X, *[CHANNELS] * 8, array(0)], [X], channels(9), "do not fit"),
+        ("gradient_sums", [X, X, *[CHANNELS] * 4], [SUMS], channels(3), "attribute is missing"),
         ("sum", [], [ROWS], view(), "operand is missing"),
         ("sum", [X], [ROWS], {}, "attribute is missing"),
         ("sum", [X], [ROWS], view(term=7), "unknown term"),

@@ -87,6 +87,7 @@ USES = {
     "sliced": (L, lambda w, x, i: jnp.tanh(x @ w[0]) @ w[1], M),
     "bag": ((V, D), lambda w, x, i: jaxnorms.embedding_bag(w, i, mode="mean") * x, R),
     "layer_norm": ((D,), lambda w, x, i: jaxnorms.layer_norm(x * x[0], w, w), M),
+    "group_norm": ((4,), lambda w, x, i: jaxnorms.group_norm(x.reshape(1, -1, 4), 2, w, w), M),
     "unit_rows": (W, lambda w, x, i: jaxnorms.l2_normalize(jnp.tanh(x @ w) * x), F),
     "small_groups": ((3, 3, 4, 4), _in_groups, M),
     "depthwise": ((2, 2, 1, 8), lambda w, x, i: _conv(x, w, feature_group_count=8), M),

@@ -22,7 +22,8 @@ execute_process(
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
 
 add_library(
-  jaxnorms MODULE clipped_sum.cc distance.cc isa.cc layer.cc powers.cc reduce.cc rows.cc search.cc)
+  jaxnorms MODULE
+  channels.cc clipped_sum.cc distance.cc isa.cc layer.cc powers.cc reduce.cc rows.cc search.cc)
 target_include_directories(jaxnorms SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 target_link_libraries(jaxnorms PRIVATE Threads::Threads)
 

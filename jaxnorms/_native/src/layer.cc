@@ -1,8 +1,8 @@
 // The handlers that finish a row at a time: normalisation layers, and the gradient of a scaling.
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 
+#include "channels.h"
 #include "handler.h"
 #include "parallel.h"
 
@@ -89,52 +89,6 @@ struct Rows {
   }
 };
 
-// Finds the moments of long rows from the mean and variance of each piece (Chan, Golub and
-// LeVeque). The rows are computed in float, so a double holds those without a scale.
-void MeasureInPieces(Pool pool, const Rows& rows, const void* x, double eps,
-                     const Moments& moments) {
-  const int64_t pieces = rows.Pieces();
-  const auto sums = Scratch<double>(2 * rows.count * pieces);
-  rows.ForEachPiece(pool, [&](int64_t row, int64_t piece) {
-    ActiveLoops().forward(
-        rows.type, {rows.Piece(x, row, piece), 1, rows.PieceLength(piece), eps, nullptr, nullptr,
-                    nullptr, moments, Steps::kSum, &sums[2 * (row * pieces + piece)]});
-  });
-  for (int64_t row = 0; row < rows.count; ++row) {
-    const double* const own = &sums[2 * row * pieces];
-    const auto share = [&](int64_t piece) {
-      return double(rows.PieceLength(piece)) / rows.columns;
-    };
-    double mean = own[0], variance = 0;
-    for (int64_t i = 1; i < pieces; ++i) mean += (own[2 * i] - own[0]) * share(i);
-    for (int64_t i = 0; i < pieces; ++i) {
-      variance += (own[2 * i + 1] + (own[2 * i] - mean) * (own[2 * i] - mean)) * share(i);
-    }
-    const double scale = variance + eps < kLow<float> ? kStep<float>
-                         : variance <= kHigh<float>   ? 1
-                                                      : 1 / kStep<float>;
-    const double squares = (variance + eps) * scale * scale;
-    static_cast<float*>(moments.scale)[row] = scale;
-    static_cast<float*>(moments.inverse)[row] = squares <= 0 ? 0 : 1 / std::sqrt(squares);
-    if (!moments.mean) continue;
-    // The first element stays the pivot if the differences from the mean could be subnormal.
-    float first;
-    ActiveLoops().f32.widen(rows.type, rows.Row(x, row), 1, &first);
-    const float pivot = std::fabs(mean - first) < 0x1p-103 ? first : mean;
-    static_cast<float*>(moments.pivot)[row] = pivot;
-    static_cast<float*>(moments.mean)[row] = (mean - pivot) * scale;
-  }
-}
-
-// The results are the moments alone, two or four of them.
-void LongMoments(Pool pool, ffi::AnyBuffer eps, ffi::AnyBuffer x, ffi::RemainingRets rets,
-                 int64_t columns) {
-  const Rows rows(x, columns);
-  Require(rows.wide == Type::kF32, "a buffer has the wrong dtype");
-  MeasureInPieces(pool, rows, x.untyped_data(), *Checked<float>(eps, 1),
-                  rows.MomentsIn(rets, 0, rets.size() > 2));
-}
-
 // The results are the normalised rows, and then their moments if those are wanted. Long rows
 // need room for those, to be cut into pieces.
 void Layer(Pool pool, ffi::AnyBuffer eps, ffi::AnyBuffer x, ffi::RemainingArgs weights,
@@ -151,7 +105,9 @@ void Layer(Pool pool, ffi::AnyBuffer eps, ffi::AnyBuffer x, ffi::RemainingArgs w
   const Moments moments = rets.size() > 1 ? rows.MomentsIn(rets, 1, centred) : Moments{};
 
   if (rows.Pieces() > 1 && rows.count < kEnoughRows && rows.wide == Type::kF32 && moments.scale) {
-    MeasureInPieces(pool, rows, x.untyped_data(), floor, moments);
+    const Channels view{1, 1, rows.count, columns, 1, 1, rows.Pieces()};
+    const auto sums = Scratch<double>(view.SumsSize());
+    Measure(pool, view, rows.type, x.untyped_data(), floor, sums.get(), moments, nullptr);
     return rows.ForEachPiece(pool, [&](int64_t row, int64_t piece) {
       const int64_t at = row / run * columns + piece * kPiece;
       ActiveLoops().forward(
@@ -289,9 +245,6 @@ JAXNORMS_HANDLER(
     jaxnorms_layer, Layer,
     .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().RemainingArgs().RemainingRets().Attr<int64_t>(
         "columns"));
-JAXNORMS_HANDLER(
-    jaxnorms_long_moments, LongMoments,
-    .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>().RemainingRets().Attr<int64_t>("columns"));
 JAXNORMS_HANDLER(jaxnorms_layer_backward, LayerBackward,
                  .Arg<ffi::AnyBuffer>()
                      .Arg<ffi::AnyBuffer>()

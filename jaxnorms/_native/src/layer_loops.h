@@ -142,11 +142,6 @@ JAXNORMS_HOT void ForwardRows(const Forward& f) {
         variance = row.Recentre(columns, share, scale);
         squares = variance + f.eps * scale * scale;
       }
-      if (f.steps == Steps::kSum) {
-        f.sums[0] = row.pivot + double{row.mean} / row.scale;
-        f.sums[1] = variance / row.scale / row.scale;
-        return;
-      }
       row.inverse = squares <= 0 ? 0 : 1 / __builtin_sqrt(squares);
     }
     for (int64_t k = 0; k < count; ++k) {

@@ -1,6 +1,7 @@
 // Fills the table of loops for one instruction set. The build names it with JAXNORMS_LOOPS.
 #include "loops.h"
 
+#include "channel_loops.h"
 #include "distance_loops.h"
 #include "layer_loops.h"
 #include "power_loops.h"
@@ -169,6 +170,18 @@ void AnyBackward(Type type, const Backward& rows) {
   });
 }
 
+void AnyChannels(Type type, Sweep sweep, const Patch& patch) {
+  WithType(type, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (sizeof(T) < 8) {
+      if (sweep == Sweep::kMeasure) OverChannels<T, Sweep::kMeasure>(patch);
+      else if (sweep == Sweep::kNormalize) OverChannels<T, Sweep::kNormalize>(patch);
+      else if (sweep == Sweep::kSumGradient) OverChannels<T, Sweep::kSumGradient>(patch);
+      else OverChannels<T, Sweep::kWriteGradient>(patch);
+    }
+  });
+}
+
 template <class T>
 JAXNORMS_HOT void Widen(const T* x, int64_t size, float* out) {
   EachOf<T>(size, [&](auto width, int64_t i) { Write(out + i, width.Load(x + i)); });
@@ -200,6 +213,7 @@ const Loops JAXNORMS_LOOPS = {AnySumRows,
                               AnySlopes,
                               AnyForward,
                               AnyBackward,
+                              AnyChannels,
                               kDistanceLoops<float>,
                               kDistanceLoops<double>};
 

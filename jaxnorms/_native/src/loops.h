@@ -102,9 +102,8 @@ struct Forward {
   double eps;
   const void *weights, *bias;  // a layer with no bias is not centred
   void* out;
-  Moments moments;  // may be null; kWrite reads them
-  Steps steps = Steps::kBoth;
-  double* sums = nullptr;  // where kSum puts the mean and the variance
+  Moments moments;             // may be null; kWrite reads them
+  Steps steps = Steps::kBoth;  // or kWrite
 };
 
 // Rows whose gradient is wanted. A layer has weights. A clip or a unit vector has none, but for
@@ -119,6 +118,36 @@ struct Backward {
   const void *project, *a, *b;
   Steps steps;
   double* sums;  // kSum gives two sums, and kWrite takes what they came to for the whole row
+};
+
+// The sweeps of a normalisation in steps. channel_kernels.py has their formulas.
+enum class Sweep { kMeasure, kNormalize, kSumGradient, kWriteGradient };
+constexpr bool Sums(Sweep sweep) {
+  return sweep == Sweep::kMeasure || sweep == Sweep::kSumGradient;
+}
+
+// The numbers that go with each channel, starting with its moments. A gradient has no bias.
+enum Part {
+  kScale,
+  kInverse,
+  kPivot,
+  kMean,
+  kWeight,
+  kBias,
+  kAlong = kBias,
+  kCommon,
+  kSlope,
+  kShift,
+  kParts
+};
+
+// In each row, each channel has a `run` of adjacent elements. They are computed in float.
+struct Patch {
+  const void *x, *dout;
+  void* out;
+  int64_t rows, channels, row_stride, channel_stride, run;
+  const float* parts[kParts];
+  double* sums[2];  // added to
 };
 
 struct Loops {
@@ -141,6 +170,7 @@ struct Loops {
   void (*slopes)(Type type, const Slopes& run);
   void (*forward)(Type type, const Forward& rows);
   void (*backward)(Type type, const Backward& rows);
+  void (*channels)(Type type, Sweep sweep, const Patch& patch);
   DistanceLoops<float> f32;
   DistanceLoops<double> f64;
 };

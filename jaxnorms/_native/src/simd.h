@@ -298,6 +298,32 @@ JAXNORMS_INLINE T AddLanes(Vector<T, kBytes> v) {
   }
 }
 
+// A vector of floats, as doubles.
+struct Doubles {
+  Vector<double> low, high;
+
+  JAXNORMS_INLINE Doubles operator+(Doubles b) const { return {low + b.low, high + b.high}; }
+  JAXNORMS_INLINE Doubles operator-(Doubles b) const { return {low - b.low, high - b.high}; }
+  JAXNORMS_INLINE Doubles operator-(double b) const { return {low - b, high - b}; }
+  JAXNORMS_INLINE Doubles operator*(Doubles b) const { return {low * b.low, high * b.high}; }
+  JAXNORMS_INLINE double Total() const { return AddLanes<double>(low + high); }
+};
+
+JAXNORMS_INLINE double ToDoubles(double x) { return x; }
+JAXNORMS_INLINE Doubles ToDoubles(Doubles x) { return x; }
+JAXNORMS_INLINE Doubles ToDoubles(Vector<float> x) {
+#if defined(__AVX512F__)
+  return {_mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, x, 0)),
+          _mm512_maskz_cvtps_pd(0xff, _mm512_maskz_extractf32x8_ps(0xff, x, 1))};
+#elif defined(__AVX2__)
+  return {_mm256_cvtps_pd(_mm256_castps256_ps128(x)), _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1))};
+#elif defined(__aarch64__)
+  return {vcvt_f64_f32(vget_low_f32(x)), vcvt_high_f64_f32(x)};
+#else
+  return {Vector<double>{x[0], x[1]}, Vector<double>{x[2], x[3]}};
+#endif
+}
+
 // Bit i is set unless a[i] >= b[i].
 template <class V>
 JAXNORMS_INLINE uint32_t LanesBelow(V a, V b) {
