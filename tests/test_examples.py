@@ -10,7 +10,7 @@ import numpy as np
 import optax
 import pytest
 import quickstart
-from helpers import ROOT
+from helpers import ROOT, import_nnx
 
 import jaxnorms
 import jaxnorms.optim
@@ -72,6 +72,12 @@ def test_docstrings(name):
     text = PUBLIC[name].__doc__
     assert "Args:" in text or name == "jaxnorms.forward"
     run_examples(text, name, {"jax": jax, "jnp": jnp, "jaxnorms": jaxnorms, "optax": optax})
+
+
+def test_docstrings_of_convert():
+    run_examples(jaxnorms.equinox.convert.__doc__, "equinox", {"jaxnorms": jaxnorms})
+    import_nnx()
+    run_examples(jaxnorms.nnx.convert.__doc__, "nnx", {"jaxnorms": jaxnorms})
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

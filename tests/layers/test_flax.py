@@ -1,0 +1,250 @@
+"""The modules for Linen and NNX, each against Flax's own with the same options."""
+
+import inspect
+import pickle
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import linen, serialization
+from helpers import assert_close, assert_values, import_nnx, make_mesh, normal, run_python, seeded
+from jax.sharding import PartitionSpec as P
+
+import jaxnorms
+
+pytestmark = pytest.mark.usefixtures("default_promotion", "beyond_tiny")
+
+SHAPE = (4, 6, 5, 8)
+RANDOM = jax.nn.initializers.normal(1.0)
+COMMON = [
+    {},
+    {"epsilon": 0.5},
+    {"dtype": jnp.bfloat16},
+    {"param_dtype": jnp.float16},
+    {"use_scale": False},
+    {"use_fast_variance": False},
+    {"force_float32_reductions": False},
+    {"promote_dtype": lambda args, dtype: [v if v is None else 2 * v for v in args]},
+    {"scale_metadata": {"role": "gain"}},
+]
+CENTRED = [*COMMON, {"use_bias": False}, {"bias_metadata": {"role": "shift"}}]
+AXES = [{"reduction_axes": (1, 2, -1)}, {"reduction_axes": 1}, {"feature_axes": 1}]
+OPTIONS = {
+    "LayerNorm": [*CENTRED, *AXES, {"use_scale": False, "use_bias": False}],
+    "RMSNorm": [*COMMON, *AXES],
+    "InstanceNorm": [*CENTRED, {"feature_axes": 2}],
+    "GroupNorm": [
+        *CENTRED,
+        {"num_groups": None, "group_size": 4},
+        {"reduction_axes": (1, 2, 3)},
+    ],
+    "BatchNorm": [*CENTRED, {"axis": 1}, {"momentum": 0.5}, {"use_running_average": True}],
+}
+# The tests of named axes pass the first two, and every layer is given the others.
+ELSEWHERE = {"axis_name", "axis_index_groups", "scale_init", "bias_init", "num_features", "rngs"}
+every_layer = pytest.mark.parametrize("name", OPTIONS)
+
+
+class Linen:
+    """Makes a layer a pure function of its variables, which returns the new running statistics."""
+
+    def __init__(self):
+        self.theirs, self.ours = linen, jaxnorms.linen
+
+    def build(self, layer_class, options):
+        layer = layer_class(**options)
+        variables = layer.clone(axis_name=None).init(jax.random.key(0), jnp.ones(SHAPE))
+        return variables, lambda variables, x, **call: layer.apply(
+            variables, x, mutable="batch_stats", **call
+        )
+
+
+class Nnx:
+    def __init__(self):
+        self.theirs, self.ours = import_nnx(), jaxnorms.nnx
+
+    def build(self, layer_class, options):
+        nnx, features = self.theirs, SHAPE[options.get("feature_axes", options.get("axis", -1))]
+        graph, variables = nnx.split(layer_class(features, rngs=nnx.Rngs(0), **options))
+
+        def apply(variables, x, **call):
+            layer = nnx.merge(graph, variables, copy=True)
+            return layer(x, **call), nnx.state(layer, nnx.BatchStat)
+
+        return variables, apply
+
+
+@pytest.fixture(params=[Linen, Nnx], ids=["linen", "nnx"])
+def flax(request):
+    return request.param()
+
+
+def parameters_of(flax, name):
+    return set(inspect.signature(getattr(flax.theirs, name).__init__).parameters)
+
+
+def pair(flax, name, options):
+    """Flax's variables and function, and then ours."""
+    defaults = {"scale_init": RANDOM, "bias_init": RANDOM, "num_groups": 2}
+    defaults |= {"use_running_average": False}
+    known = {key: value for key, value in defaults.items() if key in parameters_of(flax, name)}
+    return [flax.build(getattr(side, name), known | options) for side in (flax.theirs, flax.ours)]
+
+
+def results(apply, variables, x):
+    """The output, the running statistics, and the gradients."""
+    out, pullback, state = jax.vjp(apply, variables, x, has_aux=True)
+    return out, state, pullback(normal(seeded("cotangent"), out.shape, out.dtype))
+
+
+def assert_same(ours, theirs, dtype=np.float32):
+    chex.assert_trees_all_equal_shapes_and_dtypes(ours, theirs)
+    # Flax rounds several times in 16 bits.
+    assert_close(ours, theirs, 1e-5 if dtype == np.float32 else 4 * float(jnp.finfo(dtype).eps))
+
+
+@every_layer
+def test_every_option_is_tested(flax, name):
+    tested = {key for options in OPTIONS[name] for key in options} | ELSEWHERE
+    assert parameters_of(flax, name) - {"self", "parent", "name"} <= tested
+    assert parameters_of(flax, name) == set(
+        inspect.signature(getattr(flax.ours, name).__init__).parameters
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        pytest.param(name, options, id="-".join([name, *options, str(i)]))
+        for name, each in OPTIONS.items()
+        for i, options in enumerate(each)
+    ],
+)
+def test_options(flax, name, options, rng):
+    if not set(options) <= parameters_of(flax, name):
+        pytest.skip("only the other kind of module has this option")
+    (variables, theirs), (own_variables, ours) = pair(flax, name, options)
+    chex.assert_trees_all_equal(own_variables, variables)
+    x, run = 2 * normal(rng, SHAPE) + 1, jax.jit(results, static_argnums=0)
+    dtype = options.get("dtype", options.get("param_dtype", np.float32))
+    assert_same(run(ours, variables, x), run(theirs, variables, x), dtype)
+    left_to_flax = {"force_float32_reductions", "use_running_average"} & set(options)
+    assert ("jaxnorms_" in str(jax.make_jaxpr(ours)(variables, x))) == (not left_to_flax)
+
+
+@every_layer
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int32, np.complex64])
+def test_inputs_of_other_dtypes(flax, name, dtype, rng):
+    if (type(flax), name, dtype) == (Nnx, "BatchNorm", np.complex64):
+        pytest.skip("Flax's own layer cannot store a complex mean")
+    (variables, theirs), (_, ours) = pair(flax, name, {})
+    x = (10 * normal(rng, SHAPE)).astype(dtype)
+    assert_same(ours(variables, x)[0], theirs(variables, x)[0])
+
+
+@every_layer
+def test_a_mask_goes_to_flax(flax, name, rng):
+    (variables, theirs), (_, ours) = pair(flax, name, {})
+    x, mask = normal(rng, SHAPE), rng.random(SHAPE) < 0.8
+    chex.assert_trees_all_equal(ours(variables, x, mask=mask), theirs(variables, x, mask=mask))
+
+
+@every_layer
+@pytest.mark.parametrize("spread", ["vmap", "shard_map", "in_groups"])
+def test_named_axes(flax, name, spread, rng):
+    groups = {"axis_index_groups": [[0, 1], [2, 3]]} if spread == "in_groups" else {}
+    (variables, theirs), (_, ours) = pair(flax, name, {"axis_name": "data"} | groups)
+
+    def mapped(apply):
+        each = jax.vmap(apply, (None, 0), axis_name="data" if spread == "vmap" else None)
+        if spread == "vmap":
+            return each
+        specs = {"in_specs": (P(), P("data")), "out_specs": P("data"), "check_vma": not groups}
+        return jax.shard_map(each, mesh=make_mesh(), **specs)
+
+    x = normal(rng, (4, *SHAPE)) + np.arange(4, dtype=np.float32).reshape(4, 1, 1, 1, 1)
+    run = jax.jit(results, static_argnums=0)
+    assert_same(run(mapped(ours), variables, x), run(mapped(theirs), variables, x))
+
+
+def test_a_batch_with_a_large_mean(flax):
+    options = {"use_scale": False, "use_bias": False, "momentum": 0}
+    _, (variables, ours) = pair(flax, "BatchNorm", options)
+    out, state = ours(variables, np.float32([[4096], [4096.5], [4097], [4097.5]]).repeat(8, 1))
+    assert_values(out[:, 0], [-1.341619, -0.447206, 0.447206, 1.341619])
+    assert [v[0] for v in jax.tree.leaves(state)] == [4096.75, 0.3125]
+
+
+def test_a_linen_model_trains_and_restores_with_either_import(rng):
+    class Model(linen.Module):
+        layers: object
+
+        @linen.compact
+        def __call__(self, x, training):
+            x = self.layers.BatchNorm(momentum=0.5)(x, use_running_average=not training)
+            x = self.layers.InstanceNorm()(x) * self.layers.GroupNorm(2)(x)
+            return self.layers.LayerNorm()(x) + self.layers.RMSNorm()(x)
+
+    x, models, saved = normal(rng, SHAPE) + 2, [Model(linen), Model(jaxnorms.linen)], []
+    for model in models:
+        variables = model.init(jax.random.key(0), x, True)
+        for step in range(3):
+            variables |= model.apply(variables, x * step, True, mutable="batch_stats")[1]
+        saved.append(serialization.to_bytes(variables))
+    outputs = [
+        model.apply(serialization.from_bytes(variables, checkpoint), x, False)
+        for model, checkpoint in zip(models, saved[::-1], strict=True)
+    ]
+    assert_same(*outputs)
+
+
+def test_a_converted_model_trains_and_restores_with_either_import(rng, tmp_path):
+    nnx = import_nnx()
+
+    class Own(nnx.LayerNorm):
+        pass
+
+    def make(seed):
+        options = {"rngs": nnx.Rngs(seed), "scale_init": RANDOM}
+        shared = nnx.RMSNorm(8, **options)
+        inner = nnx.Sequential(nnx.GroupNorm(8, 2, **options), nnx.InstanceNorm(8, **options))
+        ends = nnx.BatchNorm(8, momentum=0.5, **options), nnx.LayerNorm(8, **options)
+        return nnx.Sequential(ends[0], shared, inner, shared, ends[1], Own(8, **options))
+
+    theirs, x = make(0), normal(rng, SHAPE) + 2
+    ours = jaxnorms.nnx.convert(theirs)
+    kinds = lambda model: [type(m) for _, m in nnx.iter_modules(model) if hasattr(m, "epsilon")]
+    assert {*kinds(ours)} == {Own, *(getattr(jaxnorms.nnx, name) for name in OPTIONS)}
+    assert {*kinds(theirs)} == {Own, *(getattr(nnx, name) for name in OPTIONS)}
+    assert ours.layers[1] is ours.layers[3]
+    for step in range(1, 3):
+        assert_same(*(nnx.jit(lambda m, x: m(x))(model, x * step) for model in (ours, theirs)))
+    assert_same(nnx.state(ours), nnx.state(theirs))
+
+    for i, (model, blank) in enumerate([(theirs, jaxnorms.nnx.convert(make(1))), (ours, make(1))]):
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / str(i), nnx.state(model))
+            nnx.update(blank, checkpointer.restore(tmp_path / str(i), nnx.state(blank)))
+        model.eval(), blank.eval()
+        assert_same(blank(x), model(x))
+
+
+def test_the_classes_pickle_by_their_public_names(flax):
+    assert flax.ours.__name__.encode() in pickle.dumps(flax.ours.LayerNorm)
+
+
+def test_a_missing_framework_names_its_extra():
+    printed = run_python("""
+import importlib, sys, jaxnorms
+assert not {"flax", "equinox"} & set(sys.modules)
+sys.modules.update(flax=None, equinox=None)
+for name in ("nnx", "linen", "equinox"):
+    try:
+        importlib.import_module(f"jaxnorms.{name}")
+    except ImportError as error:
+        print(str(error).split()[-1])
+""")
+    assert printed.split() == ["jaxnorms[flax].", "jaxnorms[flax].", "jaxnorms[equinox]."]
