@@ -6,6 +6,7 @@ nav:
   - index.md
   - migrating.md
   - numerics.md
+  - layers.md
   - training.md
   - sparse.md
   - search.md

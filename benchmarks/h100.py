@@ -1,6 +1,6 @@
 """Compiles the ops for an H100, with no GPU, and counts kernels and bytes. Nothing is timed.
 
-It fails if an op moves more bytes than its plain formula. It needs `jax[cuda13]` and optax:
+It fails if an op moves more bytes than its plain formula. It needs `jax[cuda13]` and Flax:
 
     python benchmarks/h100.py [--out results.json]
 """
@@ -14,10 +14,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import images
 import jax
 import jax.numpy as jnp
 import private
 import shapes
+from flax import linen
 from formulas import ROW_OPS, plain_bag, wide, with_vjp
 from jax.experimental import topologies
 from report import store
@@ -33,8 +35,11 @@ SLACK = 1.01  # a safe norm keeps a few more numbers for each row
 EXCEPTIONS = {
     "pairwise_distance": 2.5,  # the sums at three scales are written out
     "pairwise_distance and VJP": 1.6,
+    "group_norm": 1.02,  # a sample of the image is read first
     "embedding_bag and VJP": 1.5,  # a row's gradients are added in float64
 }
+_NAME = re.compile(r"%[\w.-]+")
+_INSTRUCTION = re.compile(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)")
 _NOT_KERNELS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
 
 
@@ -61,20 +66,38 @@ def _bytes(types: str) -> int:
     )
 
 
+def _sliced_bytes(module: str, attributes: str) -> dict[int, float]:
+    """What a fusion reads of each operand, by position. That is infinite unless it only slices."""
+    start = module.index(f"\n{_NAME.findall(attributes.partition('calls=')[2])[0]} (")
+    steps = _INSTRUCTION.findall(module[start : module.index("\n}", start)])
+
+    def read(name: str) -> float:
+        users = [step for step in steps if name in _NAME.findall(step[3])]
+        each = (
+            _bytes(types) if kind == "slice" else read(user) if kind == "bitcast" else math.inf
+            for user, types, kind, *_ in users
+        )
+        return sum(each) if users else math.inf
+
+    return {int(number): read(name) for name, _, kind, number, _ in steps if kind == "parameter"}
+
+
 def cost(fun: Callable[..., Any], *args: Any) -> Cost:
-    """A kernel is taken to move all of its operands and results."""
+    """A kernel is taken to move all of its results, and of each operand all or a fixed slice."""
     abstract = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding()), args
     )
     text = jax.jit(fun).lower(*abstract).compile().as_text()
     sizes, kernels, moved = {}, 0, 0
     entry = text[text.index("\nENTRY") :]
-    for name, types, kind, operands in re.findall(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)", entry):
+    for name, types, kind, operands, rest in _INSTRUCTION.findall(entry):
         # A library call's last result is its workspace.
         sizes[name] = _bytes(re.sub(r"s8\[\d+\]", "", types) if kind == "custom-call" else types)
         if kind not in _NOT_KERNELS:
             kernels += 1
-            moved += sizes[name] + sum(sizes[x] for x in set(re.findall(r"%[\w.-]+", operands)))
+            sliced = _sliced_bytes(text, rest) if kind == "fusion" else {}
+            reads = {x: sliced.get(i, sizes[x]) for i, x in enumerate(_NAME.findall(operands))}
+            moved += sizes[name] + sum(min(read, sizes[x]) for x, read in reads.items())
     return Cost(kernels, moved / 1e6, len(re.findall(r" (?:conditional|while)\(", text)))
 
 
@@ -121,6 +144,13 @@ def _programs() -> Iterator[Program]:
         ),
     ]:
         yield from _with_and_without_vjp(name, ours, plain, args)
+    for name, shape, groups in [
+        ("batch_norm", (256, 56, 56, 64), None),
+        ("group_norm", (32, 64, 64, 320), 32),
+    ]:
+        forms = (images.flax_layer(m, groups, jnp.bfloat16) for m in (jaxnorms.linen, linen))
+        weights = [array(shape[-1:], jnp.float32)] * 2
+        yield from _with_and_without_vjp(name, *forms, [array(shape), *weights])
     tree = [array(shape, jnp.float32) for shape in shapes.gpt2()]
     yield (
         "global clip of GPT-2",

@@ -40,6 +40,11 @@ def load() -> dict[str, list[Row]]:
         ),
         "drawn layers": where("drawn", lambda row: row["op"] in ("rms_norm", "layer_norm")),
         "layers over PyTorch": ratios("normalisation beside PyTorch", "PyTorch"),
+        "images": results["image_norms"],
+        "images in float32": where("image_norms", lambda row: row["dtype"] == "float32"),
+        "drawn images": where("image_norms", lambda row: row["source"] == "drawn"),
+        "images over PyTorch": ratios("image_norms on the oldest JAX", "PyTorch"),
+        "converted": results["converted_step on the oldest JAX"],
         "over apply_if_finite": ratios("guard", "over apply_if_finite"),
         "bags": ratios("bag_step beside PyTorch", "over PyTorch"),
         **{row["model"]: [row] for row in results["whole_step"]},
@@ -55,6 +60,8 @@ HEADLINES = {
     "after_a_producer": "the four core ops on `1.5 * x + y`",
     "drawn layers": "`rms_norm` and `layer_norm` in drawn programs",
     "normalisation": "the two layers alone with their VJPs, on chosen shapes",
+    "images": "`batch_norm` and `group_norm` alone with their VJPs, against Flax",
+    "converted": "a Flax ResNet's whole step after `convert`",
     "guard": "a guarded step of AdamW, against a skip by `jnp.where`",
     "bags": "a training step on bags of ids, against PyTorch",
     "k_nearest": "the 10 nearest points, against the faster of FAISS and scikit-learn",
@@ -85,10 +92,16 @@ SUMMARIES = {
         "layers over PyTorch": "the same against PyTorch",
         "transformer_step": "a transformer's gradient, against Flax's layer",
     },
+    "images": {
+        "images": "against Flax's layer",
+        "images in float32": "those in float32",
+        "drawn images": "those on drawn shapes",
+        "images over PyTorch": "all, against PyTorch in its faster memory format",
+    },
 }
 BANDWIDTH_COLUMNS = ("work", "GB/s", "share %", "share % in reused memory", "jax.numpy")
 # The H100 programs that miss the limit on bytes, and those of whole trees.
-H100_ROWS = re.compile("pairwise_distance|embedding_bag and|GPT-2|clipped_grad")
+H100_ROWS = re.compile("pairwise_distance|embedding_bag and|batch_|group_|GPT-2|clipped_grad")
 
 
 def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
@@ -123,7 +136,7 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
             }
             for row in private
         ],
-        "whole_step": results["whole_step"],
+        "whole_step": results["whole_step"] + results["converted"],
         "large": results["large"],
         "bandwidth": columns(results["bandwidth"], *BANDWIDTH_COLUMNS),
         "private_gradient": columns(private + longer, *private[0]),
@@ -143,7 +156,7 @@ def plot(results: dict[str, list[Row]], path: Path) -> None:
     """One dot for each cell, and a bar at the geometric mean."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8.5, 4.2), layout="constrained")
+    figure = Figure(figsize=(8.5, 4.8), layout="constrained")
     axes = figure.subplots()
     for y, name in enumerate(HEADLINES):
         ratios = [row["ratio"] for row in results[name]]

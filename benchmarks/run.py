@@ -26,6 +26,7 @@ SUITES = {
     "corners": ["corners"],
     "large": ["large"],
     "layers": ["normalisation", "transformer_step"],
+    "images": ["image_norms", "converted_step"],
     "private": ["private_gradient", "sequence_length", "opacus"],
     "accelerator": ["copy_share"],
     "grid": ["ops", "after_a_producer", "steps"],
@@ -49,6 +50,7 @@ def machine() -> dict[str, Any]:
     wanted = {
         "faiss-cpu",
         "fbgemm_gpu_cpu",
+        "flax",
         "jax",
         "numpy",
         "optax",
