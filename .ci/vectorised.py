@@ -4,7 +4,8 @@
 
 Emulation cannot time the loops, so this reads them. Every function marked JAXNORMS_HOT must have an
 innermost loop on whole vectors, and no such loop may also load, convert or move values one lane at
-a time. Loops with no vector in them take the few elements that are left over.
+a time. Loops with no vector in them take the few elements that are left over. A compiler may unroll
+the loops over a short row whole, and most of the arithmetic must then be on vectors.
 """
 
 import collections
@@ -23,6 +24,7 @@ LANE_BY_LANE = re.compile(
     r"|^(ldu?rs?|stu?r)[bh]\s|^(ldu?r|stu?r)\s+[bh]\d"  # So is one value of 8 or 16 bits.
     r"|^(scvtf|ucvtf|fcmpe?)\s+[sd]\d"  # One value is converted or compared.
 )
+ARITHMETIC = re.compile(r"^f(add|sub|mul|div|mla|mls|n?madd|n?msub|sqrt)\s")
 BRANCH = re.compile(r"^(?:b|b\.\w+|cbn?z|tbn?z)\s.*?\b([0-9a-f]+) <")
 
 
@@ -46,6 +48,11 @@ def innermost_loops(code: dict[int, str]) -> Iterator[list[str]]:
                 yield body
 
 
+def is_unrolled_on_vectors(code: dict[int, str]) -> bool:
+    arithmetic = list(filter(ARITHMETIC.match, code.values()))
+    return sum(bool(ON_VECTORS.search(line)) for line in arithmetic) > 0.8 * len(arithmetic)
+
+
 def main(library: str) -> None:
     sources = "".join(path.read_text() for path in sorted(SOURCES.iterdir()))
     hot = re.findall(r"JAXNORMS_HOT \w+ (\w+)\(", sources)
@@ -56,7 +63,7 @@ def main(library: str) -> None:
             continue
         loops = [loop for loop in innermost_loops(code) if any(map(ON_VECTORS.search, loop))]
         lengths[short[1]].append(list(map(len, loops)))
-        if not loops:
+        if not loops and not (short[1].endswith("ShortRows") and is_unrolled_on_vectors(code)):
             faults.append(f"{name} has no loop on vectors.")
         for loop in loops:
             if lanes := list(filter(LANE_BY_LANE.match, loop)):
