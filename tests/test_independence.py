@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import TEST_ALL, accelerator_form, make_mesh, normal, seeded
+from helpers import TEST_ALL, accelerator_form, isas, make_mesh, normal, seeded
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from ops_table import OPS
@@ -109,3 +109,16 @@ def test_a_pair_does_not_depend_on_other_points(planned_as, rng):
     before = bits_without(0, distances(x, y), 1)
     for y[0] in CHANGES:
         assert bits_without(0, distances(x, y), 1) == before
+
+
+@pytest.mark.usefixtures("beyond_tiny")
+@pytest.mark.parametrize("length", [3, 6, 7, 13, 70])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_slice_that_is_summed_again_changes_no_other(length, axis, rng):
+    x, y = (np.moveaxis(v, 1, axis) for v in normal(rng, (2, 200, length)))
+    ops = jaxnorms.l2_norm, jaxnorms.reduce_mean, lambda x, axis: jaxnorms.lp_norm(x, 3, axis)
+    run = jax.jit(lambda x: [jaxnorms.l2_distance(x, y * x, axis), *(op(x, axis) for op in ops)])
+    for _ in isas():
+        before, changed = [bits_without(0, v) for v in run(x)], x.copy()
+        for np.moveaxis(changed, axis, 1)[0] in CHANGES:
+            assert [bits_without(0, v) for v in run(changed)] == before

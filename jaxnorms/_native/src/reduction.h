@@ -138,7 +138,7 @@ class Reduction {
     const auto measure = [&](const Slab& slab, double* sums, double* scales) {
       Sum(slab, {term_, given ? given + slab.first_result : nullptr}, sums);
       if (!rescale) std::fill_n(scales, slab.tile.size(), 1.0);
-      else if (ChooseScales(sums, slab.tile.size(), scales)) Sum(slab, {term_, scales}, sums);
+      else if (ChooseScales(sums, slab.tile.size(), scales)) SumAgain(slab, scales, sums);
     };
     const auto join = [&](double& sum, double& scale, double more, double more_scale) {
       if (rescale) range.Add(sum, scale, more, more_scale);
@@ -186,6 +186,13 @@ class Reduction {
       }
     }
     write(0, results, all_firsts.get(), all_seconds.get());
+  }
+
+  // The loop that scales may round otherwise, so a sum that needs no scale keeps its first value.
+  void SumAgain(const Slab& slab, const double* scales, double* sums) const {
+    double scaled[kMaxColumns];
+    Sum(slab, {term_, scales}, scaled);
+    for (int64_t i = 0; i < slab.tile.size(); ++i) sums[i] = scales[i] == 1 ? sums[i] : scaled[i];
   }
 
   // Reads a slab once, for one sum for each of its results.
