@@ -263,7 +263,7 @@ def first_row(table):
         (ValueError, "k_nearest: `k` is 0", lambda: jn.k_nearest(X, X, 0)),
         (TypeError, "k_nearest: `k` must be known", lambda: jn.k_nearest(X, X, jnp.ones((), int))),
         (ValueError, "k_nearest: `metric` is 'dot'", lambda: jn.k_nearest(X, X, 1, metric="dot")),
-        (ValueError, "k_nearest: `where` has shape", lambda: jn.k_nearest(X, X, 1, where=X[0] > 0)),
+        (ValueError, "k_nearest: `where` of shape", lambda: jn.k_nearest(X, X, 1, where=X[0] > 0)),
         (ValueError, "k_nearest: .*numbers of features", lambda: jn.k_nearest(X, X.T, 1)),
         (TypeError, "k_nearest: .*complex", lambda: jn.k_nearest(X, X * 1j, 1, metric="l1")),
         (

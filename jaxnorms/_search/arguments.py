@@ -5,11 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxnorms._core import floats, meshes
-from jaxnorms._core.checks import Checks, float_dtype
+from jaxnorms._core.checks import Checks, describe, float_dtype
+from jaxnorms._search.request import Filter
+
+BYTES = frozenset(map(np.dtype, (np.int8, np.uint8)))
 
 
 def is_exact(check: Checks, method: Any, metric: str) -> bool:
@@ -29,7 +32,8 @@ def point_arguments(
 ) -> tuple[np.dtype, Array, Array]:
     """Returns the result's dtype, and both sets as real points.
 
-    `x` has the wide dtype to compute in. `y` may be large, and is left as narrow as it is.
+    `x` has the wide dtype to compute in. `y` may be large, and is left as narrow as it is. A
+    search, whose `x` need not be a matrix, also takes it as 8-bit integers.
     """
     x, y = check.numeric("x", x), check.numeric(y_name, y)
     if y.ndim != 2 or (x.ndim != 2 if x_is_matrix else x.ndim == 0):
@@ -51,7 +55,10 @@ def point_arguments(
         )
 
     def real_points(points: Any) -> Array:
-        keep = jnp.issubdtype(points.dtype, jnp.floating) and not floats.is_complex(common)
+        readable = jnp.issubdtype(points.dtype, jnp.floating) or (
+            not x_is_matrix and points.dtype in BYTES
+        )
+        keep = readable and not floats.is_complex(common)
         points = meshes.unshard(jnp.asarray(points, None if keep else common), -1)
         if floats.is_complex(common):
             return jnp.concatenate([points.real, points.imag], -1)
@@ -60,3 +67,28 @@ def point_arguments(
     # Some gradients jump where two points are equal, so a 16-bit point must not skip its rounding.
     x = floats.rounded(real_points(x)).astype(floats.wide_dtype(common, dtype))
     return dtype, x, real_points(y)
+
+
+def with_labels(check: Checks, pairs: Filter, exclude: Any, x: Array, points: Array) -> Filter:
+    """`pairs` with the labels of `exclude`, in one dtype."""
+    if not isinstance(exclude, (tuple, list)) or len(exclude) != 2:
+        raise check.type_error(
+            f"`exclude` is {describe(exclude)}. Pass a pair: the queries' labels and the points'."
+        )
+    labels = [check.array(f"exclude[{i}]", given) for i, given in enumerate(exclude)]
+    for i, (owner, shape) in enumerate([("query", x.shape[:-1]), ("point", points.shape[:1])]):
+        if not jnp.issubdtype(labels[i].dtype, jnp.integer):
+            raise check.type_error(f"`exclude[{i}]` is {describe(labels[i])}. Pass integer labels.")
+        if labels[i].shape != shape:
+            raise check.value_error(
+                f"`exclude[{i}]` has shape {labels[i].shape}. Pass one label for each {owner}, "
+                f"of shape {shape}."
+            )
+    dtype = np.dtype(f"i{max(4, *(v.dtype.itemsize for v in labels))}")
+    own, others = (v.astype(dtype) for v in labels)
+    if labels[0].dtype.kind != labels[1].dtype.kind:
+        # A huge unsigned label has wrapped around, and must not equal a negative one.
+        own, others = jnp.maximum(own, -1), jnp.where(others < 0, -2, others)
+    return pairs._replace(
+        query_labels=own[..., None], point_labels=lax.expand_dims(others, range(x.ndim - 1))
+    )

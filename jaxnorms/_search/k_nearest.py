@@ -2,13 +2,15 @@
 
 from typing import Literal
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Checks
-from jaxnorms._search.arguments import is_exact, point_arguments
-from jaxnorms._search.blocks import Search
+from jaxnorms._search.arguments import is_exact, point_arguments, with_labels
 from jaxnorms._search.neighbours_rule import neighbours
+from jaxnorms._search.request import Filter, Search
 
 
 def k_nearest(
@@ -18,6 +20,7 @@ def k_nearest(
     *,
     metric: Literal["squared_l2", "l2", "l1", "cosine", "inner_product"] = "squared_l2",
     where: ArrayLike | None = None,
+    exclude: tuple[ArrayLike, ArrayLike] | None = None,
     method: Literal["exact", "matmul"] = "exact",
     dtype: DTypeLike | None = None,
 ) -> tuple[Array, Array]:
@@ -32,10 +35,12 @@ def k_nearest(
 
     Args:
         x: Queries of shape `(..., D)`.
-        points: An array of shape `(M, D)`. A 16-bit one is widened a tile at a time.
+        points: An array of shape `(M, D)`. An 8-bit or 16-bit one is widened a tile at a time.
         k: A static int of 1 or more.
         metric: As for `pairwise_distance`, or `"inner_product"` for the products, largest first.
-        where: One boolean for each of `points`. False leaves the point out.
+        where: Booleans that broadcast to `(..., M)`. False leaves a point out for that query.
+        exclude: Integer labels of the queries and of the points, of shapes `(...)` and `(M,)`. A
+            point is left out for a query with the same label. No `(..., M)` array is made.
         method: How to search, as for `pairwise_squared_l2_distance`. The distances to the points
             that are found are always exact.
         dtype: The distances' dtype. By default that of `x - points`, made real.
@@ -52,11 +57,17 @@ def k_nearest(
     check.choice("metric", metric, ("squared_l2", "l2", "l1", "cosine", "inner_product"))
     search = Search(check.count("k", k), metric, is_exact(check, method, metric))
     dtype, x, points = point_arguments(check, x, points, dtype, metric, "points", False)
-    mask = None if where is None else check.mask("where", where)
-    if mask is not None and mask.shape != points.shape[:1]:
-        raise check.value_error(
-            f"`where` has shape {mask.shape}. Pass one boolean a point, of shape "
-            f"{points.shape[:1]}, and use jax.vmap for a mask that differs between queries."
-        )
-    indices, distances = neighbours(search, x, points, mask)
+    pairs = Filter.none(x.ndim)
+    if exclude is not None:
+        pairs = with_labels(check, pairs, exclude, x, points)
+    mask = None
+    if where is not None:
+        every_pair = (*x.shape[:-1], points.shape[0])
+        mask = check.broadcast("where", check.mask("where", where), every_pair, "the pairs")
+        if mask.shape[-1] == points.shape[0]:
+            pairs, mask = pairs._replace(where=mask), None
+    indices, distances = neighbours(search, x, points, pairs)
+    if mask is not None:  # It gives each query all of the points or none.
+        empty = -np.inf if metric == "inner_product" else np.inf
+        indices, distances = jnp.where(mask, indices, -1), jnp.where(mask, distances, empty)
     return indices, distances.astype(dtype)

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._core import meshes
 from jaxnorms._core.checks import Checks
 from jaxnorms._search.arguments import is_exact, point_arguments
-from jaxnorms._search.blocks import Search
 from jaxnorms._search.neighbours_rule import neighbours
+from jaxnorms._search.request import Filter, Search
 
 
 def nearest(
@@ -53,7 +53,7 @@ def nearest(
             f"`codebook` of shape {codes.shape} is empty. Pass at least one code."
         )
     return meshes.around_reduced(
-        functools.partial(_only, dtype), *neighbours(search, x, codes, None)
+        functools.partial(_only, dtype), *neighbours(search, x, codes, Filter.none(x.ndim))
     )
 
 

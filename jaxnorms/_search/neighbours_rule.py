@@ -10,43 +10,44 @@ from jax import Array, lax
 
 from jaxnorms._core import floats, meshes, sums
 from jaxnorms._core.axes import BatchAxes, is_static
+from jaxnorms._core.checks import is_inexact
 from jaxnorms._core.folding import Folded, call_foldable, foldable
-from jaxnorms._core.kernel import batch_in_front
 from jaxnorms._core.rules import cotangent, defvjp
 from jaxnorms._reductions.norm_kernel import norm_of
-from jaxnorms._search.blocks import Search, block_length
-from jaxnorms._search.search_kernel import find
+from jaxnorms._search.blocks import CPU_PLAN
+from jaxnorms._search.request import Filter, Search
+from jaxnorms._search.search_kernel import as_more_queries, find
 from jaxnorms._sparse import bag_kernels as bags
 
 
-def neighbours(search: Search, x: Array, points: Array, mask: Array | None) -> list[Array]:
+def neighbours(search: Search, x: Array, points: Array, pairs: Filter) -> list[Array]:
     """The indices and distances. A query that holds NaN gets the first usable points, at NaN."""
-    mask = jnp.zeros(0, bool) if mask is None else mask
-    return call_foldable(_kernel, _neighbours, search, x, points, mask)
+    return call_foldable(_kernel, _neighbours, search, x, points, *pairs)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _neighbours(search: Search, x: Array, points: Array, mask: Array) -> tuple[Array, Array]:
-    """The mask may have leading axes, which are then those of `x`."""
-    stacked = lax.expand_dims(points, range(mask.ndim - 1))
-    indices, distances = _find(search, *lax.stop_gradient((x, stacked, mask)))
+def _neighbours(
+    search: Search, x: Array, points: Array, where: Array, query_labels: Array, point_labels: Array
+) -> tuple[Array, Array]:
+    pairs = Filter(where, query_labels, point_labels)
+    indices, distances = _find(search, *lax.stop_gradient((x, points, pairs)))
     return indices, _with_tangents(search.metric, distances, x, points, indices)
 
 
-def _find(search: Search, x: Array, points: Array, mask: Array) -> Sequence[Array]:
+def _find(search: Search, x: Array, points: Array, pairs: Filter) -> Sequence[Array]:
     """Turns the kernel's forms of the inner product and the cosine into the user's."""
     if search.metric not in ("inner_product", "cosine"):
-        return find(search, x, points, mask)
+        return find(search, x, points, pairs)
     axes = (x.ndim - 1,)
     top = sums.largest(x, axes)[..., None]
     if search.metric == "inner_product":
-        indices, found = find(search, jnp.where(jnp.isnan(top), 0, x), points, mask)
+        indices, found = find(search, jnp.where(jnp.isnan(top), 0, x), points, pairs)
         found = -found
     else:
         # All points are equally far from an infinite query, as they are to be from a zero one.
         units = norm_of(x, None, axes).expand(axes).direction(x)
         units = jnp.where((top > 0) & (top < jnp.inf), units, jnp.inf)
-        indices, found = find(search, units, points, mask)
+        indices, found = find(search, units, points, pairs)
         found = jnp.where(indices < 0, found, jnp.where(top == 0, 1, jnp.minimum(found / 2, 2)))
         top = 0 * top  # An infinite query has no direction.
     return indices, jnp.where(jnp.isnan(top) & (indices >= 0), top, found)
@@ -89,16 +90,18 @@ def _with_tangents(metric: str, distances: Array, x: Array, points: Array, indic
 def _tangents(metric: str, args: Any, tangents: Any) -> tuple[Array, Array]:
     (_, x, points, indices), (_, dx, dpoints, _) = args, tangents
     slopes = _slopes(metric, x[..., None, :], _rows(points, indices, x.dtype))
-    moved = slopes[0] * dx[..., None, :] + slopes[1] * _rows(dpoints, indices, x.dtype)
+    moved = slopes[0] * dx[..., None, :]
+    if is_inexact(points.dtype):
+        moved += slopes[1] * _rows(dpoints, indices, x.dtype)
     return _with_tangents(metric, *args), jnp.where(indices < 0, 0, moved.sum(-1))
 
 
-def _forward(search: Search, x: Array, points: Array, mask: Array) -> tuple[Any, Any]:
-    indices, distances = _neighbours.fun(search, x, points, mask)
+def _forward(search: Search, x: Array, points: Array, *pairs: Array) -> tuple[Any, Any]:
+    indices, distances = _neighbours.fun(search, x, points, *pairs)
     return (indices, distances), (x, points, indices)
 
 
-def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array, Array, None]:
+def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array | None, ...]:
     x, points, indices = saved
 
     def gradients(indices: Array, dout: Array) -> list[Array]:
@@ -108,6 +111,8 @@ def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array, Array
             floats.times(jnp.where((dout == 0) & ~jnp.isfinite(slope), 0, slope), dout)
             for slope in _slopes(search.metric, x[..., None, :], _rows(points, indices, x.dtype))
         )
+        if not is_inexact(points.dtype):
+            return [on_x.sum(-2)]
         return [
             on_x.sum(-2),
             bags.table_gradient(points, indices[..., None], on_points, jnp.ones_like(dout)),
@@ -116,7 +121,7 @@ def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array, Array
     # A step takes a few of the `k` places, whose rows are as large as the points or a block.
     places = search.k
     if is_static(x, points):
-        places = max(block_length(x.size), points.size // max(1, x.size))
+        places = max(CPU_PLAN.length(2 * x.size), points.size // max(1, x.size))
     steps, first = divmod(search.k - 1, places)
     parts = indices, cotangents[1]
     totals = gradients(*(v[..., : first + 1] for v in parts))
@@ -127,21 +132,15 @@ def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array, Array
         ]
         add = lambda totals, part: (list(map(jnp.add, totals, gradients(*part))), None)
         totals = lax.scan(add, totals, rest)[0]
-    return cotangent(totals[0], x), cotangent(totals[1], points), None
+    dpoints = cotangent(totals[1], points) if is_inexact(points.dtype) else None
+    return cotangent(totals[0], x), dpoints, None, None, None
 
 
 defvjp(_neighbours, _forward, _backward)
 
 
 def _fold(again: Any, search: Search, args: Sequence[Array], dims: BatchAxes) -> Folded:
-    x, points, mask = args
-    if dims[1] is not None:
-        return None
-    if dims[2] is None:
-        dim = mask.ndim - 1
-        return again(search, jnp.moveaxis(x, dims[0] or 0, dim), points, mask), [dim, dim]
-    x, mask = batch_in_front([x, mask], [dims[0], dims[2]])
-    return again(search, x, points, mask), [0, 0]
+    return None if dims[1] is not None else (again(search, *as_more_queries(args, dims)), [0, 0])
 
 
 _kernel = foldable("neighbours_rule", _fold)

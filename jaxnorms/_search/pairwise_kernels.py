@@ -80,7 +80,9 @@ def _features(*points: Array) -> list[Array]:
     return [jnp.moveaxis(x, -1, 0)[..., None] for x in points]
 
 
-def _sum_by_feature(term: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+def _sum_by_feature(
+    term: Callable[[Array, Array], Array], x: Array, y: Array, unroll: int = 8
+) -> Array:
     """`term` gets a column of `x` and a row of `y`, both wide."""
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
@@ -88,9 +90,16 @@ def _sum_by_feature(term: Callable[[Array, Array], Array], x: Array, y: Array) -
         column, row = (floats.widen(v, total.dtype) for v in feature)
         return total + term(column, row.mT), None
 
-    unroll = 8 if isinstance(x.shape[-1], int) else 1  # JAX cannot unroll a symbolic length.
-    zeros = _differences(x[..., :0], y[..., :0]).sum(-1)
+    unroll = unroll if isinstance(x.shape[-1], int) else 1  # JAX cannot unroll a symbolic length.
+    # XLA cannot see that these are zeros. If it dropped them, either of the first two terms might
+    # be the one that a fused multiply-add leaves unrounded.
+    zeros = jnp.fmin(abs(lax.stop_gradient(_differences(x[..., :1], y[..., :1]))), 0).sum(-1)
     return lax.scan(add, zeros, _features(x, y), unroll=unroll)[0]
+
+
+def sums_in_order(x: Array, y: Array, metric: str, unroll: int = 8) -> Array:
+    """The distances before any root. A pair's bits do not depend on the shapes that it is in."""
+    return _sum_by_feature(lambda a, b: _term(a - b, metric), x, y, unroll)
 
 
 def scaled_squares(x: Array, y: Array, scale: Array) -> Array:
@@ -99,16 +108,16 @@ def scaled_squares(x: Array, y: Array, scale: Array) -> Array:
 
 
 def _distances_by_feature(x: Array, y: Array, *, metric: str) -> list[Array]:
-    plain = lambda: _sum_by_feature(lambda a, b: _term(a - b, metric), x, y)
+    plain = sums_in_order(x, y, metric)
     if metric != "l2":
-        return [plain()]
+        return [plain]
 
     def safe() -> Array:
         scales = safe_squares.three_scales(floats.wide_dtype(x.dtype, y.dtype))
         return safe_squares.norm_from_three(*(scaled_squares(x, y, s) for s in scales)).value()
 
     # A pair that needs no scale keeps its first result, whatever the other points hold.
-    first, x_tame, y_tame = jnp.sqrt(plain()), _is_tame(x), _is_tame(y)
+    first, x_tame, y_tame = jnp.sqrt(plain), _is_tame(x), _is_tame(y)
     mended = lambda: jnp.where(x_tame & y_tame.mT, first, safe())
     return [lax.cond(x_tame.all() & y_tame.all(), lambda: first, mended)]
 

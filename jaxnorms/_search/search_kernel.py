@@ -1,7 +1,7 @@
 """The `k` nearest points of each query, without all the distances at once.
 
-Queries are wide and `(*batch, ..., d)`, points are `(*batch, m, d)`, and their mask is
-`(*batch, m)`, or `(*batch, 0)` for none. Any axis of the batch may have size 1. A metric is one of
+Queries are wide and `(*batch, ..., d)`, points are `(*batch, m, d)`, and the arrays of a `Filter`
+follow them. Any axis of the batch may have size 1. A metric is one of
 pairwise_kernels.py, or "cosine", which here is the squared distance to a point's direction, or
 "inner_product", which here is the negative. A place that no point takes has index -1 and an
 infinite distance. A query that holds NaN gets the first usable points, at NaN.
@@ -19,20 +19,23 @@ from jax import Array, lax
 
 from jaxnorms._core import floats, sums
 from jaxnorms._core.axes import BatchAxes
-from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.kernel import Call, Form, Kernel, batch_in_front
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import norm_of
-from jaxnorms._search.blocks import Search, search_in_blocks
+from jaxnorms._search.arguments import BYTES
+from jaxnorms._search.blocks import ACCELERATOR_PLAN, CPU_PLAN, Plan
 from jaxnorms._search.pairwise_kernels import native_term
-from jaxnorms._search.splits import Split
+from jaxnorms._search.request import Filter, Search
+from jaxnorms._search.splits import Spec, Split
+from jaxnorms._search.xla_search import search_in_blocks
 
 
-def find(search: Search, x: Array, points: Array, mask: Array) -> list[Array]:
+def find(search: Search, x: Array, points: Array, pairs: Filter) -> list[Array]:
     """The indices and distances, nearest first. They have no derivative."""
-    return kernel.bind(x, points, mask, search=search)
+    return kernel.bind(x, points, *pairs, search=search)
 
 
-def _products_in_range(x: Array, points: Array, mask: Array, *, search: Search) -> list[Array]:
+def _products_in_range(x: Array, points: Array, *pairs: Array, search: Search) -> list[Array]:
     """Scaling a query by a power of two changes no order, and rounds nothing.
 
     At its `safe` scale no sum of its products can overflow. A small query is scaled up to that at
@@ -46,7 +49,7 @@ def _products_in_range(x: Array, points: Array, mask: Array, *, search: Search) 
 
     def search_at(root: Array) -> list[Array]:
         indices, found = find(
-            search._replace(scaled=True), floats.times(x, root, root), points, mask
+            search._replace(scaled=True), floats.times(x, root, root), points, Filter(*pairs)
         )
         return [indices, floats.times(found, 1 / root, 1 / root)]
 
@@ -62,54 +65,79 @@ def _products_in_range(x: Array, points: Array, mask: Array, *, search: Search) 
     return lax.cond(overflowed.any(), mended, lambda: first)
 
 
-def _types(x: Array, points: Array, mask: Array, *, search: Search) -> list[Array]:
-    lead = points.ndim - 2
-    others = (points.sum((-2, -1)).astype(x.dtype), mask.any(-1).astype(x.dtype))
-    one = sum((lax.expand_dims(v, range(lead, x.ndim - 1)) for v in others), x.sum(-1))
+def _types(x: Array, points: Array, *pairs: Array, search: Search) -> list[Array]:
+    sets = lax.expand_dims(points.astype(x.dtype).sum((-2, -1)), range(points.ndim - 2, x.ndim - 1))
+    one = sum((v.any().astype(x.dtype) for v in pairs), x.sum(-1) + sets)
     many = one[..., None] + jnp.zeros((1,) * one.ndim + (search.k,), x.dtype)
     return [many.astype(np.int32), many]
 
 
 def _on_matrices(form: Form) -> Form:
-    """Makes a route of `form`, which takes one matrix of queries for each matrix of points."""
+    """Makes a route of `form`, which takes a batch of matrices, one of queries for one of points.
 
-    def route(x: Array, points: Array, mask: Array, *, search: Search) -> list[Array]:
-        lead = points.ndim - 2
-        batch = jnp.broadcast_shapes(*(v.shape[:lead] for v in (x, points, mask)))
-        matrices = x.reshape(*x.shape[:lead], math.prod(x.shape[lead:-1]), x.shape[-1])
-        results = form(matrices, points, mask, search=search, batch=batch)
+    For each, `where` has one row or one for each query, and `point_labels` has one row.
+    """
+
+    def route(x: Array, points: Array, *arrays: Array, search: Search) -> list[Array]:
+        pairs = Filter(*arrays)
+
+        def is_matrix(lead: int) -> bool:
+            rows = lambda v: v.shape[lead:-1]
+            shared = lambda v: all(size == 1 for size in rows(v))
+            own_masks = rows(pairs.where) == rows(x)
+            return shared(pairs.point_labels) and (shared(pairs.where) or own_masks)
+
+        # The queries' leading axes join the batch until that holds, so no mask is broadcast.
+        lead = next(filter(is_matrix, range(points.ndim - 2, x.ndim)))
+        points = lax.expand_dims(points, range(points.ndim - 2, lead))
+        batch = jnp.broadcast_shapes(x.shape[:lead], points.shape[:lead])
+        labels = pairs.query_labels
+        labels = jnp.broadcast_to(
+            labels, (*labels.shape[:lead], *x.shape[lead:-1], labels.shape[-1])
+        )
+        matrix = lambda v: v.reshape(*v.shape[:lead], math.prod(v.shape[lead:-1]), v.shape[-1])
+        matrices = map(matrix, pairs._replace(query_labels=labels))
+        results = form(matrix(x), points, *matrices, search=search, batch=batch)
         return [v.reshape(*batch, *x.shape[lead:-1], search.k) for v in results]
 
     return route
 
 
+def _with_batch_axis(x: Array, dim: int | None, axis: int) -> Array:
+    return lax.expand_dims(x, [axis]) if dim is None else jnp.moveaxis(x, dim, axis)
+
+
+def as_more_queries(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
+    """Makes a `vmap`'s batch the queries' first axis, for operands whose points it shares."""
+    x, points, *pairs = args
+    axis = points.ndim - 2
+    if dims[0] is None:
+        other = next(i for i, dim in enumerate(dims) if dim is not None)
+        x = batch_in_front([x, args[other]], [None, dims[other]])[0]
+    moved = (_with_batch_axis(v, dim, axis) for v, dim in zip(pairs, dims[2:], strict=True))
+    return [jnp.moveaxis(x, dims[0] or 0, axis), points, *moved]
+
+
 def _batch(
     args: Sequence[Array], dims: BatchAxes, *, search: Search
 ) -> tuple[list[Array], list[int]]:
-    x, points, mask = args
-    if (
-        dims[0] is not None and dims[1] is None and dims[2] is None
-    ):  # The batch is only more queries.
-        dim = points.ndim - 2
-        return find(search, jnp.moveaxis(x, dims[0], dim), points, mask), [dim, dim]
-    moved = (
-        v[None] if d is None else jnp.moveaxis(v, d, 0) for v, d in zip(args, dims, strict=True)
-    )
-    return find(search, *moved), [0, 0]
+    if dims[1] is None:
+        return kernel.bind(*as_more_queries(args, dims), search=search), [args[1].ndim - 2] * 2
+    moved = (_with_batch_axis(v, dim, 0) for v, dim in zip(args, dims, strict=True))
+    return kernel.bind(*moved, search=search), [0, 0]
 
 
-def _on_mesh(x: Any, points: Any, mask: Any, *, search: Search) -> Form | None:
+def _on_mesh(x: Any, points: Any, *pairs: Any, search: Search) -> Form | None:
     """Points that are split are searched where they lie, and each shard's best are gathered."""
     if _needs_scaling(search):
         return functools.partial(_products_in_range, search=search)
-    split = Split.of(x, points)
-    if not split or any(n not in (1, m) for n, m in zip(mask.shape[:-1], x.shape, strict=False)):
+    if not (split := Split.of(x, points)):
         return None
     lead, names = points.ndim - 2, split.y[-2]
     batch = [a or b for a, b in zip(split.x[:lead], split.y[:lead], strict=True)]
 
-    def local(x: Array, points: Array, mask: Array) -> Sequence[Array]:
-        indices, distances = kernel.bind(x, points, mask, search=search)
+    def local(x: Array, points: Array, *pairs: Array) -> Sequence[Array]:
+        indices, distances = kernel.bind(x, points, *pairs, search=search)
         if names is None:
             return indices, distances
         keys = [indices < 0, distances]
@@ -120,9 +148,12 @@ def _on_mesh(x: Any, points: Any, mask: Any, *, search: Search) -> Form | None:
         _, distances, *_, indices = lax.sort(keys, num_keys=len(keys))
         return indices[..., : search.k], distances[..., : search.k]
 
-    sizes = zip([*batch, names], mask.shape, strict=True)
-    of_mask = tuple(axes if size > 1 else None for axes, size in sizes)
-    return split.map(local, [split.x, split.y, of_mask], [(*batch, *split.x[lead:])] * 2)
+    def spec_of(array: Any) -> Spec:
+        sizes = zip([*batch, *split.x[lead:-1], names], array.shape, strict=True)
+        return tuple(axes if size > 1 else None for axes, size in sizes)
+
+    operands = [split.x, split.y, *map(spec_of, pairs)]
+    return split.map(local, operands, [(*batch, *split.x[lead:])] * 2)
 
 
 def _scaled_roots(x: Array, points: Array, indices: Array) -> Array:
@@ -142,36 +173,42 @@ def _needs_scaling(search: Search) -> bool:
     return search.metric == "inner_product" and not search.scaled
 
 
-def _reference(x: Array, points: Array, mask: Array, *, search: Search) -> Sequence[Array]:
-    form = _products_in_range if _needs_scaling(search) else _on_matrices(search_in_blocks)
-    return form(x, points, mask, search=search)
+def _in_xla(plan: Plan, *operands: Array, search: Search) -> Sequence[Array]:
+    if _needs_scaling(search):
+        return _products_in_range(*operands, search=search)
+    return _on_matrices(functools.partial(search_in_blocks, plan=plan))(*operands, search=search)
 
 
-def _cpu_route(call: Call, x: Any, points: Any, mask: Any, *, search: Search) -> str:
-    """The native search is exact, and no slower than one by a matrix product.
+def _cpu_route(call: Call, x: Any, points: Any, *_: Any, search: Search) -> str:
+    """The native search is exact, and faster than one by a matrix product.
 
     Routes round differently. If `k` chose one, the best two might not start with the best.
     """
-    native = call.native and points.dtype in calls.DTYPES and not _needs_scaling(search)
+    native = call.native and points.dtype in calls.DTYPES | BYTES and not _needs_scaling(search)
     return "native" if native else "reference"
 
 
 kernel = Kernel(
     "nearest",
-    _reference,
+    functools.partial(_in_xla, CPU_PLAN),
     _types,
     _batch,
     on_mesh=_on_mesh,
-    mixes=lambda x, points, mask, search: points[-2:],
+    mixes=lambda x, points, *_, search: points[-2:],
     cpu=_cpu_route,
+    accelerator=lambda *_, search: "large_blocks",
+    routes={"large_blocks": functools.partial(_in_xla, ACCELERATOR_PLAN)},
 )
 
 
 @kernel.route("native")
 @_on_matrices
-def _native(x: Array, *rest: Array, search: Search, batch: tuple[int, ...]) -> list[Array]:
+def _native(
+    x: Array, points: Array, where: Array, *labels: Array, search: Search, batch: tuple[int, ...]
+) -> list[Array]:
     types = [jax.ShapeDtypeStruct((*batch, x.shape[-2], search.k), t) for t in (np.int32, x.dtype)]
+    operands = x, points, where, *(v.astype(np.int64) for v in labels)
     root, unit = search.metric == "l2", search.metric == "cosine"
     return calls.call(
-        "nearest", types, x, *rest, term=native_term(search.metric), root=root, unit=unit
+        "nearest", types, *operands, term=native_term(search.metric), root=root, unit=unit
     )

@@ -23,6 +23,7 @@ from helpers import (
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from scipy.spatial.distance import cdist
+from searches import METRICS, SCIPY, assert_nearest, keys, searcher
 from sklearn.datasets import load_digits
 from sklearn.neighbors import NearestNeighbors
 
@@ -31,44 +32,8 @@ from jaxnorms._core import cpu_costs
 from jaxnorms._search import blocks
 
 pytestmark = pytest.mark.usefixtures("beyond_tiny")
-SCIPY = {"l2": "euclidean", "squared_l2": "sqeuclidean", "l1": "cityblock", "cosine": "cosine"}
-METRICS = [*SCIPY, "inner_product"]
 # Few and many queries, points and features, so that every way through the kernels is taken.
 SHAPES = [(1, 9000, 40), (3, 50, 3), (37, 700, 5), (70, 5, 33), (9, 130, 300), (300, 6000, 2)]
-
-
-def keys(x, y, metric):
-    """What a search sorts by."""
-    if metric == "inner_product":
-        return -wide(x) @ wide(y).T
-    if metric == "cosine":  # SciPy's loses close directions even in float64
-        x, y = (wide(v) / np.linalg.norm(wide(v), axis=1, keepdims=True) for v in (x, y))
-        return cdist(x, y, "sqeuclidean") / 2
-    return cdist(wide(x), wide(y), SCIPY[metric])
-
-
-def searcher(k, metric, **options):
-    return jax.jit(
-        lambda x, y, where=None: jn.k_nearest(x, y, k, metric=metric, where=where, **options)
-    )
-
-
-def assert_nearest(found, x, y, metric, rtol=2e-5):
-    indices, distances = map(np.asarray, found)
-    every = keys(x, y, metric)
-    right = np.sort(every, 1)[:, : indices.shape[1]]
-    # A product may cancel, and a direction is rounded before it is compared.
-    atol = {
-        "inner_product": 1e-6 * abs(every).max(),
-        "cosine": 3e-7 * right.max() ** 0.5 if metric == "cosine" else 0,
-    }.get(metric, 0)
-    np.testing.assert_allclose(np.take_along_axis(every, indices, 1), right, rtol, atol)
-    assert all(len(set(row)) == len(row) for row in indices)
-    with np.errstate(over="ignore"):
-        right = right.astype(distances.dtype)
-    signed = -distances if metric == "inner_product" else distances
-    np.testing.assert_allclose(signed, right, rtol, min(atol, 1e38) + 1e-37)
-    assert (signed[:, 1:] >= signed[:, :-1]).all()
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -87,7 +52,7 @@ def test_against_scipy(n, m, depth, metric, rng):
 @pytest.mark.parametrize("method", ["exact", "matmul"])
 @pytest.mark.parametrize("metric", ["l2", "l1", "cosine"])
 def test_against_scikit_learn(metric, method, rng, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_VALUES", 2000)  # many blocks, the last of them partial
+    monkeypatch.setattr(blocks.Plan, "length", lambda self, values, least=1: max(least, 7))
     method = "exact" if metric == "l1" else method
     x, y = normal(rng, (40, 8)), normal(rng, (503, 8))
     peer = NearestNeighbors(n_neighbors=30, algorithm="brute", metric=metric).fit(wide(y))

@@ -1,0 +1,249 @@
+"""The search in XLA: screen with a matrix product, and measure only the best few exactly.
+
+A query whose result the screen cannot prove is searched plainly, by measuring every point.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorms._core import sums
+from jaxnorms._core.axes import is_static
+from jaxnorms._core.norm import Norm
+from jaxnorms._reductions.norm_kernel import norm_of
+from jaxnorms._search import blocks, screen
+from jaxnorms._search.blocks import Plan
+from jaxnorms._search.matmul_distances import matmul, matmul_distances
+from jaxnorms._search.pairwise_kernels import exact_distances, scaled_squares, sums_in_order
+from jaxnorms._search.request import Filter, Search, in_use
+
+# With fewer queries or features, preparing the points for a product costs more than it saves.
+SCREENED_QUERIES = 8
+SCREENED_FEATURES = 8
+# A screen pays if there are this many points for each one that it leaves to be measured.
+POINTS_PER_CANDIDATE = 32
+# How many queries that the screen has failed are searched plainly at a time.
+RETRIED_QUERIES = 64
+
+
+def search_in_blocks(
+    x: Array, points: Array, *pairs: Array, search: Search, batch: tuple[int, ...], plan: Plan
+) -> Sequence[Array]:
+    """Searches once, and again with scaled differences if the last distance is out of range."""
+    shape, sets = (*batch, x.shape[-2], search.k), math.prod(batch)
+    if points.shape[-2] == 0 or 0 in shape:
+        return [jnp.full(shape, -1, np.int32), jnp.full(shape, np.inf, x.dtype)]
+    plan = plan._replace(values=plan.length(sets))
+
+    def find(scale: Array | None, x: Array, points: Array, *pairs: Array) -> list[Array]:
+        norms = _norms(plan, points, x.dtype) if search.metric == "cosine" else None
+        problem = _Problem(search, plan, x, _Points(points, norms), Filter(*pairs), scale)
+        scanned, indices = problem.solve()
+        slots = plan.length(x.size)
+        return _sorted(search, x, points, indices, scanned if scale is None else None, slots)
+
+    *first, scale, finite, huge = _over_batch(functools.partial(find, None), x, points, *pairs)
+    if search.metric not in ("l2", "squared_l2"):
+        return first
+
+    def mended() -> list[Array]:
+        # A query that has every finite point, and then padding, has nothing more to find.
+        where = Filter(*pairs).where
+        (usable,) = _over_batch(functools.partial(_finite_rows, plan), points)
+        usable &= where.any(-2) if in_use(where) else True
+        pending = ((scale != 1) & (finite < usable.sum(-1, np.int32, keepdims=True)))[..., None]
+        again = lambda: _over_batch(find, scale[..., None], x, points, *pairs)[:2]
+        second = lax.cond(pending.any(), again, lambda: first)
+        # The places before the huge distances stay as they are, as they would with a smaller `k`.
+        pending &= huge | (scale > 1)[..., None]
+        return [jnp.where(pending, *pair) for pair in zip(second, first, strict=True)]
+
+    return lax.cond(jnp.all(scale == 1), lambda: first, mended)
+
+
+def _over_batch(fun: Callable[..., Sequence[Array]], *arrays: Array) -> Sequence[Array]:
+    if arrays[0].ndim == 2:
+        return fun(*arrays)
+    dims = [None if x.shape[0] == 1 else 0 for x in arrays]
+    dims[0] = 0 if all(dim is None for dim in dims) else dims[0]
+    members = [x[0] if dim is None else x for x, dim in zip(arrays, dims, strict=True)]
+    return jax.vmap(functools.partial(_over_batch, fun), tuple(dims))(*members)
+
+
+def _finite_rows(plan: Plan, points: Array) -> Sequence[Array]:
+    """This goes in blocks, since the CPU would write out a boolean for every value."""
+    finite = lambda rows: [jnp.isfinite(points.at[rows].get(mode="clip")).all(1)]
+    return blocks.solve_all(finite, points.shape[0], plan.length(points.shape[1]))
+
+
+def _norms(plan: Plan, points: Array, dtype: np.dtype) -> Norm:
+    norms = lambda rows: norm_of(points.at[rows].get(mode="clip").astype(dtype), None, (1,))
+    return Norm(*blocks.solve_all(norms, points.shape[0], plan.length(points.shape[1])))
+
+
+def _candidates(k: int) -> int:
+    """How many points a screen leaves. With more to spare, fewer queries go unproven."""
+    return 2 * k + 6
+
+
+class _Points(NamedTuple):
+    """For "cosine", the norms are taken once, so that a direction always has the same bits."""
+
+    rows: Array
+    norms: Norm | None
+
+
+class _Problem(NamedTuple):
+    """One matrix of queries and one of points. With a `scale`, each query's offsets are scaled."""
+
+    search: Search
+    plan: Plan
+    x: Array
+    points: _Points
+    pairs: Filter
+    scale: Array | None
+
+    def solve(self) -> Sequence[Array]:
+        """The distances and indices of each query's best points."""
+        count, k = self.x.shape[0], self.search.k
+        if not self._can_screen(k):
+            return blocks.solve_all(self._plain, count, self._block_queries(k))
+        most = self._block_queries(_candidates(k))
+        *found, proven = blocks.solve_all(self._screened, count, most)
+        return blocks.solve_again(self._plain, found, ~proven, min(most, RETRIED_QUERIES))
+
+    def _can_screen(self, k: int) -> bool:
+        search = self.search
+        return (
+            search.exact
+            and search.metric in ("squared_l2", "l2", "cosine")
+            and self.scale is None
+            and is_static(self.x, self.points.rows)
+            and self.x.shape[0] >= SCREENED_QUERIES
+            and self.x.shape[1] >= SCREENED_FEATURES
+            and self.points.rows.shape[0] >= POINTS_PER_CANDIDATE * _candidates(k)
+        )
+
+    def _block_queries(self, k: int) -> int:
+        """A query in a block has a row of distances, and gathers `k` points."""
+        features = self.x.shape[1]
+        size = self.plan.block_points(self.x.shape[0], features, k)
+        size = jax.core.min_dim(size, self.points.rows.shape[0])
+        return self.plan.length(jax.core.max_dim(size, 2 * k * features))
+
+    def _best(self, measure: Callable[[_Points], Array], queries: Array, k: int) -> Sequence[Array]:
+        size = self.plan.block_points(queries.shape[0], self.x.shape[1], k)
+        return blocks.best_in_blocks(measure, queries, self.points, self.pairs, k, size)
+
+    def _plain(self, queries: Array) -> Sequence[Array]:
+        x = self.x.at[queries].get(mode="clip")
+        if self.scale is None:
+            form = self._distances
+        else:
+            form = functools.partial(scaled_squares, scale=self.scale.at[queries].get(mode="clip"))
+        return self._best(functools.partial(self._measure, form, x), queries, self.search.k)
+
+    def _screened(self, queries: Array) -> Sequence[Array]:
+        """Also says for each query whether no other point can be as near as its last one."""
+        x, k = self.x.at[queries].get(mode="clip"), self.search.k
+        bound = functools.partial(
+            screen.lower_bounds,
+            centre=screen.centre_of(x),
+            narrow_products=self.plan.narrow_products,
+        )
+        measure = functools.partial(self._measure, bound, x, root=False)
+        bounds, candidates = self._best(measure, queries, _candidates(k))
+        rows = jax.tree.map(lambda v: v.at[candidates].get(mode="clip"), self.points)
+        distances = jax.vmap(functools.partial(self._measure, self._distances))(x[:, None], rows)
+        distances = jnp.where(candidates < 0, np.inf, distances[:, 0])
+        _, distances, indices = lax.sort([candidates < 0, distances, candidates], 1, num_keys=3)
+        # Every other point's bound is at least the last candidate's.
+        others = bounds[:, -1]
+        others = jnp.sqrt(jnp.maximum(others, 0)) if self.search.metric == "l2" else others
+        proven = others > distances[:, k - 1]
+        # An infinite query is no distance from some infinite points, which a bound cannot tell.
+        proven |= (candidates[:, -1] < 0) & jnp.isfinite(x).all(1)
+        proven |= jnp.isnan(x).any(1)
+        return distances[:, :k], indices[:, :k], proven
+
+    def _distances(self, x: Array, block: Array) -> Array:
+        """Squared distances, or those of "l1"."""
+        metric = "l1" if self.search.metric == "l1" else "squared_l2"
+        if not self.search.exact:
+            return matmul_distances(x, block, metric)
+        # A sum in a fixed order has the same bits with and without a screen, and so for any `k`.
+        if self._can_screen(1):
+            return sums_in_order(x, block, metric, self.plan.unroll)
+        return exact_distances(x, block, metric)
+
+    def _measure(
+        self, form: Callable[[Array, Array], Array], x: Array, points: _Points, root: bool = True
+    ) -> Array:
+        """What the search ranks by, given the `form` of a sum over the differences."""
+        search, block = self.search, points.rows.astype(x.dtype)
+        if search.metric == "inner_product":
+            return -matmul(x, block.T)
+        # A query that the form cannot measure is equally far from everything.
+        measurable = (~jnp.isnan(x) if search.exact else jnp.isfinite(x)).all(1, keepdims=True)
+        x, extra = jnp.where(measurable, x, 0), jnp.where(measurable, 0, np.inf)
+        if points.norms is not None:
+            block, zeros = _directions(block, points.norms)
+            extra += zeros[None]
+        distances = form(x, block) + extra
+        # Two squares can have the same root, and must then tie.
+        rooted = root and search.metric == "l2" and self.scale is None
+        return jnp.sqrt(distances) if rooted else distances
+
+
+def _directions(points: Array, norms: Norm) -> tuple[Array, Array]:
+    """Unit vectors, and what makes a zero one as far from any other as an orthogonal one is."""
+    return norms.expand((1,)).direction(points), (norms.root == 0).astype(points.dtype)
+
+
+def _sorted(
+    search: Search, x: Array, points: Array, indices: Array, scanned: Array | None, slots: Any
+) -> list[Array]:
+    """The chosen points by exact distance, and what a second search needs to know of them.
+
+    That is the last one's scale, how many are finite, and which places are above the range.
+    """
+
+    def measure(indices: Array) -> list[Array]:
+        rows, axes = points.at[indices].get(mode="clip").astype(x.dtype), (1,)
+        if search.metric == "inner_product":
+            return [-(x * rows).sum(1)]
+        if search.metric == "l1":
+            return [sums.total_abs(x - rows, axes, x.dtype)]
+        if search.metric == "cosine":
+            units, extra = _directions(rows, norm_of(rows, None, axes))
+            return [sums.total_squares(x, units, axes, x.dtype) + extra]
+        norm = norm_of(x, rows, axes)
+        rooted = search.metric == "l2"
+        value = norm.value() if rooted else sums.total_squares(x, rows, axes, x.dtype)
+        return [value, norm.root, jnp.where(norm.root == 0, np.inf, norm.scale)]
+
+    measured = lax.map(measure, indices.T, batch_size=min(slots, search.k))
+    distances, *norms = (jnp.where(indices < 0, np.inf, part.T) for part in measured)
+    if search.exact and scanned is not None:
+        # A second measurement rounds differently, and could swap two points that nearly tie.
+        in_range = norms[1] == 1 if norms else abs(scanned) < jnp.finfo(x.dtype).max
+        distances = jnp.where(in_range & jnp.isfinite(distances), scanned, distances)
+    keys, scale, finite = [indices < 0, distances], jnp.ones_like(distances[:, 0]), indices >= 0
+    huge = jnp.zeros_like(finite)
+    if norms:
+        roots, scales = norms
+        finite = jnp.isfinite(roots)
+        below_huge = (finite & (scales >= 1)).sum(1, np.int32, keepdims=True)
+        huge = lax.broadcasted_iota(np.int32, indices.shape, 1) >= below_huge
+        scale = jnp.where(jnp.isfinite(x).all(1) & (scales < np.inf).any(1), scales.min(1), 1)
+        # Distances that left the range tie, so their scaled roots decide.
+        keys.append(jnp.where(scales == 1, 0, roots))
+    if search.k > 1:
+        _, distances, *_, indices = lax.sort([*keys, indices], 1, num_keys=len(keys) + 1)
+    return [indices, distances, scale, finite.sum(1, np.int32), huge]

@@ -1,0 +1,114 @@
+"""Screens and trees leave out most of a search's arithmetic, and must change none of its bits."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import accelerator_form, isas, wide
+from scipy.spatial.distance import cdist
+from searches import HARD_DATA, METRICS, assert_nearest, hard_data, searcher
+
+import jaxnorms as jn
+from jaxnorms._search import pairwise_kernels, screen, search_kernel, xla_search
+from jaxnorms._search.blocks import ACCELERATOR_PLAN
+
+K = 7
+# The first has few features, and enough queries to pay for a tree.
+SHAPES = {"tree": (1100, 4200, 3), "screen": (70, 4500, 40), "long rows": (40, 2500, 300)}
+
+
+@functools.cache
+def ranking(k, metric, accelerator=False):
+    search = searcher(k, metric)
+    return jax.jit(accelerator_form(search)) if accelerator else search
+
+
+def assert_as_plain(x, y, metric, where=None, accelerator=False):
+    """A search for so many points prunes nothing, and a smaller `k` must give its first ones."""
+    plain = ranking(len(y) // 8, metric, accelerator)(x[-70:], y, where)
+    for k in (1, K):
+        found = ranking(k, metric, accelerator)(x, y, where)
+        indices, distances = (np.asarray(v)[-70:] for v in found)
+        right_indices, right = (np.asarray(v)[:, :k] for v in plain)
+        np.testing.assert_array_equal(indices, right_indices)
+        # A distance near the end of the range is measured again, in an order that may depend on k.
+        np.testing.assert_allclose(distances, right, rtol=1e-6)
+        in_range = (abs(right) > 1e-9) & (abs(right) < 1e14)
+        np.testing.assert_array_equal(distances[in_range], right[in_range])
+    return found
+
+
+@pytest.mark.parametrize(
+    ("shape", "metric"),
+    [(s, m) for s in SHAPES for m in METRICS if s != "tree" or m in ("l1", "l2", "squared_l2")],
+)
+def test_hard_data_gives_the_plain_result(shape, metric, rng):
+    for kind in HARD_DATA:
+        x, y = hard_data(kind, rng, *SHAPES[shape])
+        for _ in isas():
+            found = assert_as_plain(x[::-1], y, metric)
+        # SciPy has no direction for a zero point, and rounds equal directions otherwise.
+        unclear = metric == "cosine" and kind in ("a line", "signs", "duplicates", "a sphere")
+        if kind not in ("NaN and inf", "many decades") and not unclear:
+            assert_nearest([v[-40:] for v in found], x[::-1][-40:], y, metric, 1e-4)
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_hard_data_in_the_accelerator_form(metric, rng):
+    for kind in HARD_DATA:
+        assert_as_plain(*hard_data(kind, rng, *SHAPES["screen"]), metric, accelerator=True)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_nearly_everything_masked(shape, rng):
+    x, y = hard_data("normal", rng, *SHAPES[shape])
+    for kept in (0, 3, 30, 2000):
+        where = rng.permutation(len(y)) < kept
+        for _ in isas():
+            indices = np.asarray(assert_as_plain(x, y, "squared_l2", where)[0])
+        assert where[indices[:, :kept]].all() and (indices[:, kept:] == -1).all()
+
+
+@pytest.mark.parametrize("narrow", [False, True], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("depth", [8, 300])
+def test_no_bound_is_above_its_distance(depth, narrow, rng):
+    bound = jax.jit(lambda x, y: screen.lower_bounds(x, y, screen.centre_of(x), narrow))
+    plain = jax.jit(lambda x, y: pairwise_kernels.sums_in_order(x, y, "squared_l2"))
+    for kind in HARD_DATA:
+        x, y = hard_data(kind, rng, 100, 900, depth)
+        x = x[np.isfinite(x).all(1)][:80]
+        # The bound must not depend on the user's choice of precision, which may be TF32.
+        with jax.default_matmul_precision("tensorfloat32"):
+            bounds = np.asarray(bound(x, y))
+        exact = cdist(wide(x), wide(y), "sqeuclidean")
+        np.testing.assert_array_equal(np.isnan(bounds), np.isnan(exact))
+        assert not (bounds > exact).any() and not (bounds > np.asarray(plain(x, y))).any()
+        if kind in ("normal", "far from the origin"):
+            assert (exact - bounds).max() < 1e-3 * exact.mean()
+
+
+@pytest.mark.parametrize("kind", ["normal", "loose clusters", "far from the origin"])
+def test_the_xla_screen_proves_ordinary_queries(kind, rng):
+    x, y = map(jnp.asarray, hard_data(kind, rng, *SHAPES["screen"]))
+    request = search_kernel.Search(K, "squared_l2", True)
+    points, pairs = xla_search._Points(y, None), search_kernel.Filter.none(2)
+    problem = xla_search._Problem(request, ACCELERATOR_PLAN, x, points, pairs, None)
+    assert jax.jit(problem._screened)(np.arange(len(x), dtype=np.int32))[2].all()
+
+
+@pytest.mark.parametrize("queries", [1, 1500])
+def test_two_points_with_many_copies(queries):
+    points = np.repeat(np.float32([[0, 0, 0], [4, 0, 0]]), 10_000, axis=0)
+    indices, distances = jn.k_nearest(np.tile(np.float32([2, 0, 0]), (queries, 1)), points, 3)
+    assert np.all(np.asarray(indices) == [0, 1, 2]) and np.all(distances == 4)
+
+
+@pytest.mark.parametrize("shape", ["tree", "screen"])
+def test_a_batch_of_sets(shape, rng):
+    sets = [hard_data(kind, rng, *SHAPES[shape]) for kind in ("normal", "duplicates", "a line")]
+    search = searcher(K, "l2")
+    found = jax.vmap(search)(*map(np.stack, zip(*sets, strict=True)))
+    for ours, right in zip(found, zip(*(search(*s) for s in sets), strict=True), strict=True):
+        np.testing.assert_array_equal(ours, np.stack(right))
