@@ -99,6 +99,13 @@ def _sum_by_feature(
 
 def sums_in_order(x: Array, y: Array, metric: str, unroll: int = 8) -> Array:
     """The distances before any root. A pair's bits do not depend on the shapes that it is in."""
+    features = x.shape[-1]
+    if isinstance(features, int) and features > unroll:
+        # Features that were left over would be fused with what follows, and could round otherwise.
+        steps = -(-features // unroll)
+        unroll = -(-features // steps)
+        padding = [(0, 0)] * (x.ndim - 1) + [(0, steps * unroll - features)]
+        x, y = jnp.pad(x, padding), jnp.pad(y, padding)
     return _sum_by_feature(lambda a, b: _term(a - b, metric), x, y, unroll)
 
 
