@@ -28,7 +28,7 @@ SUITES = {
     "layers": ["normalisation", "transformer_step"],
     "images": ["image_norms", "converted_step"],
     "private": ["private_gradient", "sequence_length", "opacus"],
-    "accelerator": ["copy_share"],
+    "accelerator": ["copy_share", "device_search"],
     "grid": ["ops", "after_a_producer", "steps"],
     "trees": [
         "global_clip",
@@ -41,7 +41,7 @@ SUITES = {
     "training": ["guard", "leaf_norms"],
     "embeddings": ["sparse_step", "bag_step", "bag_heights"],
     "distances": ["pairwise", "pairwise_gradient", "cdist"],
-    "search": ["k_nearest", "hundred_nearest", "blas"],
+    "search": ["k_nearest", "hard_searches", "few_features", "hundred_nearest", "blas"],
     "peers": ["bandwidth", "sizes", "rows", "eager"],
 }
 

@@ -112,6 +112,14 @@ def native_scratch() -> int:
     return library.loaded.jaxnorms_scratch_peak()
 
 
+def measured_pairs() -> float:
+    """How many pairs the native searches could not rule out, since the last call."""
+    if library.loaded is None:
+        return math.nan
+    library.loaded.jaxnorms_measured_pairs.restype = ctypes.c_int64
+    return library.loaded.jaxnorms_measured_pairs()
+
+
 def normal(shape: Sequence[int], dtype: Any = np.float32, seed: int = 0) -> jax.Array:
     return jax.numpy.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32), dtype)
 

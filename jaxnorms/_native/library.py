@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-ISAS = ("baseline", "avx2", "avx512")
+ISAS = ("baseline", "dotprod", "avx2", "avx512", "avx512vnni")
 HANDLERS = (
     "sum",
     "leaf_sums",

@@ -92,7 +92,9 @@ ROUTES = {
     "pairwise_backward": dict.fromkeys(
         ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
     ),
-    "nearest": dict.fromkeys(["reference", "native"], ("nearest", "k_nearest", "k_most_similar")),
+    "nearest": dict.fromkeys(
+        ["reference", "large_blocks", "native"], ("nearest", "k_nearest", "k_most_similar")
+    ),
     "bag": dict.fromkeys(["reference", "by_slot", "native"], ("embedding_bag",)),
     "bag_dot": dict.fromkeys(["reference", "by_slot"], ("embedding_bag",)),
     "bag_merge": dict.fromkeys(["reference", "native"], ("sparse_bags",)),

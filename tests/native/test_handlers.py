@@ -416,7 +416,8 @@ def test_pairwise_backward(term, dtype, rng):
 def _search(x, y, k, term=Term.SQUARE, root=False):
     types = [((len(x), k), np.int32), ((len(x), k), x.dtype)]
     options = {"term": int(term), "root": root, "unit": False}
-    return results_of("nearest", types, x, y, np.zeros(0, bool), **options)
+    unfiltered = np.zeros((1, 0), bool), *[np.zeros((1, 0), np.int64)] * 2
+    return results_of("nearest", types, x, y, *unfiltered, **options)
 
 
 @every_precision

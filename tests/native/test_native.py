@@ -116,10 +116,11 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
             {"term": np.int64(2), "transposed": False},
             "wrong size",
         ),
-        ("nearest", [X, X, MASK[:3]], [FOUND, X], SEARCH, "wrong size"),
-        ("nearest", [X, X, MASK], [FOUND, ROWS], SEARCH, "wrong size"),
-        ("nearest", [X, X, IDS], [FOUND, X], SEARCH, "wrong dtype"),
-        ("nearest", [X, X[None], MASK], [FOUND, X], SEARCH, "ranks differ"),
+        ("nearest", [X, X, MASK[:, :3], *LABELS], [FOUND, X], SEARCH, "wrong size"),
+        ("nearest", [X, X, MASK, *LABELS[::-1]], [FOUND, X], SEARCH, "wrong size"),
+        ("nearest", [X, X, MASK, *LABELS], [FOUND, ROWS], SEARCH, "wrong size"),
+        ("nearest", [X, X, IDS[None], *LABELS], [FOUND, X], SEARCH, "wrong dtype"),
+        ("nearest", [X, X[None], MASK, *LABELS], [FOUND, X], SEARCH, "ranks differ"),
     ],
 )
 def test_handlers_check_what_they_are_given(handler, operands, results, attributes, message):
@@ -130,7 +131,8 @@ def test_handlers_check_what_they_are_given(handler, operands, results, attribut
 
 def test_every_instruction_set_of_the_processor_is_found():
     has = np._core._multiarray_umath.__cpu_features__
-    assert list(isas()) == ["baseline", "avx2", "avx512"][: 1 + has["AVX2"] + has["AVX512_SKX"]]
+    levels = 1 + has["AVX2"] + has["AVX512_SKX"] + has["AVX512_CLX"]
+    assert list(isas()) == ["baseline", "avx2", "avx512", "avx512vnni"][:levels]
 
 
 @jax.jit

@@ -8,6 +8,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno -fno-trapping-math)
+# GCC may otherwise split the multiply-adds of some loops, which would then round unlike the others.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:--param=avoid-fma-max-bits=0>)
 if(JAXNORMS_SANITIZE)  # optimising the instrumented loops takes longer than it saves in the tests
   add_compile_options(-fsanitize=${JAXNORMS_SANITIZE} -fno-sanitize-recover=all -g1 -O0)
   add_link_options(-fsanitize=${JAXNORMS_SANITIZE})
@@ -50,19 +52,27 @@ string(SHA256 digest ${digests})
 set_source_files_properties(
   isa.cc PROPERTIES COMPILE_DEFINITIONS JAXNORMS_SOURCES=jaxnorms_sources_${digest})
 
-# loops.cc is compiled once for each instruction set, and isa.cc picks one at run time.
-function(add_loops isa)
-  add_library(${isa} OBJECT loops.cc)
-  target_compile_definitions(${isa} PRIVATE JAXNORMS_LOOPS=${isa}_loops)
-  target_compile_options(${isa} PRIVATE ${ARGN})
-  target_link_libraries(jaxnorms PRIVATE ${isa})
+# The loops are compiled once for each instruction set, and isa.cc picks one at run time.
+function(add_loops isa sources)
+  foreach(source ${sources})
+    add_library(${isa}_${source} OBJECT ${source}.cc)
+    target_compile_definitions(${isa}_${source} PRIVATE JAXNORMS_LOOPS=${isa}_${source})
+    target_compile_options(${isa}_${source} PRIVATE ${ARGN})
+    target_link_libraries(jaxnorms PRIVATE ${isa}_${source})
+  endforeach()
 endfunction()
 
-add_loops(baseline)
+add_loops(baseline "loops;screen_loops")
 check_cxx_symbol_exists(__x86_64__ "" FOR_X86_64)  # the target may not be this machine's processor
+check_cxx_symbol_exists(__aarch64__ "" FOR_ARM64)
 if(FOR_X86_64)
-  add_loops(avx2 -mavx2 -mfma -mf16c)
-  add_loops(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_loops(avx2 "loops;screen_loops" -mavx2 -mfma -mf16c)
+  add_loops(avx512 "loops;screen_loops" ${avx512})
+  add_loops(avx512vnni screen_loops ${avx512} -mavx512vnni)
+elseif(FOR_ARM64 AND CMAKE_SYSTEM_NAME STREQUAL "Linux")  # Apple's baseline has these products
+  add_loops(dotprod screen_loops -mcpu=cortex-a55)
+  target_compile_definitions(jaxnorms PRIVATE JAXNORMS_DOTPROD)
 endif()
 
 install(TARGETS jaxnorms LIBRARY DESTINATION jaxnorms/_native)

@@ -14,6 +14,16 @@ constexpr int64_t kPanelWidth = 2 * kLanes<T>;
 // Twelve sums, two vectors of the panel and two temporaries fill AVX2's sixteen registers.
 constexpr int kTileRows = 6;
 
+// Every distance is summed with this step, in the order of the features, so that it has the same
+// bits whichever loop measures it.
+template <Term kTerm, class V, class Other>
+JAXNORMS_INLINE void AddTerm(V& sum, V a, Other b) {
+  const V offset = a - b;
+  if constexpr (kTerm == Term::kSquare) sum += offset * offset;
+  else if constexpr (kTerm == Term::kAbs) sum += Abs(offset);
+  else sum -= a * b;
+}
+
 // The distances from kRows rows of x to the points in the first kVectors vectors of a panel, of
 // which `columns` are written.
 template <Term kTerm, int kRows, int kVectors, class T>
@@ -24,11 +34,7 @@ JAXNORMS_INLINE void Tile(const T* x, int64_t stride, const T* panel, int64_t co
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
       for (int k = 0; k < kVectors; ++k) {
-        const Vector<T> points = Many::Load(panel + (2 * d + k) * kLanes<T>);
-        const Vector<T> offset = points - x[i * stride + d];
-        if constexpr (kTerm == Term::kSquare) sums[i][k] += offset * offset;
-        else if constexpr (kTerm == Term::kAbs) sums[i][k] += Abs(offset);
-        else sums[i][k] -= points * x[i * stride + d];
+        AddTerm<kTerm>(sums[i][k], Many::Load(panel + (2 * d + k) * kLanes<T>), x[i * stride + d]);
       }
     }
   }
@@ -72,6 +78,67 @@ void Distances(Term term, const T* x, Args... args) {
   if (term == Term::kSquare) Tiles<Term::kSquare>(x, args...);
   else if (term == Term::kAbs) Tiles<Term::kAbs>(x, args...);
   else Tiles<Term::kProduct>(x, args...);
+}
+
+// Each lane follows its own pair, so the loads are scalar.
+template <Term kTerm, class T>
+void SomePairs(const T* const* xs, const T* const* ys, int64_t depth, T* out) {
+  Vector<T> total{};
+  for (int64_t run = 0; run < depth; run += kDepthRun) {
+    Vector<T> sum{};
+    for (int64_t d = run; d < Min(depth, run + kDepthRun); ++d) {
+      Vector<T> x{}, y{};
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes<T>; ++j) x[j] = xs[j][d], y[j] = ys[j][d];
+      AddTerm<kTerm>(sum, x, y);
+    }
+    total = run ? total + sum : sum;
+  }
+  Write(out, total);
+}
+
+template <class T, class... Args>
+void Pairs(Term term, const T* const* xs, Args... args) {
+  if (term == Term::kSquare) SomePairs<Term::kSquare>(xs, args...);
+  else SomePairs<Term::kProduct>(xs, args...);
+}
+
+template <Term kTerm, class T>
+JAXNORMS_HOT uint32_t SomeBoxes(const T* x, const T* low, const T* high, int64_t depth, T bound,
+                                T* out) {
+  Vector<T> sums[2] = {};
+  for (int64_t d = 0; d < depth; ++d) {
+    for (int k = 0; k < 2; ++k) {
+      const int64_t at = (2 * d + k) * kLanes<T>;
+      const Vector<T> from = Many::Load(low + at), to = Many::Load(high + at);
+      const Vector<T> value = x[d] - Vector<T>{}, above = value < from ? from : value;
+      AddTerm<kTerm>(sums[k], value, to < above ? to : above);
+    }
+  }
+  uint32_t lanes = 0;
+  for (int k = 0; k < 2; ++k) {
+    Write(out + k * kLanes<T>, sums[k]);
+    lanes |= Lanes(~(sums[k] > bound)) << k * kLanes<T>;
+  }
+  return lanes;
+}
+
+template <class T, class... Args>
+uint32_t Boxes(Term term, const T* x, Args... args) {
+  if (term == Term::kSquare) return SomeBoxes<Term::kSquare>(x, args...);
+  return SomeBoxes<Term::kAbs>(x, args...);
+}
+
+template <class T>
+JAXNORMS_HOT void Unlike(const int64_t* panel_labels, const int64_t* row_labels, int64_t rows,
+                         uint32_t* lanes) {
+  for (int64_t i = 0; i < rows; ++i) {
+    uint32_t same = 0;
+    for (int64_t j = 0; j < kPanelWidth<T>; j += kLanes<double>) {
+      same |= Lanes(Read<Vector<int64_t>>(panel_labels + j) == row_labels[i]) << j;
+    }
+    lanes[i] &= ~same;
+  }
 }
 
 template <class T>

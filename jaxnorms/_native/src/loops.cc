@@ -189,17 +189,21 @@ JAXNORMS_HOT void Widen(const T* x, int64_t size, float* out) {
 
 template <class To>
 void AnyWiden(Type type, const void* from, int64_t size, To* out) {
-  WithType(type, [&](auto element) {
+  const auto widen = [&](auto element) {
     using T = decltype(element);
     const T* const x = static_cast<const T*>(from);
     if constexpr (sizeof(T) == 2 && sizeof(To) == 4) return Widen(x, size, out);
     for (int64_t i = 0; i < size; ++i) out[i] = One::Load(x + i);
-  });
+  };
+  if (type == Type::kS8) widen(int8_t{});
+  else if (type == Type::kU8) widen(uint8_t{});
+  else WithType(type, widen);
 }
 
 template <class T>
-constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Below<T>,   Least<T>,
-                                             Pull<T>,        Roots<T>,     AnyWiden<T>};
+constexpr DistanceLoops<T> kDistanceLoops = {kPanelWidth<T>, Distances<T>, Below<T>, Least<T>,
+                                             Unlike<T>,      Pairs<T>,     Boxes<T>, Pull<T>,
+                                             Roots<T>,       AnyWiden<T>};
 
 }  // namespace
 

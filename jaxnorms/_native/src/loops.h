@@ -63,6 +63,15 @@ struct DistanceLoops {
   // Lowers least[j], which may be NaN, to tile[i][j], and then sets found[j] to first + i and
   // before[j] to what least[j] was.
   void (*least)(const T* tile, int64_t rows, int64_t first, T* least, T* before, int32_t* found);
+  // Clears bit j of lanes[i] where panel_labels[j] == row_labels[i].
+  void (*unlike)(const int64_t* panel_labels, const int64_t* row_labels, int64_t rows,
+                 uint32_t* lanes);
+  // These two round as `distances` does. out[j] is the distance from xs[j] to ys[j], for half a
+  // panel of pairs.
+  void (*pairs)(Term term, const T* const* xs, const T* const* ys, int64_t depth, T* out);
+  // out[j] is the distance from x to box j of a panel, and bit j is set unless that is above bound.
+  uint32_t (*boxes)(Term term, const T* x, const T* low, const T* high, int64_t depth, T bound,
+                    T* out);
   // out[d][j] += sum over i of weights[i][j] * (panel[d][j] - others[i * stride + d]), or with kAbs
   // of the weights times the differences' signs.
   void (*pull)(Term term, const T* panel, const T* others, int64_t stride, const T* weights,
@@ -70,6 +79,39 @@ struct DistanceLoops {
   // Takes the roots of sums of squares, and says so, unless one of them is out of range.
   bool (*roots)(T* sums, int64_t count);
   void (*widen)(Type type, const void* x, int64_t size, T* out);
+};
+
+// A screen takes points of this many features, so many at a time.
+constexpr int64_t kLeastScreenDepth = 16, kMostScreenDepth = 4096, kScreenRows = 6;
+
+// A centred point is `step` times its bytes, and `error` is at least the norm of what that misses.
+// `size` is the norm of the rest, or for a point of a distance, its square less that of the error.
+struct Rounded {
+  float step, error, size;
+};
+
+// A panel of queries, with what `Rounded` holds for each, and a tile of points.
+struct Screening {
+  Term term;  // kSquare or kProduct
+  int64_t depth;
+  const uint32_t* panel;
+  const float *steps, *errors, *norms, *bounds;
+  const uint32_t* points;
+  const Rounded* rounded;
+  int64_t rows;  // the arrays of the tile are padded to a multiple of kScreenRows
+};
+
+// A row of bytes has four in each word. A panel of them is as wide as one of floats.
+struct ScreenLoops {
+  int64_t (*panel_size)(int64_t depth);  // in words
+  // `room` and `out` may each be overrun by a panel's width.
+  Rounded (*round_row)(Term term, const float* row, const float* centre, int64_t depth,
+                       bool is_query, float* room, uint32_t* out);
+  void (*pack_queries)(const uint32_t* rows, int64_t stride, int64_t count, int64_t depth,
+                       uint32_t* panel);
+  // As `below`, for lower bounds on the distances.
+  uint32_t (*survivors)(const Screening& screening, uint32_t* lanes);
+  float (*least_distance)(Term term, const float* x, const float* y, int64_t depth);
 };
 
 // A sum of squares is in range from kLow to kHigh. Otherwise its terms are multiplied or divided by
@@ -176,8 +218,11 @@ struct Loops {
 };
 
 extern const Loops baseline_loops, avx2_loops, avx512_loops;
+extern const ScreenLoops baseline_screen_loops, dotprod_screen_loops, avx2_screen_loops,
+    avx512_screen_loops, avx512vnni_screen_loops;
 
-// The table of the instruction set in use.
+// The tables of the instruction set in use.
 const Loops& ActiveLoops();
+const ScreenLoops& ActiveScreenLoops();
 
 }  // namespace jaxnorms

@@ -27,7 +27,12 @@ inline Term PairTermOf(int64_t number) {
   return term;
 }
 
-// Points of any float type, which are read as T a tile at a time.
+inline Type PointTypeOf(const ffi::AnyBuffer& x) {
+  const bool bytes = x.element_type() == ffi::S8 || x.element_type() == ffi::U8;
+  return bytes ? TermTypeOf(x) : TypeOf(x);
+}
+
+// Points of any float type or of 8 bits, which are read as T a tile at a time.
 template <class T>
 struct Points {
   Type type;
@@ -35,7 +40,7 @@ struct Points {
   int64_t sets, count, depth;
 
   explicit Points(const ffi::AnyBuffer& x)
-      : type(TypeOf(x)),
+      : type(PointTypeOf(x)),
         data(x.untyped_data()),
         sets(Extent(x, 0, Rank(x) - 2)),
         count(Extent(x, Rank(x) - 2, Rank(x) - 1)),

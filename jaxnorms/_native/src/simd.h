@@ -1,6 +1,6 @@
 // Vectors as wide as the instruction set being compiled for, and loads that widen 16-bit floats.
 //
-// Everything that loops.cc includes has internal linkage and uses no function template of the
+// Everything that the loops include has internal linkage and uses no function template of the
 // standard library. Otherwise the linker could keep an AVX-512 copy for the baseline to call.
 #pragma once
 
@@ -341,6 +341,58 @@ JAXNORMS_INLINE uint32_t LanesBelow(V a, V b) {
   uint32_t bits = 0;
   for (unsigned i = 0; i < sizeof a / sizeof a[0]; ++i) bits |= uint32_t{!(a[i] >= b[i])} << i;
   return bits;
+#endif
+}
+
+// Bit i is set if lane i of a comparison's result is. Such a lane is NaN if it is read as a float.
+template <class Mask>
+JAXNORMS_INLINE uint32_t Lanes(Mask mask) {
+  using Floats = Vector<std::conditional_t<sizeof mask[0] == 4, float, double>>;
+  return LanesBelow(BitCast<Floats>(mask), Floats{});
+}
+
+// Products of bytes, four to a word. A query's bytes are signed. x86 wants the other factor to be
+// unsigned, so there and in the portable form a point's bytes have 128 added.
+#if defined(__AVX512VNNI__) || defined(__ARM_FEATURE_DOTPROD)
+constexpr bool kDotsOfFour = true;
+#else
+constexpr bool kDotsOfFour = false;
+#endif
+#ifdef __ARM_FEATURE_DOTPROD
+constexpr uint32_t kPointOffsets = 0;
+#else
+constexpr uint32_t kPointOffsets = 0x80808080;
+#endif
+
+// One sum for each word, or one for each half of it. They wrap around.
+using ByteSums = Vector<std::conditional_t<kDotsOfFour, uint32_t, uint16_t>>;
+
+JAXNORMS_INLINE ByteSums AddProducts(ByteSums sums, Vector<uint32_t> point,
+                                     Vector<uint32_t> query) {
+#if defined(__AVX512VNNI__)
+  return ByteSums(_mm512_dpbusd_epi32(__m512i(sums), __m512i(point), __m512i(query)));
+#elif defined(__AVX512F__)
+  return sums + ByteSums(_mm512_maddubs_epi16(__m512i(point), __m512i(query)));
+#elif defined(__AVX2__)
+  return sums + ByteSums(_mm256_maddubs_epi16(__m256i(point), __m256i(query)));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  return ByteSums(vdotq_s32(int32x4_t(sums), int8x16_t(point), int8x16_t(query)));
+#else
+  const auto a = ByteSums(point), b = ByteSums(query);
+  const auto high_byte = [](ByteSums v) { return ByteSums(Vector<int16_t>(v) >> 8); };
+  return sums + (a & 0xff) * high_byte(b << 8) + (a >> 8) * high_byte(b);
+#endif
+}
+
+JAXNORMS_INLINE Vector<int32_t> Totals(ByteSums sums) {
+  using Ints = Vector<int32_t>;
+  if constexpr (kDotsOfFour) return Ints(sums);
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1)));
+#else
+  return (Ints(Vector<uint32_t>(sums) << 16) >> 16) + (Ints(sums) >> 16);
 #endif
 }
 
