@@ -149,7 +149,7 @@ def hundred_nearest() -> Iterator[Row]:
 
 
 def few_features() -> Iterator[Row]:
-    """The 10 nearest of 100,000 points, against SciPy's `KDTree` on all cores. Both build a tree."""
+    """The 10 nearest of 100,000 points, against SciPy's `KDTree` on all cores, with its build."""
     from scipy.spatial import KDTree
 
     cells = [

@@ -41,6 +41,7 @@ COLUMNS = {"columns": np.int64(3)}
 PAIRS = {"term": np.int64(2), "root": False}
 SEARCH, FOUND = PAIRS | {"unit": False}, array(4, 3, dtype=np.int32)
 MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
+LABELS = [np.zeros((4, 1), np.int64), np.zeros((1, 4), np.int64)]
 
 
 @pytest.mark.parametrize(
@@ -116,16 +117,16 @@ MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
             {"term": np.int64(2), "transposed": False},
             "wrong size",
         ),
-        ("nearest", [X, X, MASK[:, :3], *LABELS], [FOUND, X], SEARCH, "wrong size"),
-        ("nearest", [X, X, MASK, *LABELS[::-1]], [FOUND, X], SEARCH, "wrong size"),
-        ("nearest", [X, X, MASK, *LABELS], [FOUND, ROWS], SEARCH, "wrong size"),
+        ("nearest", [X, X, MASK[None, :3], *LABELS], [FOUND, X], SEARCH, "wrong size"),
+        ("nearest", [X, X, MASK[None], *LABELS[::-1]], [FOUND, X], SEARCH, "wrong size"),
+        ("nearest", [X, X, MASK[None], *LABELS], [FOUND, ROWS], SEARCH, "wrong size"),
         ("nearest", [X, X, IDS[None], *LABELS], [FOUND, X], SEARCH, "wrong dtype"),
-        ("nearest", [X, X[None], MASK, *LABELS], [FOUND, X], SEARCH, "ranks differ"),
+        ("nearest", [X, X[None], MASK[None], *LABELS], [FOUND, X], SEARCH, "ranks differ"),
     ],
 )
 def test_handlers_check_what_they_are_given(handler, operands, results, attributes, message):
     call = jax.ffi.ffi_call(f"jaxnorms_{handler}", results)
-    with pytest.raises(Exception, match=f"jaxnorms: .*{message}"):
+    with jax.enable_x64(True), pytest.raises(Exception, match=f"jaxnorms: .*{message}"):
         jax.block_until_ready(jax.jit(lambda *xs: call(*xs, **attributes))(*operands))
 
 

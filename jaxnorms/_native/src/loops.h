@@ -90,6 +90,19 @@ struct Rounded {
   float step, error, size;
 };
 
+// Rows to round. `room` holds kScreenRows of them, each with kScreenPadding more floats, and
+// `bytes` may be overrun by as many words.
+constexpr int64_t kScreenPadding = 32;
+struct Rounding {
+  Term term;
+  bool are_queries;
+  const float *rows, *centre;
+  int64_t count, depth;
+  float* room;
+  uint32_t* bytes;
+  Rounded* rounded;
+};
+
 // A panel of queries, with what `Rounded` holds for each, and a tile of points.
 struct Screening {
   Term term;  // kSquare or kProduct
@@ -104,9 +117,7 @@ struct Screening {
 // A row of bytes has four in each word. A panel of them is as wide as one of floats.
 struct ScreenLoops {
   int64_t (*panel_size)(int64_t depth);  // in words
-  // `room` and `out` may each be overrun by a panel's width.
-  Rounded (*round_row)(Term term, const float* row, const float* centre, int64_t depth,
-                       bool is_query, float* room, uint32_t* out);
+  void (*round_rows)(const Rounding& rounding);
   void (*pack_queries)(const uint32_t* rows, int64_t stride, int64_t count, int64_t depth,
                        uint32_t* panel);
   // As `below`, for lower bounds on the distances.

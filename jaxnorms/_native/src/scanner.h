@@ -21,7 +21,7 @@ class Scanner {
 
   // A block of queries stays in the L2 cache.
   static int64_t MostQueries(const SearchProblem<T>& p) {
-    const bool screened = Screen::Pays(p);
+    const bool screened = Screen::Pays(p, p.n);
     const int64_t bytes = p.depth * (screened ? 1 : sizeof(T)) + p.k * sizeof(Entry);
     return std::min<int64_t>(screened ? 1024 : 256, CeilDiv(256 << 10, bytes * p.width) * p.width);
   }
@@ -29,6 +29,7 @@ class Scanner {
   // For blocks of up to `queries`.
   Scanner(const SearchProblem<T>& problem, int64_t queries)
       : p_(problem),
+        screened_(Screen::Pays(problem, queries)),
         padded_(CeilDiv(queries, width_) * width_),
         panels_(Scratch<T>(along_ ? 0 : padded_ * depth_)),
         points_(p_.unit ? Scratch<T>(tile_rows_ * depth_) : p_.y.Room(tile_rows_ * depth_)),
@@ -36,8 +37,8 @@ class Scanner {
         beaten_(Scratch<T>(in_registers_ ? padded_ : 0)),
         found_(Scratch<int32_t>(in_registers_ ? padded_ : 0)),
         labels_(Scratch<int64_t>(p_.labelled ? padded_ : 0)),
-        rests_(Scratch<Rest>(Screen::Pays(p_) ? padded_ / width_ : 0)) {
-    if (Screen::Pays(p_)) screen_.emplace(p_.term, depth_, width_, padded_);
+        rests_(Scratch<Rest>(screened_ ? padded_ / width_ : 0)) {
+    if (screened_) screen_.emplace(p_.term, depth_, width_, padded_);
   }
 
   ~Scanner() { measured_pairs += measured_; }
@@ -45,8 +46,8 @@ class Scanner {
   // Offers the points [begin, end) to the heaps of `count` queries, which start at `first`.
   void Scan(const SearchSet<T>& set, int64_t first, int64_t count, int64_t begin, int64_t end,
             Entry* heaps) {
-    set_ = set, first_ = first, count_ = count, heaps_ = heaps;
-    if (!in_registers_ || !ScanForOne(begin, end)) ScanForMany(begin, end);
+    set_ = set, first_ = first, count_ = count, heaps_ = heaps, begin_ = begin, end_ = end;
+    if (!in_registers_ || !ScanForOne()) ScanForMany();
   }
 
  private:
@@ -81,12 +82,12 @@ class Scanner {
 
   // Keeps each query's one best point in a vector until the end. The vectors compare squares, and
   // so miss the rare tie with an earlier point's root. If there was one, this returns false.
-  bool ScanForOne(int64_t begin, int64_t end) {
+  bool ScanForOne() {
     StartBlock();
     std::fill_n(beaten_.get(), padded_, kNaN);
     std::fill_n(found_.get(), padded_, kNoPoint);
-    for (point_ = begin; point_ < end; point_ += tile_rows_) {
-      ReadTile(end);
+    for (point_ = begin_; point_ < end_; point_ += tile_rows_) {
+      ReadTile();
       for (int64_t j = 0; j < count_; j += width_) {
         p_.loops.least(MeasurePanel(j), rows_, point_, &bounds_[j], &beaten_[j], &found_[j]);
       }
@@ -98,19 +99,19 @@ class Scanner {
     return true;
   }
 
-  void ScanForMany(int64_t begin, int64_t end) {
+  void ScanForMany() {
     StartBlock();
     if constexpr (sizeof(T) == 4) {
-      if (screen_) screen_->SetQueries(Query(0), count_);
-      // Nothing can be ruled out in the first tile.
-      if (screen_) std::fill_n(rests_.get(), padded_ / width_, Rest{1, 0});
+      if (screened_) screen_->SetQueries(Query(0), count_);
     }
-    for (point_ = begin; point_ < end; point_ += tile_rows_) {
-      if (!ReadTile(end)) continue;
+    // Nothing can be ruled out in the first tile.
+    if (screened_) std::fill_n(rests_.get(), padded_ / width_, Rest{1, 0});
+    for (point_ = begin_; point_ < end_; point_ += tile_rows_) {
+      if (!ReadTile()) continue;
       for (int64_t j = 0; along_ && j < count_; ++j) ScanAlong(j);
       for (int64_t j = 0; !along_ && j < count_; j += width_) {
         if constexpr (sizeof(T) == 4) {
-          if (screen_ && ScreenPanel(j)) continue;
+          if (screened_ && ScreenPanel(j)) continue;
         }
         ScanPanel(j);
       }
@@ -119,8 +120,8 @@ class Scanner {
   }
 
   // Says whether any point of the tile is usable.
-  bool ReadTile(int64_t end) {
-    rows_ = std::min(tile_rows_, end - point_), tile_is_rounded_ = false;
+  bool ReadTile() {
+    rows_ = std::min(tile_rows_, end_ - point_), tile_is_rounded_ = false;
     const bool* const mask = set_.shared_mask;
     if (mask && std::find(mask + point_, mask + point_ + rows_, true) == mask + point_ + rows_) {
       return false;
@@ -248,21 +249,22 @@ class Scanner {
   }
 
   const SearchProblem<T>& p_;
+  const bool screened_;
   const int64_t depth_ = p_.depth, width_ = p_.width;
   // With few queries or points the vectors run along the features, and no panels are made.
   const bool along_ = depth_ >= 16 && (p_.m < kFewPoints || p_.n < 4 ||
                                        (p_.n < width_ && depth_ > kMostScreenDepth));
   const bool in_registers_ =
-      p_.k == 1 && !p_.masked && !p_.labelled && !p_.unit && !along_ && !Screen::Pays(p_);
+      p_.k == 1 && !p_.masked && !p_.labelled && !p_.unit && !along_ && !screened_;
   // The loops take six rows at a time. As floats or as bytes, a tile is about as large as L1.
-  const int64_t tile_rows_ = std::min(
-      {kMostTileRows, p_.m + 1,
-       CeilDiv(Screen::Pays(p_) ? 256 << 10 : 32 << 10, 12 * sizeof(T) * depth_ + 1) * 12});
+  const int64_t tile_rows_ =
+      std::min({kMostTileRows, p_.m + 1,
+                CeilDiv(screened_ ? 256 << 10 : 32 << 10, 12 * sizeof(T) * depth_ + 1) * 12});
   const int64_t padded_;
 
   // The block of queries. A bound is the worst distance of a heap, or NaN until that is full.
   SearchSet<T> set_;
-  int64_t first_, count_;
+  int64_t first_, count_, begin_, end_;
   Entry* heaps_;
   const ScratchArray<T> panels_, points_, bounds_;
   const ScratchArray<T> beaten_;  // with k = 1, the best distance before the present one

@@ -13,12 +13,13 @@ constexpr int64_t kMostTileRows = 96;
 
 class Screen {
  public:
-  // With fewer features or queries, rounding the points costs more than it saves. With fewer
-  // points, too many of them are among the best so far.
+  // Whether to screen blocks of that many queries. With fewer queries or features, rounding the
+  // points costs more than it saves. With fewer points, too many are among the best so far.
   template <class T>
-  static bool Pays(const SearchProblem<T>& p) {
+  static bool Pays(const SearchProblem<T>& p, int64_t queries) {
     return sizeof(T) == 4 && p.term != Term::kAbs && kLeastScreenDepth <= p.depth &&
-           p.depth <= kMostScreenDepth && p.n >= 12 && p.m >= 400 + 100 * p.k;
+           p.depth <= kMostScreenDepth && queries >= 64 && p.m >= 400 + 100 * p.k &&
+           p.m * p.depth >= 48 << 10;
   }
 
   // For blocks of up to `queries`, a multiple of `width`.
@@ -27,19 +28,20 @@ class Screen {
         depth_(depth),
         width_(width),
         centre_(Scratch<float>(depth)),
-        room_(Scratch<float>(depth + 2 * kMaxPanelWidth)),
+        room_(Scratch<float>(kScreenRows * (depth + kScreenPadding))),
         steps_(Scratch<float>(queries)),
         errors_(Scratch<float>(queries)),
         norms_(Scratch<float>(queries)),
         panels_(Scratch<uint32_t>(queries / width * panel_size_)),
-        rows_(Scratch<uint32_t>(kMostTileRows * words_ + kMaxPanelWidth)) {}
+        rows_(Scratch<uint32_t>(kMostTileRows * words_ + kScreenPadding)) {}
 
   void SetQueries(const float* queries, int64_t count) {
     FindCentre(queries, count);
     for (int64_t first = 0; first < count; first += width_) {
       const int64_t real = std::min(width_, count - first);
+      Round(queries + first * depth_, real, true);
       for (int64_t j = 0; j < width_; ++j) {
-        const Rounded query = j < real ? Round(queries + (first + j) * depth_, true, j) : Rounded{};
+        const Rounded query = j < real ? rounded_[j] : Rounded{};
         steps_[first + j] = query.step;
         errors_[first + j] = query.error;
         norms_[first + j] = query.size;
@@ -50,7 +52,7 @@ class Screen {
 
   void SetPoints(const float* tile, int64_t rows) {
     count_ = rows;
-    for (int64_t i = 0; i < rows; ++i) rounded_[i] = Round(tile + i * depth_, false, i);
+    Round(tile, rows, false);
     const int64_t padding = CeilDiv(rows, kScreenRows) * kScreenRows - rows;
     std::fill_n(rounded_ + rows, padding, Rounded{});
     std::fill_n(rows_.get() + rows * words_, padding * words_, 0);
@@ -72,9 +74,9 @@ class Screen {
  private:
   uint32_t* Panel(int64_t first) const { return &panels_[first / width_ * panel_size_]; }
 
-  Rounded Round(const float* row, bool is_query, int64_t place) {
-    return loops_.round_row(term_, row, centre_.get(), depth_, is_query, room_.get(),
-                            &rows_[place * words_]);
+  void Round(const float* rows, int64_t count, bool are_queries) {
+    loops_.round_rows({term_, are_queries, rows, centre_.get(), count, depth_, room_.get(),
+                       rows_.get(), rounded_});
   }
 
   // Any centre gives a true bound, which is tighter the nearer the points are to it. This is the

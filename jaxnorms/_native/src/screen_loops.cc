@@ -70,22 +70,27 @@ JAXNORMS_INLINE float StepFor(const float* row, int64_t words, float levels) {
   return kDotsOfFour ? step : Larger::Of(step, __builtin_sqrtf(half_squares) / kHalfNorm);
 }
 
-JAXNORMS_HOT Rounded RoundRow(Term term, const float* row, const float* centre, int64_t depth,
-                              bool is_query, float* room, uint32_t* out) {
-  const int64_t words = WordsOf(depth);
-  Write(room + depth, Floats{});
-  Write(room + depth + 4, Floats{});
-  int64_t d = 0;
-  for (; d + kWords <= depth; d += kWords) {
-    Write(room + d, Many::Load(row + d) - Many::Load(centre + d));
-  }
-  for (; d < depth; ++d) room[d] = row[d] - centre[d];
+// Writes a centred row, and then zeros as far as a vector of its last quarter can reach.
+JAXNORMS_INLINE void Centre(const float* row, const float* centre, int64_t depth, float* out) {
+  Write(out + depth, Floats{});
+  Write(out + depth + 4, Floats{});
+  const auto step = [&](int64_t d) {
+    Write(out + d, Many::Load(row + d) - Many::Load(centre + d));
+  };
+  for (int64_t d = 0; d + kWords < depth; d += kWords) step(d);
+  step(depth - kWords);
+}
 
-  const float step = StepFor(room, words, is_query ? kQueryLevels : kPointLevels);
+// The norms of the bytes times `step`, and of what they miss.
+struct Norms {
+  float kept, missed;
+};
+
+JAXNORMS_INLINE Norms WriteBytes(const float* row, int64_t words, float step, uint32_t offsets,
+                                 uint32_t* out) {
   const float inverse = 1 / step;
-  const uint32_t offsets = is_query ? 0 : kPointOffsets;
   Floats squares[2] = {}, errors[2] = {};
-  EachVector(room, words, 0, words, [&](auto load, int64_t i) {
+  EachVector(row, words, 0, words, [&](auto load, int64_t i) {
     Words bytes{};
     for (int quarter = 0; quarter < 4; ++quarter) {
       // Adding this rounds a small float to an integer, which then stands in the low bits.
@@ -98,13 +103,33 @@ JAXNORMS_HOT Rounded RoundRow(Term term, const float* row, const float* centre, 
     }
     Write(out + i, bytes ^ offsets);
   });
+  return {step * __builtin_sqrtf(AddLanes<float>(squares[0] + squares[1])),
+          __builtin_sqrtf(AddLanes<float>(errors[0] + errors[1]))};
+}
 
-  const float slack = Slack(depth);
-  const float norm = step * __builtin_sqrtf(AddLanes<float>(squares[0] + squares[1]));
-  const float missed = __builtin_sqrtf(AddLanes<float>(errors[0] + errors[1]));
-  const float error = missed + slack * (norm + 2 * missed) + kLeastError;
-  const float size = norm * norm * (1 - slack) - error * error * (1 + slack);
-  return {step, error, term == Term::kProduct || is_query ? norm : size};
+// Each stage takes several rows, since one row's next stage would have to wait for its last.
+JAXNORMS_HOT void RoundRows(const Rounding& r) {
+  const int64_t depth = r.depth, words = WordsOf(depth), stride = depth + kScreenPadding;
+  const float slack = Slack(depth), levels = r.are_queries ? kQueryLevels : kPointLevels;
+  for (int64_t first = 0; first < r.count; first += kScreenRows) {
+    const int64_t count = Min(kScreenRows, r.count - first);
+    Rounded* const rounded = r.rounded + first;
+    for (int64_t i = 0; i < count; ++i) {
+      Centre(r.rows + (first + i) * depth, r.centre, depth, r.room + i * stride);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      rounded[i].step = StepFor(r.room + i * stride, words, levels);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      const auto [norm, missed] =
+          WriteBytes(r.room + i * stride, words, rounded[i].step, r.are_queries ? 0 : kPointOffsets,
+                     r.bytes + (first + i) * words);
+      const float error = missed + slack * (norm + 2 * missed) + kLeastError;
+      const float size = norm * norm * (1 - slack) - error * error * (1 + slack);
+      rounded[i].error = error;
+      rounded[i].size = r.term == Term::kProduct || r.are_queries ? norm : size;
+    }
+  }
 }
 
 // Sets the sums that each run starts from, which cancel the offsets of the points' bytes.
@@ -223,6 +248,6 @@ float AnyLeastDistance(Term term, const float* x, const float* y, int64_t depth)
 
 }  // namespace
 
-const ScreenLoops JAXNORMS_LOOPS = {PanelSize, RoundRow, PackQueries, Survivors, AnyLeastDistance};
+const ScreenLoops JAXNORMS_LOOPS = {PanelSize, RoundRows, PackQueries, Survivors, AnyLeastDistance};
 
 }  // namespace jaxnorms

@@ -19,12 +19,13 @@ void SearchByScanning(Pool pool, const SearchProblem<T>& p) {
   const int64_t n = p.n, k = p.k;
   const int64_t work = p.sets * p.m * (n * (p.depth + 4) + p.depth * 4) + p.queries.size_bytes();
   // Each block rounds the points again for its screen, and each stretch starts without bounds.
-  const int64_t tasks_per_thread = Screen::Pays(p) ? 1 : 4;
+  const bool screened = Screen::Pays(p, n);
+  const int64_t tasks_per_thread = screened ? 1 : 4;
   const int64_t tasks =
       std::clamp<int64_t>(work / kBytesPerThread, 1, Threads(pool) * tasks_per_thread);
   const int64_t least_blocks = CeilDiv(n, Scanner<T>::MostQueries(p));
   // A stretch of points is worth its own heaps only if it is far longer than they are.
-  const int64_t stretches = std::clamp<int64_t>(p.m / (Screen::Pays(p) ? 4096 : 256) / k, 1,
+  const int64_t stretches = std::clamp<int64_t>(p.m / (screened ? 4096 : 256) / k, 1,
                                                 CeilDiv(tasks, p.sets * least_blocks));
   // Whole rounds of tasks leave no thread idle at the end.
   const int64_t round = CeilDiv(tasks, p.sets * stretches);
