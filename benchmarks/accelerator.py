@@ -1,12 +1,57 @@
-"""The ops on one large matrix, as a share of the device's copy bandwidth."""
+"""What is timed on a GPU: the ops as a share of its copy bandwidth, and searches."""
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from formulas import ROW_OPS, with_vjp
-from timing import Row, check_relative, jitted, normal, race
+from search import top_k
+from timing import Row, check, check_relative, jitted, normal, race
+
+import jaxnorms
+
+
+def _chamfer(nearest: Any, a: Any, b: Any) -> Any:
+    """The distances both ways between each pair of clouds."""
+    return None, jax.vmap(lambda a, b: nearest(a, b)[1] + nearest(b, a)[1])(a, b)
+
+
+def _plain_nearest(a: Any, b: Any) -> Any:
+    return None, jnp.square(a[:, None] - b).sum(-1).min(-1)
+
+
+_best = lambda k: functools.partial(jaxnorms.k_nearest, k=k)
+# A search, and the shapes of its queries and points.
+SEARCHES = {
+    "retrieval": (_best(10), (1024, 128), (1_000_000, 128)),
+    "retrieval of wide vectors": (_best(10), (1024, 768), (100_000, 768)),
+    "retrieval for one query": (_best(10), (1, 128), (1_000_000, 128)),
+    "vector quantisation": (_best(1), (65_536, 64), (8192, 64)),
+    "Chamfer": (functools.partial(_chamfer, jaxnorms.nearest), (32, 2048, 3), (32, 2048, 3)),
+}
+
+
+def device_search() -> Iterator[Row]:
+    """Against `top_k` of a matrix product in float32 and in TF32, neither of which is exact.
+
+    The Chamfer distance is against the plain formula. This runs only on an accelerator.
+    """
+    for name, (ours, *shapes) in SEARCHES.items() if jax.default_backend() != "cpu" else ():
+        sets = [jax.random.normal(jax.random.key(i), shape) for i, shape in enumerate(shapes)]
+        plain = functools.partial(_chamfer, _plain_nearest)
+        if name != "Chamfer":
+            plain = functools.partial(top_k, ours.keywords["k"])
+        contenders = {"ours": jitted(ours, *sets)}
+        for precision in ("float32", "tensorfloat32"):
+            contenders[precision] = jitted(jax.default_matmul_precision(precision)(plain), *sets)
+        check(contenders["ours"]()[1], contenders["float32"]()[1], jnp.float32)
+        times = race(contenders)
+        yield {"search": name, "ms": times["ours"] * 1e3} | {
+            "over TF32": times["tensorfloat32"] / times["ours"],
+            "ratio": times["float32"] / times["ours"],
+        }
 
 
 def copy_share() -> Iterator[Row]:

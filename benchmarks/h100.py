@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import accelerator
 import images
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,7 @@ EXCEPTIONS = {
     "group_norm": 1.02,  # a sample of the image is read first
     "embedding_bag and VJP": 1.5,  # a row's gradients are added in float64
 }
+MOST_LAUNCHES = {"retrieval": 300, "vector quantisation": 100, "Chamfer": 30}
 _NAME = re.compile(r"%[\w.-]+")
 _INSTRUCTION = re.compile(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)")
 _NOT_KERNELS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
@@ -68,8 +70,7 @@ def _bytes(types: str) -> int:
 
 def _sliced_bytes(module: str, attributes: str) -> dict[int, float]:
     """What a fusion reads of each operand, by position. That is infinite unless it only slices."""
-    start = module.index(f"\n{_NAME.findall(attributes.partition('calls=')[2])[0]} (")
-    steps = _INSTRUCTION.findall(module[start : module.index("\n}", start)])
+    steps = _body(module, _called(attributes, "calls"))
 
     def read(name: str) -> float:
         users = [step for step in steps if name in _NAME.findall(step[3])]
@@ -82,23 +83,70 @@ def _sliced_bytes(module: str, attributes: str) -> dict[int, float]:
     return {int(number): read(name) for name, _, kind, number, _ in steps if kind == "parameter"}
 
 
-def cost(fun: Callable[..., Any], *args: Any) -> Cost:
-    """A kernel is taken to move all of its results, and of each operand all or a fixed slice."""
+def compiled(fun: Callable[..., Any], *args: Any, **options: Any) -> Any:
     abstract = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding()), args
     )
-    text = jax.jit(fun).lower(*abstract).compile().as_text()
-    sizes, kernels, moved = {}, 0, 0
-    entry = text[text.index("\nENTRY") :]
-    for name, types, kind, operands, rest in _INSTRUCTION.findall(entry):
-        # A library call's last result is its workspace.
-        sizes[name] = _bytes(re.sub(r"s8\[\d+\]", "", types) if kind == "custom-call" else types)
-        if kind not in _NOT_KERNELS:
-            kernels += 1
-            sliced = _sliced_bytes(text, rest) if kind == "fusion" else {}
-            reads = {x: sliced.get(i, sizes[x]) for i, x in enumerate(_NAME.findall(operands))}
-            moved += sizes[name] + sum(min(read, sizes[x]) for x, read in reads.items())
+    return jax.jit(fun, **options).lower(*abstract).compile()
+
+
+def _body(module: str, name: str) -> list[tuple[str, ...]]:
+    start = re.search(rf"\n(ENTRY )?{re.escape(name)} \(", module).start()
+    return _INSTRUCTION.findall(module[start : module.index("\n}", start)])
+
+
+def _called(attributes: str, key: str) -> str:
+    return _NAME.findall(attributes.partition(f"{key}=")[2])[0]
+
+
+def launched(module: str, name: str | None = None) -> Iterator[tuple[int, tuple[str, ...]]]:
+    """Each kernel of the usual path, after the number of times that it runs.
+
+    That path takes a branch's shortest side, and no trip of a loop whose length depends on data.
+    """
+    for step in _body(module, name or _NAME.findall(module.partition("\nENTRY")[2])[0]):
+        kind, rest = step[2], step[4]
+        if kind == "while":
+            trips = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
+            inner = launched(module, _called(rest, "body" if trips else "condition"))
+            yield from ((count * int(trips[1] if trips else 1), x) for count, x in inner)
+        elif kind == "conditional":
+            sides = _NAME.findall(re.search(r"branch_computations=\{(.*?)\}", rest)[1])
+            yield from min((list(launched(module, side)) for side in sides), key=len)
+        elif kind == "call":
+            yield from launched(module, _called(rest, "to_apply"))
+        elif kind not in _NOT_KERNELS:
+            yield 1, step
+
+
+def cost(fun: Callable[..., Any], *args: Any) -> Cost:
+    """A kernel is taken to move all of its results, and of each operand all or a fixed slice."""
+    text = compiled(fun, *args).as_text()
+    # A library call's last result is its workspace.
+    sizes = {
+        name: _bytes(re.sub(r"s8\[\d+\]", "", types) if kind == "custom-call" else types)
+        for name, types, kind, *_ in _INSTRUCTION.findall(text)
+    }
+    kernels, moved = 0, 0
+    for count, (name, _, kind, operands, rest) in launched(text):
+        sliced = _sliced_bytes(text, rest) if kind == "fusion" else {}
+        reads = {x: sliced.get(i, sizes[x]) for i, x in enumerate(_NAME.findall(operands))}
+        kernels += count
+        moved += count * (sizes[name] + sum(min(read, sizes[x]) for x, read in reads.items()))
     return Cost(kernels, moved / 1e6, len(re.findall(r" (?:conditional|while)\(", text)))
+
+
+def _searches() -> Iterator[tuple[Row, bool]]:
+    """Each search's launches, counting every trip of a loop, and whether it is within its limits."""
+    for name, (search, *sets) in accelerator.SEARCHES.items():
+        program = compiled(search, *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in sets))
+        kernels = list(launched(program.as_text()))
+        launches = sum(count for count, _ in kernels)
+        products = sum(count for count, step in kernels if re.search("cublas|gemm", step[4]))
+        megabytes = program.memory_analysis().temp_size_in_bytes / 1e6
+        row = {"search": name, "launches": launches, "products": products, "MB": megabytes}
+        fits = launches <= MOST_LAUNCHES.get(name, math.inf) and megabytes <= 1200
+        yield row, fits and (products > 0 or sets[0][-1] < 8 or sets[0][0] < 8)
 
 
 Program = tuple[str, Any, Any, list[Any]]
@@ -184,9 +232,12 @@ def main() -> None:
             missed.append(f"{name}: {found!r}, against {limit!r}")
         if name in ("rms_norm", "layer_norm", "l2_normalize", "clip of rows") and found.kernels > 1:
             missed.append(f"{name} is not one kernel")
-    print(table(rows))
-    if out:
-        store(out, "h100", rows)
+    searches = list(_searches())
+    missed += [str(row) for row, fits in searches if not fits]
+    for name, found in {"h100": rows, "h100_search": [row for row, _ in searches]}.items():
+        print(table(found), end="\n\n")
+        if out:
+            store(out, name, found)
     sys.exit("\n".join(missed) or None)
 
 

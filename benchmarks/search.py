@@ -107,15 +107,16 @@ def _row(kind: str, k: int, x: Any, points: Any, own: Any = None, exact_peers: b
     measured_pairs()
     check(contenders["exclude"]()[1][:2], np.sort(allowed)[:, :k], np.float32)
     share = measured_pairs() / (n * m)
-    times = race(contenders)
+    # XLA frees the matrix of `top_k` in the background, which would slow whichever ran next.
+    in_xla = race({"ours": contenders["ours"], "top_k": contenders.pop("top_k")})
+    over_top_k, times = in_xla["top_k"] / in_xla["ours"], race(contenders)
     seconds, others = times.pop("ours"), times.pop("exclude")
-    libraries = [time for name, time in times.items() if name != "top_k"]
     return (
         {"data": kind, "queries": n, "points": m, "D": depth, "ms": seconds * 1e3, "MB": held / 1e6}
         | ({"measured %": 100 * share} if library.loaded else {})
-        | {"with exclude": seconds / others}
+        | {"with exclude": seconds / others, "over top_k": over_top_k}
         | {f"over {name}": peer / seconds for name, peer in times.items()}
-        | {"ratio": min(libraries, default=times["top_k"]) / seconds}
+        | {"ratio": min(times.values()) / seconds if times else over_top_k}
     )
 
 

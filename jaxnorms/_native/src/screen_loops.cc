@@ -160,7 +160,8 @@ JAXNORMS_INLINE void Multiply(const uint32_t* points, int64_t words, const uint3
       for (int k = 0; k < 2; ++k) sums[i][k] = Read<ByteSums>(panel + k * kWords);
     }
     panel += 2 * kWords;
-    for (int64_t w = run; w < Min(words, run + kRunWords); ++w, panel += 2 * kWords) {
+    const int64_t end = Min(words, run + kRunWords);
+    for (int64_t w = run; w < end; ++w, panel += 2 * kWords) {
       const Words queries[2] = {Read<Words>(panel), Read<Words>(panel + kWords)};
 #pragma GCC unroll 8
       for (int i = 0; i < kScreenRows; ++i) {

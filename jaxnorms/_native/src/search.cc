@@ -24,9 +24,11 @@ void SearchByScanning(Pool pool, const SearchProblem<T>& p) {
   const int64_t tasks =
       std::clamp<int64_t>(work / kBytesPerThread, 1, Threads(pool) * tasks_per_thread);
   const int64_t least_blocks = CeilDiv(n, Scanner<T>::MostQueries(p));
-  // A stretch of points is worth its own heaps only if it is far longer than they are.
-  const int64_t stretches = std::clamp<int64_t>(p.m / (screened ? 4096 : 256) / k, 1,
-                                                CeilDiv(tasks, p.sets * least_blocks));
+  // A stretch of points is worth its own heaps only if it is far longer than they are. Under a
+  // screen, it must also save more in rounding than its queries spend on finding bounds again.
+  const int64_t least_stretch = k * (screened ? 8 * CeilDiv(n, least_blocks) : 256);
+  const int64_t stretches =
+      std::clamp<int64_t>(p.m / least_stretch, 1, CeilDiv(tasks, p.sets * least_blocks));
   // Whole rounds of tasks leave no thread idle at the end.
   const int64_t round = CeilDiv(tasks, p.sets * stretches);
   const int64_t wanted = CeilDiv(least_blocks, round) * round;
