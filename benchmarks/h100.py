@@ -111,7 +111,7 @@ def launched(module: str, name: str | None = None) -> Iterator[tuple[int, tuple[
             inner = launched(module, _called(rest, "body" if trips else "condition"))
             yield from ((count * int(trips[1] if trips else 1), x) for count, x in inner)
         elif kind == "conditional":
-            sides = _NAME.findall(re.search(r"branch_computations=\{(.*?)\}", rest)[1])
+            sides = _NAME.findall(rest)
             yield from min((list(launched(module, side)) for side in sides), key=len)
         elif kind == "call":
             yield from launched(module, _called(rest, "to_apply"))

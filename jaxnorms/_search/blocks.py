@@ -33,14 +33,26 @@ class Plan(NamedTuple):
         """How many items of that many values make a block."""
         return max(least, self.values // max(1, values) if isinstance(values, int) else 0)
 
-    def block_points(self, queries: Any, features: Any, k: int) -> Any:
+    def shared_by(self, parts: Any) -> "Plan":
+        return self._replace(values=self.length(parts))
+
+    def block_points(self, queries: Any, points: Any, features: Any, k: int) -> Any:
+        """How many of the points a block has. All blocks are about as full."""
         queries = min(queries, self.queries) if isinstance(queries, int) else queries
-        return jax.core.max_dim(k, self.length(queries + features, GROUP) // GROUP * GROUP)
+        size = self.length(queries + 2 * features, least=max(k, GROUP))
+        if isinstance(points, int):
+            size = _even_share(points, size)
+        return jax.core.min_dim(-(-size // GROUP) * GROUP, points)
+
+
+def _even_share(count: int, most: int) -> int:
+    steps = -(-count // most)
+    return -(-count // steps)
 
 
 # A CPU's block stays in its cache. An accelerator's is large, so that there are few launches.
 CPU_PLAN = Plan(values=1 << 22, queries=512, unroll=8, narrow_products=False)
-ACCELERATOR_PLAN = Plan(values=1 << 27, queries=1024, unroll=32, narrow_products=True)
+ACCELERATOR_PLAN = Plan(values=7 << 25, queries=1024, unroll=64, narrow_products=True)
 
 # Maps the numbers of some queries to results with one row for each.
 Solver = Callable[[Array], Sequence[Array]]
@@ -50,8 +62,8 @@ def solve_all(solve: Solver, count: Any, most: int) -> Sequence[Array]:
     """The results of all `count` queries, from at most `most` at a time."""
     if not isinstance(count, int) or count <= most:
         return solve(lax.iota(np.int32, count))
-    steps = -(-count // most)
-    size = -(-count // steps)
+    size = _even_share(count, most)
+    steps = -(-count // size)
     queries = jnp.minimum(lax.iota(np.int32, steps * size), count - 1)
     return [lax.collapse(v, 0, 2)[:count] for v in lax.map(solve, queries.reshape(steps, size))]
 
@@ -85,7 +97,6 @@ def best_in_blocks(
     distances from the queries. NaN is never chosen.
     """
     count = jax.tree.leaves(points)[0].shape[0]
-    size = jax.core.min_dim(size, count)
 
     def best_of(i: Array) -> tuple[Array, Array]:
         first = jnp.minimum(i * size, count - size)  # The last block overlaps the one before.

@@ -39,12 +39,12 @@ def search_in_blocks(
     shape, sets = (*batch, x.shape[-2], search.k), math.prod(batch)
     if points.shape[-2] == 0 or 0 in shape:
         return [jnp.full(shape, -1, np.int32), jnp.full(shape, np.inf, x.dtype)]
-    plan = plan._replace(values=plan.length(sets))
+    plan = plan.shared_by(sets)
 
     def find(scale: Array | None, x: Array, points: Array, *pairs: Array) -> list[Array]:
         norms = _norms(plan, points, x.dtype) if search.metric == "cosine" else None
         problem = _Problem(search, plan, x, _Points(points, norms), Filter(*pairs), scale)
-        scanned, indices = problem.solve()
+        scanned, indices = (problem if scale is None else problem.in_smaller_blocks()).solve()
         slots = plan.length(x.size)
         return _sorted(search, x, points, indices, scanned if scale is None else None, slots)
 
@@ -89,7 +89,7 @@ def _norms(plan: Plan, points: Array, dtype: np.dtype) -> Norm:
 
 def _candidates(k: int) -> int:
     """How many points a screen leaves. With more to spare, fewer queries go unproven."""
-    return 2 * k + 6
+    return 2 * k + 2
 
 
 class _Points(NamedTuple):
@@ -116,7 +116,12 @@ class _Problem(NamedTuple):
             return blocks.solve_all(self._plain, count, self._block_queries(k))
         most = self._block_queries(_candidates(k))
         *found, proven = blocks.solve_all(self._screened, count, most)
-        return blocks.solve_again(self._plain, found, ~proven, min(most, RETRIED_QUERIES))
+        plain = self.in_smaller_blocks()._plain
+        return blocks.solve_again(plain, found, ~proven, min(most, RETRIED_QUERIES))
+
+    def in_smaller_blocks(self) -> "_Problem":
+        """A second try seldom runs, but its memory is always set aside."""
+        return self._replace(plan=self.plan.shared_by(4))
 
     def _can_screen(self, k: int) -> bool:
         search = self.search
@@ -132,13 +137,11 @@ class _Problem(NamedTuple):
 
     def _block_queries(self, k: int) -> int:
         """A query in a block has a row of distances, and gathers `k` points."""
-        features = self.x.shape[1]
-        size = self.plan.block_points(self.x.shape[0], features, k)
-        size = jax.core.min_dim(size, self.points.rows.shape[0])
-        return self.plan.length(jax.core.max_dim(size, 2 * k * features))
+        size = self.plan.block_points(self.x.shape[0], *self.points.rows.shape, k)
+        return self.plan.length(jax.core.max_dim(size, 2 * k * self.x.shape[1]))
 
     def _best(self, measure: Callable[[_Points], Array], queries: Array, k: int) -> Sequence[Array]:
-        size = self.plan.block_points(queries.shape[0], self.x.shape[1], k)
+        size = self.plan.block_points(queries.shape[0], *self.points.rows.shape, k)
         return blocks.best_in_blocks(measure, queries, self.points, self.pairs, k, size)
 
     def _plain(self, queries: Array) -> Sequence[Array]:

@@ -3,11 +3,14 @@
 XLA has nothing to compile for these calls, so they are quick enough to run under emulation.
 """
 
+import ctypes
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import FLOATS, assert_close, isas, normal, tolerance, wide
+from searches import hard_data
 
 from jaxnorms._core import floats
 from jaxnorms._core.sums import Term
@@ -413,11 +416,19 @@ def test_pairwise_backward(term, dtype, rng):
         assert_close(found, [right])
 
 
-def _search(x, y, k, term=Term.SQUARE, root=False):
+def _search(x, y, k, term=Term.SQUARE, root=False, where=None):
     types = [((len(x), k), np.int32), ((len(x), k), x.dtype)]
     options = {"term": int(term), "root": root, "unit": False}
-    unfiltered = np.zeros((1, 0), bool), *[np.zeros((1, 0), np.int64)] * 2
-    return results_of("nearest", types, x, y, *unfiltered, **options)
+    where = np.zeros((1, 0), bool) if where is None else where
+    with jax.enable_x64(True):
+        return results_of(
+            "nearest", types, x, y, where, *[np.zeros((1, 0), np.int64)] * 2, **options
+        )
+
+
+def _measured_pairs():
+    library.loaded.jaxnorms_measured_pairs.restype = ctypes.c_int64
+    return library.loaded.jaxnorms_measured_pairs()
 
 
 @every_precision
@@ -431,6 +442,48 @@ def test_nearest(n, m, depth, k, dtype, rng):
         for indices, distances in _search(x, y, k, term):
             np.testing.assert_array_equal(indices, np.argsort(right, 1)[:, :k])
             assert_close(distances, np.sort(right, 1)[:, :k])
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "depth", "dtype"),
+    [(130, 2000, 37, np.float32), (1024, 2100, 2, np.float32), (1024, 2100, 3, np.float64)],
+    ids=["screen", "tree", "tree in float64"],
+)
+def test_nearest_skips_most_pairs(n, m, depth, dtype, rng):
+    x, y = normal(rng, (n, depth), dtype), normal(rng, (m, depth), dtype)
+    _measured_pairs()
+    results = _search(x, y, 2)
+    assert _measured_pairs() < 0.3 * n * m * len(results)
+    for indices, _ in results:
+        np.testing.assert_array_equal(
+            indices[:99], np.argsort(_distances(x[:99], y, Term.SQUARE))[:, :2]
+        )
+
+
+@pytest.mark.parametrize("term", [Term.SQUARE, Term.PRODUCT], ids=["square", "product"])
+@pytest.mark.parametrize("depth", [19, 259])
+def test_the_screen_rules_out_no_pair_that_is_nearer(depth, term, rng):
+    """Each query may choose a decoy and then its own point, which is only just nearer."""
+    n, m = 130, 2700
+    kinds = ["normal", "tight clusters", "one huge feature", "many decades", "signs"]
+    sets = [hard_data(kind, rng, n, n, depth) for kind in kinds]
+    # Equal and opposite signs give the largest products that the sums of bytes must hold.
+    signs = np.sign(sets[0][0])
+    sets += [(signs, 1.5 * signs), (signs, -signs)]
+    own = np.arange(n)
+    where = np.zeros((n, m), bool)
+    where[own, own] = where[own, m - n + own] = True
+    for x, targets in sets:
+        x, targets = (np.clip(v, -1e15, 1e15) for v in (x, targets))
+        away = (targets - x) if term == Term.SQUARE else -x * abs(targets).max(1, keepdims=True)
+        away = away if term == Term.SQUARE else away / (1e-30 + abs(x).max(1, keepdims=True))
+        y = np.concatenate([targets + 2e-6 * away, np.zeros((m - 2 * n, depth), "f"), targets])
+        plain = _search(x, y, 40, term, where=where)
+        _measured_pairs()
+        screened = _search(x, y, 1, term, where=where)
+        assert _measured_pairs() < 0.2 * n * m * len(screened)
+        for found, right in zip(screened, plain, strict=True):
+            np.testing.assert_array_equal(found[0], right[0][:, :1])
 
 
 @every_precision

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import accelerator_form, isas, wide
+from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from searches import HARD_DATA, METRICS, assert_nearest, hard_data, searcher
 
@@ -112,3 +113,11 @@ def test_a_batch_of_sets(shape, rng):
     found = jax.vmap(search)(*map(np.stack, zip(*sets, strict=True)))
     for ours, right in zip(found, zip(*(search(*s) for s in sets), strict=True), strict=True):
         np.testing.assert_array_equal(ours, np.stack(right))
+
+
+def test_a_set_too_large_for_one_tree(rng, native_only):
+    x, y = (rng.integers(3000, size=(count, 2)).astype(np.float32) for count in (1024, 1_300_000))
+    distances, _ = KDTree(y).query(x, 3)
+    indices, found = jn.k_nearest(x, y, 3, metric="l2")
+    np.testing.assert_allclose(found, distances, rtol=1e-6)
+    np.testing.assert_array_equal(indices[:40], jn.k_nearest(x[:40], y, 3, metric="l2")[0])
