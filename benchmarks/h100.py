@@ -137,7 +137,7 @@ def cost(fun: Callable[..., Any], *args: Any) -> Cost:
 
 
 def _searches() -> Iterator[tuple[Row, bool]]:
-    """Each search's launches, counting every trip of a loop, and whether it is within its limits."""
+    """Each search's launches, with every trip of a loop, and whether it is within its limits."""
     for name, (search, *sets) in accelerator.SEARCHES.items():
         program = compiled(search, *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in sets))
         kernels = list(launched(program.as_text()))

@@ -20,7 +20,8 @@ class Plan(NamedTuple):
     Attributes:
         values: About how many a block holds, whatever the number of points.
         queries: How many a block should have, to pay for reading its points.
-        unroll: How many features one step of an exact distance adds.
+        unroll: How many features one step of an exact distance adds. A GPU would cut a far
+            longer step into several kernels.
         narrow_products: Whether products of bfloat16 are far faster than those of float32.
     """
 
@@ -36,8 +37,9 @@ class Plan(NamedTuple):
     def shared_by(self, parts: Any) -> "Plan":
         return self._replace(values=self.length(parts))
 
-    def block_points(self, queries: Any, points: Any, features: Any, k: int) -> Any:
-        """How many of the points a block has. All blocks are about as full."""
+    def block_points(self, queries: Any, shape: tuple[Any, ...], k: int) -> Any:
+        """How many points of a matrix of this shape a block has. All blocks are about as full."""
+        points, features = shape
         queries = min(queries, self.queries) if isinstance(queries, int) else queries
         size = self.length(queries + 2 * features, least=max(k, GROUP))
         if isinstance(points, int):
@@ -52,10 +54,15 @@ def _even_share(count: int, most: int) -> int:
 
 # A CPU's block stays in its cache. An accelerator's is large, so that there are few launches.
 CPU_PLAN = Plan(values=1 << 22, queries=512, unroll=8, narrow_products=False)
-ACCELERATOR_PLAN = Plan(values=7 << 25, queries=1024, unroll=64, narrow_products=True)
+ACCELERATOR_PLAN = Plan(values=7 << 25, queries=1024, unroll=32, narrow_products=True)
 
 # Maps the numbers of some queries to results with one row for each.
 Solver = Callable[[Array], Sequence[Array]]
+
+
+def take(arrays: Any, rows: Array) -> Any:
+    """Those rows of each array in a tree. The row of an empty place is any row."""
+    return jax.tree.map(lambda v: v.at[rows].get(mode="clip"), arrays)
 
 
 def solve_all(solve: Solver, count: Any, most: int) -> Sequence[Array]:
@@ -128,7 +135,7 @@ def best_in_blocks(
 
 def _allowed(pairs: Filter, queries: Array, first: Array, size: Any) -> Array:
     columns = lambda v: lax.dynamic_slice_in_dim(v, first, size, axis=1)
-    rows = lambda v: v if v.shape[0] == 1 else v.at[queries].get(mode="clip")
+    rows = lambda v: v if v.shape[0] == 1 else take(v, queries)
     allowed = rows(columns(pairs.where)) if in_use(pairs.where) else jnp.ones((1, 1), bool)
     if in_use(pairs.point_labels):
         allowed &= rows(pairs.query_labels) != columns(pairs.point_labels)

@@ -16,9 +16,10 @@ from jax import Array, lax
 from jaxnorms._core import sums
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.norm import Norm
+from jaxnorms._core.stored import stored
 from jaxnorms._reductions.norm_kernel import norm_of
 from jaxnorms._search import blocks, screen
-from jaxnorms._search.blocks import Plan
+from jaxnorms._search.blocks import Plan, take
 from jaxnorms._search.matmul_distances import matmul, matmul_distances
 from jaxnorms._search.pairwise_kernels import exact_distances, scaled_squares, sums_in_order
 from jaxnorms._search.request import Filter, Search, in_use
@@ -78,12 +79,12 @@ def _over_batch(fun: Callable[..., Sequence[Array]], *arrays: Array) -> Sequence
 
 def _finite_rows(plan: Plan, points: Array) -> Sequence[Array]:
     """This goes in blocks, since the CPU would write out a boolean for every value."""
-    finite = lambda rows: [jnp.isfinite(points.at[rows].get(mode="clip")).all(1)]
+    finite = lambda rows: [jnp.isfinite(take(points, rows)).all(1)]
     return blocks.solve_all(finite, points.shape[0], plan.length(points.shape[1]))
 
 
 def _norms(plan: Plan, points: Array, dtype: np.dtype) -> Norm:
-    norms = lambda rows: norm_of(points.at[rows].get(mode="clip").astype(dtype), None, (1,))
+    norms = lambda rows: norm_of(take(points, rows).astype(dtype), None, (1,))
     return Norm(*blocks.solve_all(norms, points.shape[0], plan.length(points.shape[1])))
 
 
@@ -114,10 +115,16 @@ class _Problem(NamedTuple):
         count, k = self.x.shape[0], self.search.k
         if not self._can_screen(k):
             return blocks.solve_all(self._plain, count, self._block_queries(k))
-        most = self._block_queries(_candidates(k))
-        *found, proven = blocks.solve_all(self._screened, count, most)
-        plain = self.in_smaller_blocks()._plain
-        return blocks.solve_again(plain, found, ~proven, min(most, RETRIED_QUERIES))
+        *found, proven = self.screened()
+        return blocks.solve_again(self.in_smaller_blocks()._plain, found, ~proven, RETRIED_QUERIES)
+
+    def screened(self) -> Sequence[Array]:
+        """Also says for each query whether no other point can be as near as its last one."""
+        (count, features), kept = self.x.shape, _candidates(self.search.k)
+        screening = functools.partial(self._screen, screen.centre_of(self.x))
+        candidates, others = blocks.solve_all(screening, count, self._block_queries(kept))
+        verifying = functools.partial(self._verify, candidates, others)
+        return blocks.solve_all(verifying, count, self.plan.length(4 * kept * features))
 
     def in_smaller_blocks(self) -> "_Problem":
         """A second try seldom runs, but its memory is always set aside."""
@@ -136,38 +143,37 @@ class _Problem(NamedTuple):
         )
 
     def _block_queries(self, k: int) -> int:
-        """A query in a block has a row of distances, and gathers `k` points."""
-        size = self.plan.block_points(self.x.shape[0], *self.points.rows.shape, k)
-        return self.plan.length(jax.core.max_dim(size, 2 * k * self.x.shape[1]))
+        size = self.plan.block_points(self.x.shape[0], self.points.rows.shape, k)
+        return self.plan.length(jax.core.max_dim(size, 2 * self.x.shape[1]))
 
     def _best(self, measure: Callable[[_Points], Array], queries: Array, k: int) -> Sequence[Array]:
-        size = self.plan.block_points(queries.shape[0], *self.points.rows.shape, k)
+        size = self.plan.block_points(queries.shape[0], self.points.rows.shape, k)
         return blocks.best_in_blocks(measure, queries, self.points, self.pairs, k, size)
 
     def _plain(self, queries: Array) -> Sequence[Array]:
-        x = self.x.at[queries].get(mode="clip")
+        x = take(self.x, queries)
         if self.scale is None:
             form = self._distances
         else:
-            form = functools.partial(scaled_squares, scale=self.scale.at[queries].get(mode="clip"))
+            form = functools.partial(scaled_squares, scale=take(self.scale, queries))
         return self._best(functools.partial(self._measure, form, x), queries, self.search.k)
 
-    def _screened(self, queries: Array) -> Sequence[Array]:
-        """Also says for each query whether no other point can be as near as its last one."""
-        x, k = self.x.at[queries].get(mode="clip"), self.search.k
+    def _screen(self, centre: Array, queries: Array) -> Sequence[Array]:
+        """The points with the least bounds, and a bound for all the others."""
         bound = functools.partial(
-            screen.lower_bounds,
-            centre=screen.centre_of(x),
-            narrow_products=self.plan.narrow_products,
+            screen.lower_bounds, centre=centre, narrow_products=self.plan.narrow_products
         )
-        measure = functools.partial(self._measure, bound, x, root=False)
-        bounds, candidates = self._best(measure, queries, _candidates(k))
-        rows = jax.tree.map(lambda v: v.at[candidates].get(mode="clip"), self.points)
+        measure = functools.partial(self._measure, bound, take(self.x, queries), root=False)
+        bounds, candidates = self._best(measure, queries, _candidates(self.search.k))
+        return candidates, bounds[:, -1]
+
+    def _verify(self, candidates: Array, others: Array, queries: Array) -> Sequence[Array]:
+        x, candidates, others = take((self.x, candidates, others), queries)
+        k = self.search.k
+        rows = take(self.points, candidates)
         distances = jax.vmap(functools.partial(self._measure, self._distances))(x[:, None], rows)
         distances = jnp.where(candidates < 0, np.inf, distances[:, 0])
         _, distances, indices = lax.sort([candidates < 0, distances, candidates], 1, num_keys=3)
-        # Every other point's bound is at least the last candidate's.
-        others = bounds[:, -1]
         others = jnp.sqrt(jnp.maximum(others, 0)) if self.search.metric == "l2" else others
         proven = others > distances[:, k - 1]
         # An infinite query is no distance from some infinite points, which a bound cannot tell.
@@ -196,7 +202,8 @@ class _Problem(NamedTuple):
         measurable = (~jnp.isnan(x) if search.exact else jnp.isfinite(x)).all(1, keepdims=True)
         x, extra = jnp.where(measurable, x, 0), jnp.where(measurable, 0, np.inf)
         if points.norms is not None:
-            block, zeros = _directions(block, points.norms)
+            # Fused with the subtraction, a direction might or might not be rounded.
+            block, zeros = stored(_directions(block, points.norms))
             extra += zeros[None]
         distances = form(x, block) + extra
         # Two squares can have the same root, and must then tie.
@@ -218,7 +225,7 @@ def _sorted(
     """
 
     def measure(indices: Array) -> list[Array]:
-        rows, axes = points.at[indices].get(mode="clip").astype(x.dtype), (1,)
+        rows, axes = take(points, indices).astype(x.dtype), (1,)
         if search.metric == "inner_product":
             return [-(x * rows).sum(1)]
         if search.metric == "l1":

@@ -4,6 +4,7 @@ XLA has nothing to compile for these calls, so they are quick enough to run unde
 """
 
 import ctypes
+import os
 
 import jax
 import jax.numpy as jnp
@@ -416,6 +417,10 @@ def test_pairwise_backward(term, dtype, rng):
         assert_close(found, [right])
 
 
+# Each thread needs 64 queries to use the screen. XLA has a thread for each simulated device too.
+SCREENED_QUERIES = 64 * max(os.cpu_count(), 4) + 3
+
+
 def _search(x, y, k, term=Term.SQUARE, root=False, where=None):
     types = [((len(x), k), np.int32), ((len(x), k), x.dtype)]
     options = {"term": int(term), "root": root, "unit": False}
@@ -446,7 +451,11 @@ def test_nearest(n, m, depth, k, dtype, rng):
 
 @pytest.mark.parametrize(
     ("n", "m", "depth", "dtype"),
-    [(130, 2000, 37, np.float32), (1024, 2100, 2, np.float32), (1024, 2100, 3, np.float64)],
+    [
+        (SCREENED_QUERIES, 2000, 37, np.float32),
+        (1024, 2100, 2, np.float32),
+        (1024, 2100, 3, np.float64),
+    ],
     ids=["screen", "tree", "tree in float64"],
 )
 def test_nearest_skips_most_pairs(n, m, depth, dtype, rng):
@@ -464,7 +473,7 @@ def test_nearest_skips_most_pairs(n, m, depth, dtype, rng):
 @pytest.mark.parametrize("depth", [19, 259])
 def test_the_screen_rules_out_no_pair_that_is_nearer(depth, term, rng):
     """Each query may choose a decoy and then its own point, which is only just nearer."""
-    n, m = 130, 2700
+    n, m = SCREENED_QUERIES, 2 * SCREENED_QUERIES + 2500
     kinds = ["normal", "tight clusters", "one huge feature", "many decades", "signs"]
     sets = [hard_data(kind, rng, n, n, depth) for kind in kinds]
     # Equal and opposite signs give the largest products that the sums of bytes must hold.

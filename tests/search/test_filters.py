@@ -12,7 +12,7 @@ from searches import METRICS, keys
 
 import jaxnorms as jn
 
-SHAPES = [(2, 3000, 20), (9, 40, 3), (1100, 4200, 3), (140, 4500, 40)]
+SHAPES = [(2, 3000, 20), (9, 40, 3), (1100, 4200, 3), (260, 4500, 40)]
 
 
 def best_allowed(x, y, allowed, k, metric="squared_l2"):

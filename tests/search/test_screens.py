@@ -17,7 +17,7 @@ from jaxnorms._search.blocks import ACCELERATOR_PLAN
 
 K = 7
 # The first has few features, and enough queries to pay for a tree.
-SHAPES = {"tree": (1100, 4200, 3), "screen": (140, 4500, 40), "long rows": (140, 2500, 301)}
+SHAPES = {"tree": (1100, 4200, 3), "screen": (260, 4500, 40), "long rows": (260, 2500, 301)}
 
 
 @functools.cache
@@ -28,10 +28,10 @@ def ranking(k, metric, accelerator=False):
 
 def assert_as_plain(x, y, metric, where=None, accelerator=False):
     """A search for so many points prunes nothing, and a smaller `k` must give its first ones."""
-    plain = ranking(len(y) // 8, metric, accelerator)(x[-140:], y, where)
+    plain = ranking(len(y) // 8, metric, accelerator)(x[-260:], y, where)
     for k in (1, K):
         found = ranking(k, metric, accelerator)(x, y, where)
-        indices, distances = (np.asarray(v)[-140:] for v in found)
+        indices, distances = (np.asarray(v)[-260:] for v in found)
         right_indices, right = (np.asarray(v)[:, :k] for v in plain)
         np.testing.assert_array_equal(indices, right_indices)
         # A distance near the end of the range is measured again, in an order that may depend on k.
@@ -96,7 +96,7 @@ def test_the_xla_screen_proves_ordinary_queries(kind, rng):
     request = search_kernel.Search(K, "squared_l2", True)
     points, pairs = xla_search._Points(y, None), search_kernel.Filter.none(2)
     problem = xla_search._Problem(request, ACCELERATOR_PLAN, x, points, pairs, None)
-    assert jax.jit(problem._screened)(np.arange(len(x), dtype=np.int32))[2].all()
+    assert jax.jit(problem.screened)()[2].all()
 
 
 @pytest.mark.parametrize("queries", [1, 1500])
