@@ -64,7 +64,8 @@ HEADLINES = {
     "converted": "a Flax ResNet's whole step after `convert`",
     "guard": "a guarded step of AdamW, against a skip by `jnp.where`",
     "bags": "a training step on bags of ids, against PyTorch",
-    "k_nearest": "the 10 nearest points, against the faster of FAISS and scikit-learn",
+    "k_nearest": "the 10 nearest points, against the faster of two flat FAISS indices",
+    "few_features": "the same in 2 to 6 dimensions, against SciPy's `KDTree`",
 }
 # Each of these tables has a row for each selection of cells.
 SUMMARIES = {
@@ -125,7 +126,11 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
         | {"ratio": row.get("over PyTorch") or row["over FBGEMM"]}
         for row in results["bag_step beside PyTorch"]
     ]
-    searches = zip(results["k_nearest"], results["k_nearest on xla"], strict=True)
+    searches = zip(
+        results["k_nearest"] + results["hard_searches"],
+        results["k_nearest on xla"] + results["hard_searches on xla"],
+        strict=True,
+    )
     return {name: summaries(labels) for name, labels in SUMMARIES.items()} | {
         "headlines": columns(summaries(HEADLINES), "work", "geometric mean", "worst"),
         "private headlines": [
@@ -148,6 +153,8 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
             | {"XLA backend over top_k": xla["over top_k"]}
             for native, xla in searches
         ],
+        "few_features": results["few_features"],
+        "h100_search": results["h100_search"],
         "h100": [row for row in results["h100"] if H100_ROWS.search(row["program"])],
     }
 
