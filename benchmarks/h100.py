@@ -10,6 +10,7 @@ import functools
 import math
 import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ import accelerator
 import images
 import jax
 import jax.numpy as jnp
+import models
 import private
 import shapes
 from flax import linen
@@ -39,6 +41,7 @@ EXCEPTIONS = {
     "group_norm": 1.02,  # a sample of the image is read first
     "embedding_bag and VJP": 1.5,  # a row's gradients are added in float64
 }
+PEAKS = {"16 bits": 800e12, "TF32": 400e12, "float32": 60e12}  # operations a second
 MOST_LAUNCHES = {"retrieval": 300, "vector quantisation": 100, "Chamfer": 30}
 _NAME = re.compile(r"%[\w.-]+")
 _INSTRUCTION = re.compile(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)")
@@ -149,6 +152,47 @@ def _searches() -> Iterator[tuple[Row, bool]]:
         yield row, fits and (products > 0 or sets[0][-1] < 8 or sets[0][0] < 8)
 
 
+def product_seconds(module: str) -> float:
+    """How long the matrix products would take at the card's peak for their operands."""
+    types = {name: kind for name, kind, *_ in _INSTRUCTION.findall(module)}
+    shape = lambda kind: list(map(int, re.findall(r"\d+", re.search(r"\[(.*?)\]", kind)[1])))
+    seconds = 0.0
+    for count, step in launched(module):
+        inner = _body(module, _called(step[4], "calls")) if step[2] == "fusion" else [step]
+        for _, result, _, operands, rest in inner:
+            if summed := re.search(r'lhs_contracting_dim\w*(?:=\{|":\[)(.*?)[}\]]', rest):
+                left = types[_NAME.findall(operands)[0]]
+                depth = math.prod(shape(left)[int(axis)] for axis in re.findall(r"\d+", summed[1]))
+                exact = "highest" in rest.lower()
+                peak = PEAKS["16 bits" if "16[" in left else "float32" if exact else "TF32"]
+                seconds += count * 2 * math.prod(shape(result)) * depth / peak
+    return seconds
+
+
+def _private_row(name: str, model: Callable[[], models.Model]) -> Row:
+    """The limit on temporaries is the ordinary ones and one and a half times the factors."""
+    losses = []
+    params, batch = jax.eval_shape(lambda: (losses.append((made := model())[2]), made[:2])[1])
+    figures = []
+    for form in (private.ours, private.ordinary):
+        start = time.perf_counter()
+        program = compiled(functools.partial(form, losses[0]), params, *batch)
+        seconds = time.perf_counter() - start
+        held = program.memory_analysis().temp_size_in_bytes / 1e6
+        figures.append((product_seconds(program.as_text()), held, seconds))
+    text = jaxnorms.clipped_grad(losses[0], 1.0).explain(params, *batch)
+    factors = int(re.search(r"([\d,]+) bytes$", text)[1].replace(",", "")) / 1e6
+    (products, held, seconds), ordinary = figures
+    return {
+        "model": name,
+        "products over ordinary": products / ordinary[0],
+        "MB": held,
+        "ordinary MB": ordinary[1],
+        "limit MB": ordinary[1] + 1.5 * factors,
+        "compile over ordinary": seconds / ordinary[2],
+    }
+
+
 Program = tuple[str, Any, Any, list[Any]]
 
 
@@ -234,7 +278,12 @@ def main() -> None:
             missed.append(f"{name} is not one kernel")
     searches = list(_searches())
     missed += [str(row) for row, fits in searches if not fits]
-    for name, found in {"h100": rows, "h100_search": [row for row, _ in searches]}.items():
+    gradients = [_private_row(*model) for model in models.LARGE.items()]
+    missed += [
+        str(r) for r in gradients if r["products over ordinary"] > 1.6 or r["MB"] > r["limit MB"]
+    ]
+    tables = {"h100": rows, "h100_search": [row for row, _ in searches], "h100_private": gradients}
+    for name, found in tables.items():
         print(table(found), end="\n\n")
         if out:
             store(out, name, found)

@@ -1,7 +1,8 @@
 """The models that are timed. Each gives parameters, a batch, and one example's loss."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,42 +57,78 @@ def cnn(norm: Any = lambda x: x) -> Model:
     return params, (normal((64, 32, 32, 3)), _labels(10, 64)), loss
 
 
+class Sizes(NamedTuple):
+    width: int = 384
+    layers: int = 4
+    words: int = 8192
+    dtype: Any = np.float32
+
+
 def transformer(
-    length: int = 64, batch: int = 32, *, scan: bool = False, norm: Any = plain_layer_norm
+    length: int = 64,
+    batch: int = 32,
+    *,
+    scan: bool = False,
+    checkpoint: bool = False,
+    norm: Any = plain_layer_norm,
+    sizes: Sizes = Sizes(),  # noqa: B008
+    weights: Callable[..., Any] = _weights,
 ) -> Model:
-    """Width 384, 4 layers and 8192 words, with the output layer tied to the embedding."""
-    width, heads = 384, 6
+    """The output layer is tied to the embedding, and a head has 64 features."""
+    width = sizes.width
     gain = lambda: (jnp.ones(width), jnp.zeros(width))
-    sizes = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
+    multiples = {"qkv": (1, 3), "out": (1, 1), "up": (1, 4), "down": (4, 1)}
     layers = [
         {
-            name: _weights(m * width, n * width, seed=10 * i + m + n)
-            for name, (m, n) in sizes.items()
+            name: weights(m * width, n * width, seed=10 * i + m + n)
+            for name, (m, n) in multiples.items()
         }
         | {"first": gain(), "second": gain()}
-        for i in range(4)
+        for i in range(sizes.layers)
     ]
     params = {
-        "words": normal((8192, width)) * 0.02,
-        "places": normal((length, width), seed=1) * 0.02,
+        "words": weights(sizes.words, width, seed=0) * (0.02 * sizes.words**0.5),
+        "places": weights(length, width, seed=1) * (0.02 * length**0.5),
         "layers": jax.tree.map(lambda *xs: jnp.stack(xs), *layers) if scan else layers,
         "last": gain(),
     }
 
     def block(x: Any, p: Any) -> tuple[Any, None]:
-        q, k, v = jnp.unstack(
-            (norm(x, *p["first"]) @ p["qkv"]).reshape(length, 3, heads, -1), axis=1
-        )
+        mixed = norm(x, *p["first"]) @ p["qkv"]
+        q, k, v = jnp.unstack(mixed.reshape(length, 3, -1, 64), axis=1)
         x += jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape) @ p["out"]
         return x + jax.nn.gelu(norm(x, *p["second"]) @ p["up"]) @ p["down"], None
+
+    step = jax.checkpoint(block) if checkpoint else block
 
     def loss(params: Any, tokens: Any) -> Any:
         x = params["words"][tokens[:-1]] + params["places"]
         if scan:
-            x, _ = lax.scan(block, x, params["layers"])
+            x, _ = lax.scan(step, x, params["layers"])
         else:
             for layer in params["layers"]:
-                x, _ = block(x, layer)
-        return _cross_entropy(norm(x, *params["last"]) @ params["words"].T, tokens[1:])
+                x, _ = step(x, layer)
+        logits = norm(x, *params["last"]) @ params["words"].T
+        return _cross_entropy(logits.astype(np.float32), tokens[1:])
 
-    return params, (_labels(8192, batch, length + 1),), loss
+    params = jax.tree.map(lambda x: x.astype(sizes.dtype), params)
+    return params, (_labels(sizes.words, batch, length + 1),), loss
+
+
+def _drawn_on_device(*shape: int, seed: int) -> Any:
+    return jax.random.normal(jax.random.key(seed), shape) * shape[0] ** -0.5
+
+
+def _large(length: int, sizes: Sizes, scan: bool) -> Callable[[], Model]:
+    options = {"scan": scan, "checkpoint": scan, "sizes": sizes, "weights": _drawn_on_device}
+    return functools.partial(transformer, length, 32, **options)
+
+
+_WIDE, _GPT2 = Sizes(1024, 12, 32768, jnp.bfloat16), Sizes(768, 12, 50257, jnp.bfloat16)
+# For an accelerator: 32 examples in bfloat16. Each layer under `scan` is also checkpointed.
+LARGE = {
+    "width 1024, 128 tokens": _large(128, _WIDE, scan=False),
+    "the same under scan": _large(128, _WIDE, scan=True),
+    "GPT-2, 256 tokens": _large(256, _GPT2, scan=False),
+    "GPT-2 under scan": _large(256, _GPT2, scan=True),
+}

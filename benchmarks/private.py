@@ -109,6 +109,12 @@ def sequence_length() -> Iterator[Row]:
         yield {"length": length} | _measure(models.transformer(length, 2048 // length), {})
 
 
+def device_private() -> Iterator[Row]:
+    """Large transformers in bfloat16. This runs only on an accelerator."""
+    for name, model in models.LARGE.items() if jax.default_backend() != "cpu" else ():
+        yield {"model": name} | _measure(model(), {})
+
+
 def opacus() -> Iterator[Row]:
     """Opacus's ghost clipping of the MLP, beside PyTorch's ordinary gradient and beside ours."""
     if not importlib.util.find_spec("opacus"):

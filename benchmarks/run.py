@@ -27,7 +27,7 @@ SUITES = {
     "large": ["large"],
     "layers": ["normalisation", "transformer_step"],
     "images": ["image_norms", "converted_step"],
-    "private": ["private_gradient", "sequence_length", "opacus"],
+    "private": ["private_gradient", "sequence_length", "device_private", "opacus"],
     "accelerator": ["copy_share", "device_search"],
     "grid": ["ops", "after_a_producer", "steps"],
     "trees": [

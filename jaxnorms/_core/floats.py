@@ -53,6 +53,14 @@ def rounded(x: Array) -> Array:
     return pin(x) if x.dtype.itemsize < 4 and jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
+def bfloat16_parts(x: Array) -> list[Array]:
+    """A high and a low part, whose sum misses at most `2**-16` of each value."""
+    x = widen(x)
+    # XLA may skip the rounding of a cast that is undone, but never this one.
+    high = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+    return [high.astype(jnp.bfloat16), (x - high).astype(jnp.bfloat16)]
+
+
 def offset(x: Array, y: Array) -> Array:
     """`x - y`, and exactly 0 where they are equal, for a slope that jumps there.
 

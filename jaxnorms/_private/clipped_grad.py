@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -17,13 +18,22 @@ from jaxnorms._core.retry import never_remade
 from jaxnorms._core.walker import trace
 from jaxnorms._private import isolation
 from jaxnorms._private.dependence import dependent_uses
+from jaxnorms._private.explanation import blame, explanation
 from jaxnorms._private.factoring import factored
+from jaxnorms._private.forms import Gradient, cheapest_form, sparse_form
 from jaxnorms._private.microbatches import in_microbatches
-from jaxnorms._private.per_example import Gradient, cheapest_form, clip_and_sum, method_of
+from jaxnorms._private.per_example import clip_and_sum
 from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.selected_rows import is_sparse
 from jaxnorms._rows.trees import Counted
-from jaxnorms._sparse.arguments import Positions, call_pure, check_function, split_aux, table_names
+from jaxnorms._sparse.arguments import (
+    Positions,
+    call_pure,
+    check_function,
+    chosen_leaves,
+    split_aux,
+    table_names,
+)
 
 _check = Checks("clipped_grad")
 
@@ -52,6 +62,7 @@ def clipped_grad(
     batch_argnums: int | Sequence[int] = 1,
     has_aux: bool = False,
     sparse: Any = None,
+    materialise: Any = None,
     microbatch_size: int | None = None,
     axis_name: Hashable | None = None,
 ) -> "ClippedGrad":
@@ -72,6 +83,8 @@ def clipped_grad(
         batch_argnums: Those of the arguments whose arrays all have a leading example axis.
         has_aux: Whether `fun` returns a pair.
         sparse: As for `sparse_grad`. The sums of these tables are `SelectedRows`.
+        materialise: Chooses leaves as `sparse` does. They are never factored, so their norms are
+            exact even where an example's terms cancel.
         microbatch_size: The most examples to work on at once, which bounds the memory.
         axis_name: As for `global_norm`: the mesh axes that the parameters are shards along. Inside
             `jax.shard_map` the sums cover this device's examples, and the caller adds `psum`. A
@@ -80,7 +93,8 @@ def clipped_grad(
     Returns:
         A function that is called as `fun` is, and also takes `where`, one boolean an example. It
         returns the sums, in float32 or wider and with None for leaves that are not floats, and a
-        `PerExample`. Its method `explain` takes the same arguments and says how each leaf is held.
+        `PerExample`. Its method `explain` takes the same arguments, or their shapes, and says how
+        each leaf is held.
 
     Examples:
         >>> private = jaxnorms.clipped_grad(lambda w, x: w @ x, 5.0)
@@ -98,7 +112,7 @@ def clipped_grad(
     )
     params = Positions(_check, "argnums", argnums)
     batch = Positions(_check, "batch_argnums", batch_argnums)
-    return ClippedGrad(fun, max_norm, params, batch, has_aux, sparse, size, axis_name)
+    return ClippedGrad(fun, max_norm, params, batch, has_aux, sparse, materialise, size, axis_name)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,6 +125,7 @@ class ClippedGrad:
     batch: Positions
     has_aux: bool
     sparse: Any
+    materialise: Any
     microbatch_size: int | None
     axis_name: Hashable | None
 
@@ -131,24 +146,28 @@ class ClippedGrad:
         )
 
     def explain(self, *args: Any, where: ArrayLike | None = None, **kwargs: Any) -> str:
-        """A table of each leaf's method and of the bytes that it holds for an example.
+        """A table of each leaf's method, its bytes for an example, and why it is materialised.
 
-        It ends with the arrays that are not split into examples, and so are outside the bound.
+        Any array may be a `jax.ShapeDtypeStruct`, and nothing is computed. The text ends with the
+        total, and with the arrays that are not split into examples and so are outside the bound.
         """
-        call = _Call(self, args, kwargs, where)
-        lines = [("leaf", "method", "bytes an example")]
-        for i, gradients in enumerate(jax.eval_shape(call.each_gradient, call.examples)[0]):
-            size = sum(
-                math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(gradients)
-            )
-            lines.append(
-                (call.counted.path(i) or "(the argument)", method_of(gradients), f"{size:,}")
-            )
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        table = [f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}" for a, b, c in lines]
-        if shared := call.shared_arguments():
-            table.append(f"not split into examples, and so not private: {', '.join(shared)}")
-        return "\n".join(table)
+        leaves, structure = jax.tree.flatten((args, kwargs, where))
+        shapes = {
+            i: x for i, x in enumerate(leaves) if isinstance(x, (Array, jax.ShapeDtypeStruct))
+        }
+        texts = []
+
+        def describe_call(arrays: dict[int, Array]) -> None:
+            given = [arrays.get(i, x) for i, x in enumerate(leaves)]
+            call = _Call(self, *jax.tree.unflatten(structure, given))
+            gradients = call.each_gradient(call.examples)[0]
+            names = map(call.counted.path, range(len(gradients)))
+            at_once = min(len(call.mask), self.microbatch_size or len(call.mask))
+            rows = zip(names, gradients, call.reasons, strict=True)
+            texts.append(explanation(rows, at_once, call.shared_arguments()))
+
+        jax.eval_shape(describe_call, shapes)
+        return texts[0]
 
 
 class _Call:
@@ -171,6 +190,7 @@ class _Call:
         self.groups = self.counted.groups(owner.max_norm)
         names = None if owner.sparse is None else table_names(_check, tree, owner.sparse)
         self.tables = [names[i] if names else None for i in self.counted.places]
+        self.materialised = self._materialised(tree)
         self.examples, self.mask = _check_batch(owner.batch, args, where)
 
         # JAX sums the gradient of a replicated parameter over the devices, unless it is cast first.
@@ -184,6 +204,20 @@ class _Call:
         cast = frozenset().union(*(across - meshes.varying_axes(x) for x in self.counted.arrays))
         self.model_axes = set(self.shards.axis_names) - cast - meshes.varying_axes(self.mask)
         self.rebuild_aux: Callable[[list[Array]], Any] = lambda _: None
+        self.reasons: list[str] = []  # Why each leaf is materialised, once it has been traced.
+
+    def _materialised(self, tree: Any) -> list[bool]:
+        if self.owner.materialise is None:
+            return [False] * len(self.tables)
+        chosen = chosen_leaves(_check, "materialise", self.owner.materialise, tree)
+        flags = [chosen[i] for i in self.counted.places]
+        if not any(flags):
+            raise _check.value_error(
+                "`materialise` chooses no float leaf. Choose one, or pass None."
+            )
+        for table in filter(None, itertools.compress(self.tables, flags)):
+            raise _check.value_error(f"{table} is also in `materialise`. Leave it out of one.")
+        return flags
 
     def shared_arguments(self) -> list[str]:
         """Describes each argument with arrays that every example sees whole."""
@@ -225,13 +259,18 @@ class _Call:
         isolation.refuse_batch_norm(_check, uses)
         isolation.refuse_collectives(_check, uses, self.model_axes)
         grouped = isolation.grouped_by_vmap(uses) if batched else frozenset()
-        is_gradient = [i < count for i in range(len(jaxpr.outvars))]
-        results = factored(jaxpr, self.leaves + example, is_gradient, grouped)
+        in_factors = [i < count and not self.materialised[i] for i in range(len(jaxpr.outvars))]
+        results, causes = factored(jaxpr, self.leaves + example, in_factors, grouped)
         self.rebuild_aux = lambda arrays: rebuild(iter([None] * (count + 1) + arrays))[2]
-        gradients = list(
-            map(functools.partial(cheapest_form, _check), results, jaxpr.out_avals, self.tables)
-        )
-        return gradients, results[count], results[count + 1 :]
+        forms = [
+            (sparse_form(_check, result, like, table), "") if table else cheapest_form(result, like)
+            for result, like, table in zip(results, jaxpr.out_avals, self.tables, strict=False)
+        ]
+        self.reasons = [
+            "`materialise` chooses it" if chosen else reason or blame(cause)
+            for (_, reason), cause, chosen in zip(forms, causes, self.materialised, strict=False)
+        ]
+        return [form for form, _ in forms], results[count], results[count + 1 :]
 
     def loss(self, leaves: list[Array], example: list[Array]) -> tuple[Array, Any]:
         owner = self.owner

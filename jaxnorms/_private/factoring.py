@@ -13,32 +13,36 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Var
 
 from jaxnorms._core import floats
 from jaxnorms._core.checks import is_inexact
 from jaxnorms._core.jaxprs import body_of, name_of, params_of, split_scan
 from jaxnorms._core.walker import MOVES, bind, reaching, walk
-from jaxnorms._private import isolation, products
-from jaxnorms._private.factors import Outer, Sum, Term
+from jaxnorms._private import blocks, isolation, products
+from jaxnorms._private.factors import Outer, Term
+from jaxnorms._private.term_sums import Sum, bare
 from jaxnorms._sparse import bag_kernels, lookup_kernel
 
 # These keep the order of the elements, as long as they keep their number.
 _RESHAPES = MOVES | {"broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze"}
 _LINEAR = _RESHAPES | {"add", "add_any", "div", "mul", "neg", "transpose"}
-_LINEAR |= {"dynamic_update_slice", "scatter-add"}
+_LINEAR |= {"scatter-add"}
 _CALLS = ("jit", "closed_call", "checkpoint")
 
 
 def factored(
     jaxpr: Any, args: Sequence[Any], gradients: Sequence[bool], grouped: frozenset[int]
-) -> list[Any]:
+) -> tuple[list[Any], list[JaxprEqn | None]]:
     """The jaxpr's results, with a `Sum` or an array for each one that is a gradient.
+
+    It also gives for each the equation that had to multiply out a part of it, if one did.
 
     `grouped` is what `isolation.grouped_by_vmap` gives. If one of those convolutions is out of
     reach, this raises `NotImplementedError`, as `vmap` does for anything that it cannot batch.
     """
-    return _Factoring(grouped).run(jaxpr, args, gradients)
+    factoring = _Factoring(grouped, {})
+    return factoring.run(jaxpr, args, gradients), list(map(factoring.cause, jaxpr.outvars))
 
 
 def _is_real(var: Any) -> bool:
@@ -56,8 +60,8 @@ def _linear_operands(eqn: Any) -> list[bool] | None:
     name = name_of(eqn)
     if name in _CALLS or name == "scan":
         return None
-    if name == "split":
-        return [True]
+    if name in blocks.MOVED_OPERANDS:
+        return [True] * len(eqn.invars[: blocks.MOVED_OPERANDS[name]])
     operands = eqn.invars if name in _LINEAR else []
     return [x.aval.size == eqn.outvars[0].aval.size for x in operands]
 
@@ -65,6 +69,8 @@ def _linear_operands(eqn: Any) -> list[bool] | None:
 @dataclasses.dataclass(frozen=True)
 class _Factoring:
     grouped: frozenset[int]
+    # For each value on the way to a gradient that is not all in factors, the equation to blame.
+    causes: dict[Var, JaxprEqn | None]
     # The places of a scan's carry that its body does more with than add to.
     read: set[int] = dataclasses.field(default_factory=set)
 
@@ -73,13 +79,20 @@ class _Factoring:
 
         def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
             flags = [var in wanted for var in eqn.outvars]
+            results = evaluate(eqn, operands, flags)
+            for k in itertools.compress(range(len(flags)), flags):
+                dense = not isinstance(results[k], Sum) or results[k].rest is not None
+                self.causes[eqn.outvars[k]] = self._blame(eqn, k) if dense else None
+            return results
+
+        def evaluate(eqn: JaxprEqn, operands: list[Any], flags: list[bool]) -> Sequence[Any]:
             if any(flags) or id(eqn) in self.grouped:
                 if name_of(eqn) in _CALLS:
                     return self._call(eqn, operands, flags)
                 if name_of(eqn) == "scan":
                     return self._scan(eqn, operands, flags)
             if any(flags):
-                if name_of(eqn) == "split" and (parts := _split(eqn, operands[0])):
+                if name_of(eqn) in blocks.MOVED_OPERANDS and (parts := blocks.moved(eqn, operands)):
                     return [
                         x if flag else self.dense(x, var)
                         for x, var, flag in zip(parts, eqn.outvars, flags, strict=True)
@@ -95,6 +108,19 @@ class _Factoring:
 
         results = zip(walk(jaxpr, args, apply), jaxpr.outvars, outputs, strict=True)
         return [x if flag else self.dense(x, var) for x, var, flag in results]
+
+    def cause(self, atom: Any) -> JaxprEqn | None:
+        return self.causes.get(atom) if isinstance(atom, Var) else None
+
+    def _blame(self, eqn: JaxprEqn, result: int) -> JaxprEqn:
+        """A linear step or a call passes on the blame for what it was given."""
+        flags = _linear_operands(eqn)
+        inner = body_of(eqn).outvars[result : result + 1] if flags is None else []
+        earlier = [
+            *inner,
+            *itertools.compress(eqn.invars, itertools.repeat(True) if flags is None else flags),
+        ]
+        return next(filter(None, map(self.cause, earlier)), eqn)
 
     def dense(self, x: Any, var: Any) -> Any:
         if not isinstance(x, Sum):
@@ -116,13 +142,13 @@ class _Factoring:
         def arrays(first: int = 0) -> list[Array]:
             return [jnp.asarray(x) for x in map(self.dense, operands[first:], eqn.invars[first:])]
 
-        if name == "broadcast_in_dim" and _is_zero(eqn.invars[0]):
+        if name == "broadcast_in_dim" and blocks.is_zero(eqn.invars[0]):
             return Sum()
         if name == "dot_general" and all(map(_is_real, eqn.invars)):
             return _plus(products.of_dot(eqn, *arrays()))
         if name == "conv_general_dilated" and all(map(_is_real, eqn.invars)):
             return _plus(products.of_convolution(eqn, *arrays()))
-        if name == "pad" and _is_zero(eqn.invars[1]) and shape:
+        if name == "pad" and blocks.is_zero(eqn.invars[1]) and shape:
             return _plus(products.of_pad(eqn, arrays()[0]))
         if name == "dynamic_update_slice" and _is_empty(operands[0]) and shape:
             return _plus(products.of_update(eqn, *arrays(1)[:2]))
@@ -177,7 +203,7 @@ class _Factoring:
 
         def step(totals: set[int], carry: list[Any], inputs: list[Array]) -> tuple[list[Any], Any]:
             """Leaves the places `totals` out of the carry, and gives the terms added to them."""
-            inner = _Factoring(self.grouped)
+            inner = _Factoring(self.grouped, self.causes)
             started = [Sum(carried=(k,)) if k in totals else x for k, x in enumerate(carry)]
             args = dict(zip(itertools.chain(*places), consts + started + inputs, strict=True))
             wanted = [k in totals for k in range(count)] + flags[count:]
@@ -220,29 +246,12 @@ def _plus(term: Term | None, start: Sum | None = None) -> Sum | None:
     return None if term is None else (start or Sum()) + Sum((term,))
 
 
-def _split(eqn: Any, x: Any) -> list[Sum] | None:
-    """The gradients of weights that the model joins before it uses them."""
-    if not (_only_products(x) and all(eqn.params["sizes"])):
-        return None
-    shape = eqn.invars[0].aval.shape
-    edges = itertools.accumulate(map(int, eqn.params["sizes"]), initial=0)
-    parts = [
-        tuple(term.sliced(shape, eqn.params["axis"], *stretch) for term in x.terms)
-        for stretch in itertools.pairwise(edges)
-    ]
-    return None if any(term is None for terms in parts for term in terms) else list(map(Sum, parts))
-
-
 def _stacked(y: Any) -> Sum:
     return Sum(tuple(term.stacked() for term in y.terms))
 
 
-def _is_zero(atom: Any) -> bool:
-    return isinstance(atom, Literal) and not jnp.shape(atom.val) and atom.val == 0
-
-
 def _is_empty(x: Any) -> bool:
-    return isinstance(x, Sum) and not x.terms and x.rest is None and not x.carried
+    return isinstance(x, Sum) and x.only_terms and not x.terms
 
 
 def _keeps_order(eqn: JaxprEqn) -> bool:
@@ -253,7 +262,6 @@ def _keeps_order(eqn: JaxprEqn) -> bool:
 def _only_products(x: Any) -> bool:
     return (
         isinstance(x, Sum)
-        and x.rest is None
-        and not x.carried
-        and all(isinstance(term, Outer) for term in x.terms)
+        and x.only_terms
+        and all(isinstance(bare(term), Outer) for term in x.terms)
     )

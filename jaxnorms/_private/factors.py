@@ -5,15 +5,13 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._core import floats, meshes
-
-Shape = tuple[int, ...]
+from jaxnorms._private.boxes import Shape
 
 # The array's flat index, from its slowest digit to its fastest. Each digit has a size, and is part
 # of the index into `a` ("i"), into `b` ("j"), or into both ("g").
@@ -45,6 +43,18 @@ def by_axis(pattern: Pattern, shape: Shape) -> list[list[tuple[str, int]]] | Non
     return axes
 
 
+def _moved_digits(
+    pattern: Pattern, shape: Shape, permutation: Sequence[int]
+) -> list[tuple[str, int, int]] | None:
+    """The digits after a transposition, each with the place that it had before."""
+    axes = by_axis(pattern, shape)
+    if axes is None:
+        return None
+    numbers = itertools.count()
+    numbered = [[(*digit, next(numbers)) for digit in axis] for axis in axes]
+    return [digit for axis in permutation for digit in numbered[axis]]
+
+
 def lay_out(array: Array, pattern: Pattern, shape: Shape) -> Array:
     """Turns an array that is indexed by `[g, i, j]` into one of `shape`."""
     order = sorted(range(len(pattern)), key=lambda k: pattern[k][0])
@@ -72,18 +82,17 @@ class Outer:
 
     def upright(self) -> "Outer":
         """The same product, with the slower of its two indices as `i`."""
-        if next((kind for kind, _ in self.pattern if kind != "g"), "i") == "i":
-            return self
+        slower = next((kind for kind, _ in self.pattern if kind != "g"), "i")
+        return self if slower == "i" else self.swapped()
+
+    def swapped(self) -> "Outer":
         swap = {"g": "g", "i": "j", "j": "i"}
         return Outer(self.b, self.a, tuple((swap[kind], size) for kind, size in self.pattern))
 
     def transposed(self, shape: Shape, permutation: Sequence[int]) -> "Outer | None":
-        axes = by_axis(self.pattern, shape)
-        if axes is None:
+        moved = _moved_digits(self.pattern, shape, permutation)
+        if moved is None:
             return None
-        numbers = itertools.count()
-        numbered = [[(*digit, next(numbers)) for digit in axis] for axis in axes]
-        moved = [digit for axis in permutation for digit in numbered[axis]]
 
         def reorder(factor: Array, own: str) -> Array:
             groups, mine = ([d for d in moved if d[0] == kind] for kind in ("g", own))
@@ -118,14 +127,23 @@ class Outer:
     def sliced(self, shape: Shape, axis: int, start: int, stop: int) -> "Outer | None":
         """A stretch of an axis that lies within one factor, as one gate of joined weights does."""
         axes = by_axis(self.pattern, shape)
-        if axes is None or len(axes[axis]) != 1 or (own := axes[axis][0][0]) == "g":
+        if axes is None or len(axes[axis]) != 1:
             return None
+        own = axes[axis][0][0]
         slower = math.prod(size for digits in axes[:axis] for kind, size in digits if kind == own)
-        factor = self.a if own == "i" else self.b
-        part = factor.reshape(*factor.shape[:2], slower, shape[axis], -1)[:, :, :, start:stop]
-        part, axes[axis] = lax.collapse(part, 2), [(own, stop - start)]
+
+        def part(factor: Array, kind: str) -> Array:
+            if own not in ("g", kind):
+                return factor
+            at = 0 if own == "g" else 2
+            digits = factor.reshape(
+                *factor.shape[:at], slower, shape[axis], -1, *factor.shape[at + 1 :]
+            )
+            return lax.collapse(lax.slice_in_dim(digits, start, stop, axis=at + 1), at, at + 3)
+
+        axes[axis] = [(own, stop - start)]
         pattern = tidy([digit for digits in axes for digit in digits])
-        return Outer(*((part, self.b) if own == "i" else (self.a, part)), pattern)
+        return Outer(part(self.a, "i"), part(self.b, "j"), pattern)
 
     def stacked(self) -> "Outer":
         """For factors that `scan` has stacked: the array of the steps' products."""
@@ -141,33 +159,52 @@ class Outer:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """`values[t]` added to row `ids[t]` of `height` rows. The values of padding are zeros."""
+    """`values[t]` added to row `ids[t]` of `height` rows. The values of padding are zeros.
+
+    If `flipped`, the array is the transpose of that, as for a table whose entries are columns.
+    """
 
     ids: Array
     values: Array
     height: int = dataclasses.field(metadata={"static": True})
+    flipped: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def pattern(self) -> Pattern:
-        return tidy([("i", self.height), ("j", self.values.shape[-1])])
+        digits = [("i", self.height), ("j", self.values.shape[-1])]
+        return tidy(digits[::-1] if self.flipped else digits)
 
     def dense(self, shape: Shape) -> Array:
         values = floats.widen(self.values)
         zeros = jnp.zeros_like(values, shape=(self.height, values.shape[-1]))
         add = lambda zeros, ids, values: zeros.at[ids].add(values, mode="drop")
-        return meshes.auto_sharded(add, zeros)(zeros, self.ids, values).reshape(shape)
+        table = meshes.auto_sharded(add, zeros)(zeros, self.ids, values)
+        return (table.T if self.flipped else table).reshape(shape)
 
     def transposed(self, shape: Shape, permutation: Sequence[int]) -> "Rows | None":
-        moved = [axis for axis in permutation if shape[axis] > 1]
-        return self if moved == sorted(moved) else None
+        moved = _moved_digits(self.pattern, shape, permutation)
+        for flipped in (False, True) if moved is not None else ():
+            if moved == sorted(moved or (), key=lambda d: (d[0] == "ji"[flipped], d[2])):
+                return dataclasses.replace(self, flipped=flipped)
+        return None
 
     def times(self, shape: Shape, factor: Array) -> "Rows | None":
         if factor.size > 1:
             return None
-        return rows(self.ids, floats.times(self.values, factor.reshape(())), self.height)
+        values = floats.times(self.values, factor.reshape(()))
+        return rows(self.ids, values, self.height, self.flipped)
+
+    def sliced(self, shape: Shape, axis: int, start: int, stop: int) -> "Rows | None":
+        """Some of the rows, or some of the values of each."""
+        axes = by_axis(self.pattern, shape)
+        if axes and axes[axis] == [("i", self.height)]:
+            return rows(self.ids - start, self.values, stop - start, self.flipped)
+        if axes and axes[axis] == [("j", self.values.shape[-1])]:
+            return dataclasses.replace(self, values=self.values[:, start:stop])
+        return None
 
     def summed(self) -> "Rows":
-        return Rows(self.ids.ravel(), lax.collapse(self.values, 0, 2), self.height)
+        return Rows(self.ids.ravel(), lax.collapse(self.values, 0, 2), self.height, self.flipped)
 
 
 Term = Outer | Rows
@@ -182,51 +219,7 @@ def whole(x: Array) -> Array:
     return meshes.unshard(jnp.asarray(x), *range(jnp.ndim(x)))
 
 
-def rows(ids: Array, values: Array, height: int) -> Rows:
+def rows(ids: Array, values: Array, height: int, flipped: bool = False) -> Rows:
     ids, values = meshes.vary_together((ids, values))
     real = (ids >= 0) & (ids < height)
-    return Rows(jnp.where(real, ids, height), jnp.where(real[:, None], values, 0), height)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Sum:
-    """An array, as a sum of `terms` and of `rest`. With neither, it is zero.
-
-    In the body of a `scan` it may also hold, once each, what came in at the places `carried`.
-    """
-
-    terms: tuple[Term, ...] = ()
-    rest: Array | None = None
-    carried: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
-
-    def __add__(self, other: "Sum") -> "Sum":
-        rests = [x for x in (self.rest, other.rest) if x is not None]
-        rest = functools.reduce(lambda a, b: a + b.astype(a.dtype), rests) if rests else None
-        return Sum(self.terms + other.terms, rest, self.carried + other.carried)
-
-    def joined(self) -> list[Term]:
-        """One term for each kind and layout, with the positions of all the terms that have it."""
-        kinds: dict[Any, list[Any]] = {}
-        for term in self.terms:
-            term = term.upright() if isinstance(term, Outer) else term
-            kinds.setdefault((type(term), term.pattern), []).append(term)
-
-        def join(axis: int, *parts: Array) -> Array:
-            if len({part.dtype for part in parts}) > 1:
-                widest = functools.reduce(jnp.promote_types, [floats.widen(p).dtype for p in parts])
-                parts = tuple(part.astype(widest) for part in parts)
-            return jnp.concatenate(meshes.vary_together(parts), axis)
-
-        return [
-            jax.tree.map(functools.partial(join, int(kind is Outer)), *terms)
-            for (kind, _), terms in kinds.items()
-        ]
-
-    def dense(self, like: Any) -> Array:
-        """The array itself, with the type `like`."""
-        parts = [term.dense(like.shape) for term in self.joined()]
-        parts += [] if self.rest is None else [self.rest]
-        parts = parts or [jnp.zeros(like.shape, like.dtype)]
-        parts = [meshes.typed_like(part.astype(like.dtype), like) for part in parts]
-        return sum(parts[1:], parts[0])
+    return Rows(jnp.where(real, ids, height), jnp.where(real[:, None], values, 0), height, flipped)

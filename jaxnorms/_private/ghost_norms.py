@@ -1,9 +1,11 @@
 """Each example's norm, and the clipped sum, of a gradient that is held in factors.
 
 The squared norm of a sum of outer products `a[t] b[t]^T` is the sum, over all pairs of positions,
-of `(a[s] . a[t]) (b[s] . b[t])`. Arrays here have a leading example axis.
+of `(a[s] . a[t]) (b[s] . b[t])`. Arrays here have a leading example axis. Factors of 16 bits stay
+so, since an accelerator multiplies those many times faster. docs/private.md proves the bound.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,67 +14,104 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._core import floats, meshes
+from jaxnorms._core.jaxprs import inline_jit
+from jaxnorms._core.norm import Norm
+from jaxnorms._private import narrow
 from jaxnorms._private.clipped_sum_kernel import clipped_examples
-from jaxnorms._private.factors import Outer, Rows, Term, einsum, lay_out
+from jaxnorms._private.factors import Outer, Rows, Term, lay_out
 from jaxnorms._reductions.norm_kernel import norm_of
 
 # Dot products are summed in runs of at most this many terms, which bounds their error.
 _RUN = 256
+_NARROW_RUN = 512
 
 
 class Units(NamedTuple):
-    """A term whose factors have unit length, so that no product of them leaves the range.
+    """A term whose factors have been scaled, so that no product of them leaves the range.
 
-    A position that is not finite has zeros for factors, and only its norm shows it.
+    A position that is not finite has zeros for factors, and only its norm shows it. The other
+    fields have a number for each example, group and position.
+
+    Attributes:
+        term: Each row of its factors has length 1, or if it has 16 bits, from 1 to 2.
+        norms: Those of the outer products before scaling.
+        a_inverses: One over the lengths of the scaled rows of `a`.
+        b_inverses: The same for `b`.
     """
 
     term: Term
-    norms: Array  # Those of the outer products, by example, group and position.
+    norms: Array
+    a_inverses: Array
+    b_inverses: Array
 
     @staticmethod
+    @inline_jit
     def of(term: Term) -> "Units":
         if isinstance(term, Rows):
-            values, norms = _unit(term.values)
-            return Units(Rows(term.ids, values, term.height), norms[:, None])
-        (a, a_norms), (b, b_norms) = _unit(term.a), _unit(term.b)
-        return Units(Outer(a, b, term.pattern), a_norms * b_norms)
+            values, norms, inverses = _unit(term.values[:, None])
+            term = dataclasses.replace(term, values=values[:, 0])
+            return Units(term, norms, jnp.ones_like(inverses), inverses)
+        (a, a_norms, a_inverses), (b, b_norms, b_inverses) = _unit(term.a), _unit(term.b)
+        return Units(Outer(a, b, term.pattern), a_norms * b_norms, a_inverses, b_inverses)
 
     @property
     def b(self) -> Array:
         return self.term.values[:, None] if isinstance(self.term, Rows) else self.term.b
 
+    @property
+    def is_split(self) -> bool:
+        """Whether an accelerator takes its sum from bfloat16 parts."""
+        return isinstance(self.term, Outer) and narrow.can_split(self.term.a, self.term.b)
 
-def _unit(x: Array) -> tuple[Array, Array]:
-    norm = norm_of(x, None, (x.ndim - 1,))
+
+def _unit(x: Array) -> tuple[Array, Array, Array]:
+    """The scaled rows of `x`, their norms before, and one over their norms after."""
+    norm = divisor = norm_of(x, None, (x.ndim - 1,))
+    finite, inverses = jnp.isfinite(norm.root), jnp.ones_like(norm.root)
+    if narrow.is_narrow(x):  # A power of two rounds nothing.
+        divisor = Norm(floats.power_of_two_below(norm.root), norm.scale)
+        inverses = divisor.root / jnp.where(finite & (norm.root > 0), norm.root, 1)
+        inverses = jnp.where(finite, inverses, 0)
     # Without the barrier, XLA would recompute these factors for each element.
     finite, *factors = (
-        v[..., None] for v in lax.optimization_barrier((jnp.isfinite(norm.root), *norm.inverse()))
+        v[..., None] for v in lax.optimization_barrier((finite, *divisor.inverse()))
     )
-    return jnp.where(finite, floats.times(x, *factors), 0), norm.value()
+    units = jnp.where(finite, floats.times(x, *factors), 0).astype(x.dtype)
+    return floats.rounded(units), norm.value(), inverses
 
 
 def _dots(x: Array, y: Array) -> tuple[Array, int]:
-    """The dot products of all pairs of positions, and the most roundings that one goes through."""
-    runs = -(-x.shape[-1] // _RUN)
+    """The dot products of all pairs of positions, and how many roundings one may be off by."""
+    on_tensor_cores = narrow.is_narrow(x) and x.dtype == y.dtype
+    runs = -(-x.shape[-1] // (_NARROW_RUN if on_tensor_cores else _RUN))
     length = -(-x.shape[-1] // runs)
 
     def cut(v: Array) -> Array:
         v = jnp.pad(v, [(0, 0)] * 3 + [(0, runs * length - v.shape[-1])])
+        v = jnp.broadcast_to(v, (len(v), x.shape[1], *v.shape[2:]))
         return v.reshape(*v.shape[:3], runs, length)
 
-    return einsum("egsrk,egtrk->egrst", cut(x), cut(y)).sum(2), length + runs
+    spec = "egsrk,egtrk->egrst"
+    if on_tensor_cores:
+        return narrow.product(spec, cut(x), cut(y)).sum(2), narrow.ROUNDINGS * length + runs
+    return narrow.wide_product(spec, cut(x), cut(y)).sum(2), length + runs
 
 
 def _a_dots(x: Term, y: Term) -> tuple[Array, int]:
-    """As `_dots`. The first factor of `Rows` is one-hot."""
+    """As `_dots`. The first factor of `Rows` is one-hot, over the rows of all the groups."""
     if isinstance(x, Outer) and isinstance(y, Outer):
         return _dots(x.a, y.a)
     if isinstance(x, Outer) and isinstance(y, Rows):
-        return jnp.take_along_axis(x.a, y.ids[:, None, None], -1, mode="clip"), 0
+        groups, height = x.a.shape[1], x.a.shape[3]
+        places = y.ids[:, None, None] - height * jnp.arange(groups)[None, :, None, None]
+        found = floats.widen(jnp.take_along_axis(x.a, places, -1, mode="clip"))
+        return jnp.where((places >= 0) & (places < height), found, 0), 0
     assert isinstance(x, Rows) and isinstance(y, Rows)
-    return (x.ids[:, None, :, None] == y.ids[:, None, None]).astype(x.values.dtype), 0
+    same = x.ids[:, None, :, None] == y.ids[:, None, None]
+    return same.astype(floats.wide_dtype(x.values.dtype)), 0
 
 
+@inline_jit
 def example_norms(parts: Sequence[Units]) -> Array:
     """The norm of the sum of `parts`, `Rows` last. It errs up by all that rounding could hide."""
     if len(parts) == 1 and parts[0].norms.shape[2] == 1:  # One product cannot cancel.
@@ -80,39 +119,53 @@ def example_norms(parts: Sequence[Units]) -> Array:
     largest = jnp.stack([part.norms.max((1, 2), initial=0) for part in parts]).max(0)
     divisor = jnp.where(largest == 0, 1, largest)[:, None, None]
     # This divides in two steps, since the inverse of a number near overflow would be flushed.
-    shares = [floats.times(part.norms, *[lax.rsqrt(divisor)] * 2) for part in parts]
+    share = lambda values: floats.times(values, *[lax.rsqrt(divisor)] * 2)
+    pairs = lambda x, y: x[..., :, None] * y[..., None, :]
     rounding = jnp.finfo(largest.dtype).eps / 2
     squares = []
-    for k, (x, x_share) in enumerate(zip(parts, shares, strict=True)):
-        for y, y_share in zip(parts[k:], shares[k:], strict=True):
+    for k, x in enumerate(parts):
+        for y in parts[k:]:
             (a, a_steps), (b, b_steps) = _a_dots(x.term, y.term), _dots(x.b, y.b)
-            steps = 8 + sum(a.shape[1:])
+            steps = 16 + sum(a.shape[1:])
+            a, b = a * pairs(x.a_inverses, y.a_inverses), b * pairs(x.b_inverses, y.b_inverses)
             error = (
                 a_steps * abs(b)
                 + b_steps * abs(a)
                 + steps * abs(a * b)
                 + a_steps * b_steps * rounding
             )
-            terms = (a * b + rounding * error) * x_share[..., :, None] * y_share[..., None, :]
+            terms = (a * b + rounding * error) * pairs(share(x.norms), share(y.norms))
             squares.append(terms.sum(3).sum(2).sum(1) * (1 if y is x else 2))
-    return largest * jnp.sqrt(jnp.maximum(sum(squares[1:], squares[0]), 0))
+    root = jnp.sqrt(jnp.maximum(sum(squares[1:], squares[0]), 0))
+    for part in (part for part in parts if part.is_split):
+        # Groups do not overlap, so their errors add as the sides of a box do.
+        root += narrow.SPLIT_ERROR * jnp.sqrt(jnp.square(share(part.norms).sum(2)).sum(1))
+    return largest * root
 
 
+@inline_jit
 def weighted_sum(parts: Sequence[Units], weights: Sequence[Array], like: Array) -> Array:
     """The sum over the examples, with the arguments `weights` of `clipped_examples`."""
 
     def add(parts: Sequence[Units], weights: Sequence[Array]) -> Array:
         totals = []
-        for term, norms in parts:
-            norms = clipped_examples(norms, *weights)[..., None]
+        for part in parts:
+            term, norms = part.term, clipped_examples(part.norms, *weights)
+            scales = (norms * part.a_inverses * part.b_inverses)[..., None]
             if isinstance(term, Rows):
-                totals.append(
-                    Rows(term.ids, term.values * norms[:, 0], term.height).dense(like.shape)
-                )
+                values = floats.times(term.values, scales[:, 0])
+                totals.append(dataclasses.replace(term, values=values).dense(like.shape))
                 continue
-            a, b = term.a, term.b  # The narrower factor is the cheaper one to scale.
-            a, b = (a * norms, b) if a.shape[-1] < b.shape[-1] else (a, b * norms)
-            totals.append(lay_out(einsum("egti,egtj->gij", a, b), term.pattern, like.shape))
+            # A factor that is float32 already is the cheaper one to scale, and else the narrower.
+            if (-term.a.dtype.itemsize, term.a.shape[-1]) < (
+                -term.b.dtype.itemsize,
+                term.b.shape[-1],
+            ):
+                a, b = floats.times(term.a, scales), term.b
+            else:
+                a, b = term.a, floats.times(term.b, scales)
+            product = narrow.split_product if part.is_split else narrow.wide_product
+            totals.append(lay_out(product("egti,egtj->gij", a, b), term.pattern, like.shape))
         return sum(totals[1:], totals[0])
 
     return jax.jit(meshes.auto_sharded(add, like))(parts, weights)

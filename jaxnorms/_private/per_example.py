@@ -1,5 +1,6 @@
-"""How each leaf's per-example gradients are held, and their clipped sum."""
+"""The clipped sum of per-example gradients, in whichever form each leaf's are held."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,52 +11,15 @@ from jax import Array, lax
 
 from jaxnorms._clipping.rescale_kernel import valid_bound
 from jaxnorms._core import floats, meshes
-from jaxnorms._core.checks import Checks
 from jaxnorms._core.stored import stored
 from jaxnorms._private import ghost_norms
 from jaxnorms._private.clipped_sum_kernel import clip_weights, clipped_examples, sum_clipped
-from jaxnorms._private.factors import Outer, Rows, Sum, Term, pays
+from jaxnorms._private.factors import Rows, whole
+from jaxnorms._private.forms import Gradient, Held
+from jaxnorms._private.pieces import Pieces
 from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.merge import merge_rows
 from jaxnorms._rows.selected_rows import SelectedRows
-
-# The gradient itself, or terms of one layout with `Rows` last. No terms stand for zero.
-Gradient = Array | list[Term]
-
-
-def cheapest_form(check: Checks, gradient: Array | Sum, like: Any, table: str | None) -> Gradient:
-    """Keeps one example's gradient in factors if that is cheaper. `table` names a sparse leaf."""
-    terms = None
-    if isinstance(gradient, Sum) and gradient.rest is None:
-        terms = sorted(gradient.joined(), key=lambda term: isinstance(term, Rows))
-    match terms:
-        case [] if table:
-            values = jnp.zeros((0, like.size // like.shape[0]), like.dtype)
-            return [Rows(jnp.zeros(0, int), values, like.shape[0])]
-        case [Rows() as rows] if table and rows.height == like.shape[0]:
-            return [rows]
-        case _ if table:
-            raise check.value_error(
-                f"{table} is not only read by whole rows, so its sum cannot stay sparse. Leave "
-                "this leaf out of `sparse`."
-            )
-        case []:
-            return []
-        case [Rows() as rows] if len(rows.ids) < rows.height:
-            return [rows]
-        case [Outer() as outer] if outer.pays:
-            return [outer]
-        case [Outer() as outer, Rows() as rows] if outer.pattern == rows.pattern and pays(
-            outer.a.shape[1] + len(rows.ids), outer.a.shape[2], outer.b.shape[2]
-        ):
-            return [outer, rows]
-    return gradient.dense(like) if isinstance(gradient, Sum) else jnp.asarray(gradient)
-
-
-def method_of(gradient: Gradient) -> str:
-    if not isinstance(gradient, list):
-        return "materialised"
-    return "rows" if gradient and isinstance(gradient[0], Rows) else "factored"
 
 
 def clip_and_sum(
@@ -65,6 +29,30 @@ def clip_and_sum(
 
     Each leaf comes with its parameter, and with its name if its sum is to stay sparse.
     """
+
+    def parts(gradient: Any, param: Array, table: str | None) -> list[tuple[Held, Array, Any]]:
+        if not isinstance(gradient, Pieces):
+            return [(gradient, param, table)]
+        array, boxes = whole(param).reshape(gradient.grid.within), gradient.grid.boxes
+        return [
+            (x, array[box.slices], None) for x, box in zip(gradient.gradients, boxes, strict=True)
+        ]
+
+    found, norm = _clip_and_sum(
+        shards, [x for leaf in leaves for x in parts(*leaf)], max_norm, mask
+    )
+    sums = iter(found)
+    return [
+        x.grid.join([next(sums) for _ in x.gradients]).reshape(param.shape)
+        if isinstance(x, Pieces)
+        else next(sums)
+        for x, param, _ in leaves
+    ], norm
+
+
+def _clip_and_sum(
+    shards: Shards, leaves: Sequence[tuple[Held, Array, str | None]], max_norm: Any, mask: Array
+) -> tuple[list[Any], Array]:
     # The bound holds only if the norms are those of the very numbers that are summed.
     leaves = [(stored(gradient), param, table) for gradient, param, table in leaves]
     dense = [gradient for gradient, _, _ in leaves if not isinstance(gradient, list)]
@@ -92,7 +80,9 @@ def _start(terms: Any, param: Array, table: str | None) -> tuple[list[Array], Ca
         return [], lambda _: jnp.zeros_like(like)
     if isinstance(rows := terms[0], Rows):
         ids, values = merge_rows(rows.ids, rows.values, rows.height)
-        finish = functools.partial(_sum_rows, Rows(ids, values, rows.height), like, table)
+        finish = functools.partial(
+            _sum_rows, dataclasses.replace(rows, ids=ids, values=values), like, table
+        )
     else:
         units = [ghost_norms.Units.of(term) for term in terms]
         values = ghost_norms.example_norms(units)
@@ -105,5 +95,5 @@ def _sum_rows(rows: Rows, like: Array, table: str | None, weights: Any) -> Any:
     if table:
         ids, values = (lax.collapse(meshes.unshard(x, 0), 0, 2) for x in (ids, values))
         return SelectedRows(ids, values.reshape(len(ids), *like.shape[1:]), rows.height)
-    add = lambda ids, values: Rows(ids, values, rows.height).dense(like.shape)
+    add = lambda ids, values: Rows(ids, values, rows.height, rows.flipped).dense(like.shape)
     return jax.jit(meshes.auto_sharded(add, like))(ids, values)

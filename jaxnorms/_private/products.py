@@ -57,23 +57,21 @@ def of_convolution(eqn: Any, lhs: Array, rhs: Array) -> Outer | None:
 
 
 def of_scatter(eqn: Any, indices: Array, updates: Array) -> Rows | None:
-    """What a `scatter-add` adds, if that is whole rows."""
-    numbers, (height, *row) = eqn.params["dimension_numbers"], eqn.outvars[0].aval.shape
-    sizes = iter(updates.shape[axis] for axis in numbers.update_window_dims)
-    window = [
-        1 if axis in numbers.inserted_window_dims else next(sizes, 0)
-        for axis in range(1 + len(row))
-    ]
-    if numbers.operand_batching_dims or window != [1, *row]:
+    """What a `scatter-add` adds, if that is whole slices along the first axis or the last."""
+    numbers, shape = eqn.params["dimension_numbers"], eqn.outvars[0].aval.shape
+    within = numbers.update_window_dims
+    sizes = iter(updates.shape[axis] for axis in within)
+    window = [1 if k in numbers.inserted_window_dims else next(sizes, 0) for k in range(len(shape))]
+    flipped = window != [1, *shape[1:]]
+    if numbers.operand_batching_dims or (flipped and window != [*shape[:-1], 1]):
         return None
-    ids = window_rows(
-        height, whole(indices), numbers.scatter_dims_to_operand_dims, eqn.params["mode"]
-    )
+    height = shape[-1 if flipped else 0]
+    axes = [len(shape) - 1 - k if flipped else k for k in numbers.scatter_dims_to_operand_dims]
+    ids = window_rows(height, whole(indices), axes, eqn.params["mode"])
     if ids is None:
         return None
-    within = numbers.update_window_dims
     values = jnp.moveaxis(whole(updates), within, range(-len(within), 0))
-    return rows(ids.ravel(), values.reshape(ids.size, math.prod(row)), height)
+    return rows(ids.ravel(), values.reshape(ids.size, math.prod(window)), height, flipped)
 
 
 def of_pad(eqn: Any, block: Array) -> Rows | None:

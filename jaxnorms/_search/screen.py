@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxnorms._core import floats
 from jaxnorms._search.matmul_distances import matmul
 
 # The centre is the median of about this many queries.
@@ -47,12 +48,7 @@ def _narrow_products(x: Array, y: Array) -> tuple[Array, float]:
     Their products are exact in float32, and in TF32 or any other format that the platform may
     choose. Tensor cores may truncate a sum, so each addition is allowed a whole unit of error.
     """
-
-    def parts(v: Array) -> tuple[Array, Array]:
-        high = lax.reduce_precision(v, exponent_bits=8, mantissa_bits=7)
-        return high.astype(jnp.bfloat16), (v - high).astype(jnp.bfloat16)
-
-    (x_high, x_low), (y_high, y_low) = parts(x), parts(y)
+    (x_high, x_low), (y_high, y_low) = floats.bfloat16_parts(x), floats.bfloat16_parts(y)
     left = jnp.concatenate([x_high, x_high, x_low], 1)
     right = jnp.concatenate([y_high, y_low, y_high], 1)
     products = jnp.matmul(

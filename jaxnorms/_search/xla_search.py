@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import sums
+from jaxnorms._core import floats, sums
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.stored import stored
@@ -234,8 +234,10 @@ def _sorted(
             units, extra = _directions(rows, norm_of(rows, None, axes))
             return [sums.total_squares(x, units, axes, x.dtype) + extra]
         norm = norm_of(x, rows, axes)
-        rooted = search.metric == "l2"
-        value = norm.value() if rooted else sums.total_squares(x, rows, axes, x.dtype)
+        value = norm.value()
+        if search.metric == "squared_l2":  # Below the range, a plain sum loses its smaller terms.
+            squares = sums.total_squares(x, rows, axes, x.dtype)
+            value = jnp.where(norm.scale > 1, floats.times(value, value), squares)
         return [value, norm.root, jnp.where(norm.root == 0, np.inf, norm.scale)]
 
     measured = lax.map(measure, indices.T, batch_size=min(slots, search.k))

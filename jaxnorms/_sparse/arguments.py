@@ -21,6 +21,12 @@ class Positions(NamedTuple):
 
     def places(self, args: Sequence[Any]) -> list[int]:
         given = self.given if isinstance(self.given, Sequence) else [self.given]
+        if any(hasattr(i, "argnum") and hasattr(i, "filter") for i in given):
+            raise self.check.type_error(
+                f"`{self.name}` is an nnx.DiffState. Write `graph, params, rest = "
+                "nnx.split(model, filter, ...)`, pass `params`, and call nnx.merge in the loss. "
+                'docs/private.md has the recipe, under "Dropout and other state".'
+            )
         if not all(hasattr(i, "__index__") for i in given):
             raise self.check.type_error(
                 f"`{self.name}` is {self.given!r}. Pass an int or a tuple of ints."
@@ -75,27 +81,35 @@ def split_aux(check: Checks, result: Any, has_aux: bool) -> tuple[Any, Any]:
     return result if has_aux else (result, None)
 
 
-def table_names(check: Checks, argument: Any, sparse: Any) -> list[str | None]:
-    """For each leaf, its name if it is chosen, and else None."""
-    leaves = jax.tree.leaves_with_path(argument)
+def chosen_leaves(check: Checks, name: str, choice: Any, argument: Any) -> list[bool]:
+    """For each leaf, whether it is chosen by a prefix of booleans or a function of its path."""
+    paths = [path for path, _ in jax.tree.leaves_with_path(argument)]
     # A tree of booleans can be callable, if it is a copy of a model.
-    if callable(sparse) and not all(
-        isinstance(x, (bool, np.bool_)) for x in jax.tree.leaves(sparse)
+    if callable(choice) and not all(
+        isinstance(x, (bool, np.bool_)) for x in jax.tree.leaves(choice)
     ):
-        flags = [sparse(path) for path, _ in leaves]
+        flags = list(map(choice, paths))
     else:
         try:
-            flags = jax.tree.leaves(jax.tree.broadcast(sparse, argument))
+            flags = jax.tree.leaves(jax.tree.broadcast(choice, argument))
         except ValueError as error:
             raise check.value_error(
-                "`sparse` is not a prefix of the argument. Give it the argument's structure down "
+                f"`{name}` is not a prefix of the argument. Give it the argument's structure down "
                 f"to each boolean, or pass a function of the key path. {error}"
             ) from None
-    names: list[str | None] = []
-    for (path, leaf), flag in zip(leaves, flags, strict=True):
-        name = sparse_leaf_name(path)
+    for path, flag in zip(paths, flags, strict=True):
         if not isinstance(flag, (bool, np.bool_)):
-            raise check.type_error(f"`sparse` gives {describe(flag)} for {name}. Give a boolean.")
+            leaf = jax.tree_util.keystr(path) or "the argument"
+            raise check.type_error(f"`{name}` gives {describe(flag)} for {leaf}. Give a boolean.")
+    return list(map(bool, flags))
+
+
+def table_names(check: Checks, argument: Any, sparse: Any) -> list[str | None]:
+    """For each leaf, its name if it is chosen, and else None."""
+    names: list[str | None] = []
+    flags = chosen_leaves(check, "sparse", sparse, argument)
+    for (path, leaf), flag in zip(jax.tree.leaves_with_path(argument), flags, strict=True):
+        name = sparse_leaf_name(path)
         if flag and not (is_array(leaf) and is_inexact(leaf.dtype) and leaf.ndim):
             raise check.type_error(
                 f"{name} is {describe(leaf)}, not a float table. Leave it out of `sparse`."

@@ -1,5 +1,7 @@
 """`clipped_grad`, against per-example gradients that are clipped by NumPy in float64."""
 
+import re
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -40,7 +42,7 @@ def check(loss, params, *batch, tol=2e-3, **options):
     ]
     assert_close((dense, examples.values), (sums, values), tol)
     np.testing.assert_allclose(examples.norms, norms, rtol=tol)
-    return [line.split()[-2] for line in ours.explain(params, *batch).splitlines()[1:]]
+    return re.findall(f"  ({F}|{R}|{M})  ", ours.explain(params, *batch))
 
 
 @pytest.mark.parametrize("name", USES)

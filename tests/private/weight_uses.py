@@ -33,6 +33,15 @@ def _in_groups(w, x, _):
     return _conv(x, w, feature_group_count=2, window_strides=(1, 1))
 
 
+def _fused(w, x, _):
+    q, k, v = (x @ part for part in jnp.split(w, 3, axis=1))
+    return jnp.tanh(q * k + v)
+
+
+def _tied(w, x, i):
+    return (w[i] * x) @ w.T
+
+
 BASE = np.random.default_rng(1).standard_normal((D, D)).astype(np.float32) / 4
 W, L = (D, D), (2, D, D)
 F, R, M = "factored", "rows", "materialised"
@@ -84,7 +93,47 @@ USES = {
     "branch": (W, lambda w, x, i: lax.cond(i[0] > 2, lambda: x @ w, lambda: x @ w.T), M),
     "carried": (W, lambda w, x, i: lax.scan(lambda v, row: (v.T * 2, row @ v), w, x)[1], M),
     "penalised_in_scan": (W, lambda w, x, i: lax.map(lambda row: row @ w + w[0, 0], x), M),
-    "sliced": (L, lambda w, x, i: jnp.tanh(x @ w[0]) @ w[1], M),
+    "sliced": (L, lambda w, x, i: jnp.tanh(x @ w[0]) @ w[1], F),
+    "unstacked": (L, lambda w, x, i: sum(jnp.tanh(x @ v) for v in jnp.unstack(w)), F),
+    "one_layer_twice": ((3, D, D), lambda w, x, i: jnp.tanh(x @ w[2]) @ w[2].T @ w[0], F),
+    "fused": ((D, 3 * D), _fused, F),
+    "fused_in_scan": (
+        (2, D, 3 * D),
+        lambda w, x, i: lax.scan(lambda h, v: (_fused(v, h, i), None), x, w)[0],
+        F,
+    ),
+    "fused_over_time": ((D, 3 * D), lambda w, x, i: lax.map(lambda row: _fused(w, row, i), x), F),
+    "fused_layers": ((2, D, 3 * D), lambda w, x, i: _fused(w[1], _fused(w[0], x, i), i), F),
+    "fused_by_head": (
+        (D, 3 * D),
+        lambda w, x, i: sum(
+            jnp.tanh(x @ w.reshape(D, 2, 3, 8)[:, :, k].reshape(W)) for k in (0, 2)
+        ),
+        F,
+    ),
+    "scaled_part": ((3 * D, D), lambda w, x, i: _fused((w * BASE[0]).T.astype(x.dtype), x, i), F),
+    "overlapping": ((D, 2 * D), lambda w, x, i: jnp.tanh(x @ w[:, :24])[:, 8:] * (x @ w[:, D:]), F),
+    "whole_and_part": ((D, 4 * D), lambda w, x, i: (x @ w)[:, D:-D] * (x @ w[:, : 2 * D]), F),
+    "fixed_slice": ((D, 2 * D), lambda w, x, i: x @ lax.dynamic_slice(w, (0, 99), W), F),
+    "chosen_layer": (L, lambda w, x, i: x @ w[i[0] % 2], R),
+    "strided": ((D, 2 * D), lambda w, x, i: x @ w[:, ::2], M),
+    "columns": ((D, V), lambda w, x, i: w[:, i].T * x, R),
+    "tied_columns": ((D, V), lambda w, x, i: (w[:, i].T * x) @ w, F),
+    "tied_transposed": ((D, V), lambda w, x, i: (w.T[i] * x) @ w, F),
+    "part_of_a_table": ((V, 2 * D), lambda w, x, i: w[2:, D:][i] * x, R),
+    "padded": ((V, D), lambda w, x, i: (w[i] * x) @ jnp.pad(w, ((0, 12), (0, 0))).T, F),
+    "padded_table": ((V, D), lambda w, x, i: _tied(jnp.pad(w, ((1, 11), (0, 0))), x, i), F),
+    "trimmed": ((V + 12, D), lambda w, x, i: (w[7 * i] * x) @ w[:V].T, F),
+    "chunked": (
+        (2 * V, D),
+        lambda w, x, i: jnp.stack([(w[9 * i] * x) @ v.T for v in jnp.split(w, 2)]),
+        F,
+    ),
+    "chunked_in_scan": (
+        (3 * V, D),
+        lambda w, x, i: lax.map(lambda v, h=w[13 * i] * x: h @ v.T, w.reshape(3, V, D)),
+        F,
+    ),
     "bag": ((V, D), lambda w, x, i: jaxnorms.embedding_bag(w, i, mode="mean") * x, R),
     "layer_norm": ((D,), lambda w, x, i: jaxnorms.layer_norm(x * x[0], w, w), M),
     "group_norm": ((4,), lambda w, x, i: jaxnorms.group_norm(x.reshape(1, -1, 4), 2, w, w), M),

@@ -48,6 +48,8 @@ def assert_as_plain(x, y, metric, where=None, accelerator=False):
 def test_hard_data_gives_the_plain_result(shape, metric, rng):
     for kind in HARD_DATA:
         x, y = hard_data(kind, rng, *SHAPES[shape])
+        if (metric, kind) == ("inner_product", "many decades"):
+            x = np.clip(x, -1e9, 1e9)  # A sum that overflows both ways has no value to compare.
         for _ in isas():
             found = assert_as_plain(x[::-1], y, metric)
         # SciPy has no direction for a zero point, and rounds equal directions otherwise.

@@ -379,3 +379,11 @@ def test_squares_with_one_root_tie(k, planned_as):
     points[[3, 11]] = [[4000, 1, 1], [4000, 1, 0]]
     indices, distances = jn.k_nearest(np.zeros((40, 3), np.float32), points, k, metric="l2")
     assert np.all(indices == np.array([[3, 11][:k]])) and np.all(distances == 4000 + 2**-12)
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_squares_whose_terms_would_be_flushed(k):
+    points = np.float32([[1e-19] * 8, [2e-19] + [0] * 7])
+    indices, distances = jn.k_nearest(np.zeros(8, np.float32), points, k)
+    assert indices.tolist() == [1, 0][:k]
+    np.testing.assert_allclose(distances, [4e-38, 8e-38][:k], rtol=1e-6)
