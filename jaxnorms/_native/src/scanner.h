@@ -19,11 +19,12 @@ class Scanner {
  public:
   using Entry = Candidate<T>;
 
-  // A block of queries stays in the L2 cache.
+  // A block of queries stays in the L2 cache. Under a screen it is larger, since each block has to
+  // round the points again.
   static int64_t MostQueries(const SearchProblem<T>& p) {
-    const bool screened = Screen::Pays(p, p.n);
-    const int64_t bytes = p.depth * (screened ? 1 : sizeof(T)) + p.k * sizeof(Entry);
-    return std::min<int64_t>(screened ? 1024 : 256, CeilDiv(256 << 10, bytes * p.width) * p.width);
+    const int64_t scale = Screen::Pays(p, p.n) ? 8 : 1;
+    const int64_t bytes = p.depth * sizeof(T) + p.k * sizeof(Entry);
+    return std::min(256 * scale, CeilDiv(scale * (256 << 10), bytes * p.width) * p.width);
   }
 
   // For blocks of up to `queries`.

@@ -50,24 +50,27 @@ JAXNORMS_INLINE void EachVector(const float* row, int64_t words, int64_t begin, 
 
 // The finest step at which a centred row fits the bytes and the sums, or NaN if it is out of range.
 JAXNORMS_INLINE float StepFor(const float* row, int64_t words, float levels) {
-  Floats largest{};
+  Floats largest[2] = {};
   float half_squares = 0;
   for (int64_t run = 0; run < words; run += kRunWords) {
-    Floats squares[2] = {};
+    Floats squares[4] = {};
     EachVector(row, words, run, Min(words, run + kRunWords), [&](auto load, int64_t) {
       for (int quarter = 0; quarter < 4; ++quarter) {
         const Floats v = load(quarter);
-        largest = Larger::Of(largest, Abs(v));
-        squares[quarter / 2] += v * v;
+        largest[quarter / 2] = Larger::Of(largest[quarter / 2], Abs(v));
+        squares[quarter] += v * v;
       }
     });
-    for (const Floats& half : squares) {
-      half_squares = Larger::Of(half_squares, Abs(AddLanes<float>(half)));
+    for (int quarter = 0; quarter < 4; quarter += 2) {
+      const float sum = AddLanes<float>(squares[quarter] + squares[quarter + 1]);
+      half_squares = sum > half_squares ? sum : half_squares;
     }
   }
-  if (!(half_squares < kMostSquare)) return __builtin_nanf("");
-  const float step = Larger::Of(AddLanes<float, Larger>(largest) / levels, 0x1p-60f);
-  return kDotsOfFour ? step : Larger::Of(step, __builtin_sqrtf(half_squares) / kHalfNorm);
+  const float top = AddLanes<float, Larger>(Larger::Of(largest[0], largest[1]));
+  if (!(top * top < kMostSquare / kMostScreenDepth)) return __builtin_nanf("");
+  const float by_norm = kDotsOfFour ? 0 : __builtin_sqrtf(half_squares) / kHalfNorm;
+  const float by_top = top / levels;
+  return (by_top > by_norm ? by_top : by_norm) + 0x1p-60f;
 }
 
 // Writes a centred row, and then zeros as far as a vector of its last quarter can reach.
