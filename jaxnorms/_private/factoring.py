@@ -147,7 +147,8 @@ class _Factoring:
         if name == "dot_general" and all(map(_is_real, eqn.invars)):
             return _plus(products.of_dot(eqn, *arrays()))
         if name == "conv_general_dilated" and all(map(_is_real, eqn.invars)):
-            return _plus(products.of_convolution(eqn, *arrays()))
+            found = products.of_convolution(eqn, *arrays())
+            return _as_sum(found) if isinstance(found, Array) else _plus(found)
         if name == "pad" and blocks.is_zero(eqn.invars[1]) and shape:
             return _plus(products.of_pad(eqn, arrays()[0]))
         if name == "dynamic_update_slice" and _is_empty(operands[0]) and shape:

@@ -7,9 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxnorms._core import meshes
 from jaxnorms._private.factors import Outer, Rows, pays, rows, tidy, whole
+from jaxnorms._private.few_at_a_time import few_at_a_time
 from jaxnorms._sparse import bag_kernels as bags
 from jaxnorms._sparse.reads import window_rows
+
+# Patches hold the input once for each tap of the kernel.
+MOST_TAPS = 64
 
 
 def of_dot(eqn: Any, lhs: Array, rhs: Array) -> Outer | None:
@@ -26,16 +31,34 @@ def of_dot(eqn: Any, lhs: Array, rhs: Array) -> Outer | None:
     return term if term.pays else None
 
 
-def of_convolution(eqn: Any, lhs: Array, rhs: Array) -> Outer | None:
-    """A kernel's gradient is a convolution too, whose window is the cotangent of the output."""
+def of_convolution(eqn: Any, lhs: Array, rhs: Array) -> Outer | Array | None:
+    """A kernel's gradient is a convolution too, whose window is the cotangent of the output.
+
+    That is a product of the input's patches with the cotangent. Where its factors do not pay, it is
+    still multiplied out as such, since under `vmap` the convolution would be far slower.
+    """
+    params, out = eqn.params, eqn.outvars[0].aval
+    groups, (_, rhs_axes, out_axes) = params["batch_group_count"], params["dimension_numbers"]
+    outputs = out.shape[out_axes[1]]
+    positions, patch = rhs.size // outputs, out.size // outputs
+    if params["feature_group_count"] > 1:
+        return None
+    if pays(positions, patch, outputs // groups):
+        return _patches_by_cotangent(eqn, lhs, rhs)
+    if math.prod(out.shape[axis] for axis in out_axes[2:]) > MOST_TAPS:
+        return None
+    multiply = lambda *xs: _patches_by_cotangent(eqn, *xs).dense(out.shape)
+    gradient = few_at_a_time(multiply, positions * patch * groups, whole(lhs), whole(rhs))
+    return meshes.typed_like(gradient.astype(out.dtype), out)
+
+
+def _patches_by_cotangent(eqn: Any, lhs: Array, rhs: Array) -> Any:
     params = eqn.params
     lhs_axes, rhs_axes, out_axes = params["dimension_numbers"]
     inputs, outputs, *taps = shape = [eqn.outvars[0].aval.shape[axis] for axis in out_axes]
     groups = params["batch_group_count"]
     images, window = rhs.shape[rhs_axes[1]], [rhs.shape[axis] for axis in rhs_axes[2:]]
     positions, patch = images * math.prod(window), math.prod(taps) * inputs
-    if params["feature_group_count"] > 1 or not pays(positions, patch, outputs // groups):
-        return None
 
     # With the channels last, each slice is of long runs.
     x = whole(lhs).transpose(*lhs_axes[1:], lhs_axes[0])
