@@ -16,7 +16,7 @@ CACHED_VALUES = 1 << 20
 
 
 def few_at_a_time(fun: Callable[..., Array], values: int, *arrays: Array) -> Array:
-    """`fun(*arrays)`, which holds about `values` temporaries. Under `vmap` a CPU takes it in steps."""
+    """`fun(*arrays)`, which holds about `values` temporaries. A CPU takes a `vmap` in steps."""
     return kernel.bind(*arrays, fun=fun, values=values, mapped=0)[0]
 
 

@@ -6,6 +6,8 @@ so, since an accelerator multiplies those many times faster. docs/private.md pro
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from jaxnorms._core.norm import Norm
 from jaxnorms._private import narrow
 from jaxnorms._private.clipped_sum_kernel import clipped_examples
 from jaxnorms._private.factors import Outer, Rows, Term, lay_out
+from jaxnorms._private.few_at_a_time import few_at_a_time
 from jaxnorms._reductions.norm_kernel import norm_of
 
 # Dot products are summed in runs of at most this many terms, which bounds their error.
@@ -87,14 +90,18 @@ def _dots(x: Array, y: Array) -> tuple[Array, int]:
     length = -(-x.shape[-1] // runs)
 
     def cut(v: Array) -> Array:
-        v = jnp.pad(v, [(0, 0)] * 3 + [(0, runs * length - v.shape[-1])])
-        v = jnp.broadcast_to(v, (len(v), x.shape[1], *v.shape[2:]))
-        return v.reshape(*v.shape[:3], runs, length)
+        v = jnp.pad(v, [(0, 0), (0, 0), (0, runs * length - v.shape[-1])])
+        v = jnp.broadcast_to(v, (x.shape[1], *v.shape[1:]))
+        return v.reshape(*v.shape[:2], runs, length)
 
-    spec = "egsrk,egtrk->egrst"
-    if on_tensor_cores:
-        return narrow.product(spec, cut(x), cut(y)).sum(2), narrow.ROUNDINGS * length + runs
-    return narrow.wide_product(spec, cut(x), cut(y)).sum(2), length + runs
+    def of_example(*factors: Array) -> Array:
+        product = narrow.product if on_tensor_cores else narrow.wide_product
+        return product("gsrk,gtrk->grst", cut(factors[0]), cut(factors[-1])).sum(1)
+
+    # XLA's CPU backend copies each factor twice to bring the runs to the front.
+    in_steps = functools.partial(few_at_a_time, of_example, 2 * math.prod(x.shape[1:]))
+    dots = jax.vmap(in_steps)(*([x] if x is y else [x, y]))
+    return dots, (narrow.ROUNDINGS if on_tensor_cores else 1) * length + runs
 
 
 def _a_dots(x: Term, y: Term) -> tuple[Array, int]:

@@ -38,7 +38,7 @@ def of_convolution(eqn: Any, lhs: Array, rhs: Array) -> Outer | Array | None:
     still multiplied out as such, since under `vmap` the convolution would be far slower.
     """
     params, out = eqn.params, eqn.outvars[0].aval
-    groups, (_, rhs_axes, out_axes) = params["batch_group_count"], params["dimension_numbers"]
+    groups, out_axes = params["batch_group_count"], params["dimension_numbers"].out_spec
     outputs = out.shape[out_axes[1]]
     positions, patch = rhs.size // outputs, out.size // outputs
     if params["feature_group_count"] > 1:
@@ -48,7 +48,7 @@ def of_convolution(eqn: Any, lhs: Array, rhs: Array) -> Outer | Array | None:
     if math.prod(out.shape[axis] for axis in out_axes[2:]) > MOST_TAPS:
         return None
     multiply = lambda *xs: _patches_by_cotangent(eqn, *xs).dense(out.shape)
-    gradient = few_at_a_time(multiply, positions * patch * groups, whole(lhs), whole(rhs))
+    gradient = few_at_a_time(multiply, 2 * positions * patch * groups, whole(lhs), whole(rhs))
     return meshes.typed_like(gradient.astype(out.dtype), out)
 
 
