@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -31,9 +32,14 @@ def ordinary(loss: Any, params: Any, *batch: Any) -> Any:
     return jax.grad(lambda p: _mapped(loss, batch)(p, *batch).sum())(params)
 
 
-def ours(loss: Any, params: Any, *batch: Any) -> Any:
+def ours(loss: Any, params: Any, *batch: Any, size: int | None = None) -> Any:
     places = tuple(range(1, len(batch) + 1))
-    return jaxnorms.clipped_grad(loss, 1.0, batch_argnums=places)(params, *batch)[0]
+    private = jaxnorms.clipped_grad(loss, 1.0, batch_argnums=places, microbatch_size=size)
+    return private(params, *batch)[0]
+
+
+def _in_microbatches(size: int, loss: Any, params: Any, *batch: Any) -> Any:
+    return ours(loss, params, *batch, size=size)
 
 
 def all_at_once(loss: Any, params: Any, *batch: Any) -> Any:
@@ -82,18 +88,27 @@ def _measure(model: models.Model, peers: dict[str, list[Any]]) -> Row:
         name: min((compiled(name, f) for f in forms), key=once) for name, forms in peers.items()
     }
     times = race(contenders, rounds=9)
-    return {
-        "ms": times["ours"] * 1e3,
-        "time over ordinary": times["ours"] / times["ordinary"],
-        "MB": held["ours"],
-        "ordinary MB": held["ordinary"],
-        "compile over ordinary": compile_seconds["ours"] / compile_seconds["ordinary"],
-    } | {"ratio" if name == "optax" else name: times[name] / times["ours"] for name in peers}
+    tuned = min(times.pop("microbatches", math.inf), times["ours"])
+    return (
+        {
+            "ms": times["ours"] * 1e3,
+            "time over ordinary": times["ours"] / times["ordinary"],
+            "MB": held["ours"],
+            "ordinary MB": held["ordinary"],
+            "compile over ordinary": compile_seconds["ours"] / compile_seconds["ordinary"],
+        }
+        | {
+            "ratio" if name == "optax" else name: times[name] / times["ours"]
+            for name in peers
+            if name in times
+        }
+        | ({"ratio, ours in microbatches too": times["optax"] / tuned} if peers else {})
+    )
 
 
 def private_gradient() -> Iterator[Row]:
     """The ratio is to optax, and it and jax_privacy run at the best of three microbatch sizes."""
-    peers = {"optax": with_optax}
+    peers = {"optax": with_optax, "microbatches": _in_microbatches}
     if importlib.util.find_spec("jax_privacy"):
         peers["jax_privacy"] = _with_jax_privacy
     for name, model in MODELS.items():

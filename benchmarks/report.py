@@ -154,6 +154,7 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
             for native, xla in searches
         ],
         "few_features": results["few_features"],
+        "h100_private": results["h100_private"],
         "h100_search": results["h100_search"],
         "h100": [row for row in results["h100"] if H100_ROWS.search(row["program"])],
     }

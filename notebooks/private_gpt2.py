@@ -4,7 +4,8 @@
 
 It downloads distilbert/distilgpt2 from Hugging Face. An example is one passage of the text, so that
 is the unit of privacy. The printed losses are not private. `--check` compares the model's logits
-with those of `transformers`, which it then needs, with PyTorch.
+with those of `transformers`, which it then needs, with PyTorch. With `--bfloat16` the model
+computes in bfloat16, and Adam updates a float32 copy of its weights.
 """
 
 import argparse
@@ -67,7 +68,7 @@ def logits(params, tokens):
 
 
 def loss(params, passage):
-    scores = logits(params, passage[:-1])
+    scores = logits(params, passage[:-1]).astype(jnp.float32)
     return optax.softmax_cross_entropy_with_integer_labels(scores, passage[1:]).mean()
 
 
@@ -76,9 +77,12 @@ def mean_loss(params, batch):
     return jax.vmap(loss, (None, 0))(params, batch).mean()
 
 
+private = jaxnorms.clipped_grad(loss, MAX_NORM)
+
+
 @functools.partial(jax.jit, donate_argnums=0)
 def add_clipped(total, params, batch, where):
-    sums, _ = jaxnorms.clipped_grad(loss, MAX_NORM)(params, batch, where=where)
+    sums, _ = private(params, batch, where=where)
     return jax.tree.map(jnp.add, total, sums)
 
 
@@ -94,7 +98,7 @@ def epsilon(rate, steps):
 
 def compare_costs(params, batch):
     args = params, batch, np.ones(len(batch), bool)
-    total = optax.tree.zeros_like(params)
+    total = optax.tree.zeros_like(params, jnp.float32)
     programs = {"ordinary": add_ordinary, "private": add_clipped}
     compiled = {name: f.lower(total, *args).compile() for name, f in programs.items()}
     times = {name: [] for name in programs}
@@ -123,11 +127,14 @@ def main():
     parser.add_argument("--batch", type=int, default=48, help="the expected size of a batch")
     parser.add_argument("--rate", type=float, default=4e-4, help="Adam's learning rate")
     parser.add_argument("--check", action="store_true")
+    parser.add_argument("--bfloat16", action="store_true")
     args = parser.parse_args()
+    narrow = functools.partial(optax.tree.cast, dtype=jnp.bfloat16 if args.bfloat16 else None)
     params, (held_out, train) = pretrained(), passages()
+    print(private.explain(jax.eval_shape(narrow, params), train[:CHUNK]))
     if args.check:
         check(params, held_out[0])
-    compare_costs(params, train[:CHUNK])
+    compare_costs(narrow(params), train[:CHUNK])
 
     optimizer, chance = optax.adam(args.rate), args.batch / len(train)
 
@@ -137,17 +144,18 @@ def main():
         updates, state = optimizer.update(optax.tree.scale(1 / args.batch, noisy), state)
         return optax.apply_updates(params, updates), state
 
-    print(f"{len(train)} passages; held-out loss before: {mean_loss(params, held_out):.3f}")
+    print(f"{len(train)} passages; held-out loss before: {mean_loss(narrow(params), held_out):.3f}")
     state, rng = optimizer.init(params), np.random.default_rng()  # a known seed would leak
     for step in range(1, args.steps + 1):
         batch, total = train[rng.random(len(train)) < chance], optax.tree.zeros_like(params)
+        weights = narrow(params)
         for first in range(0, len(batch), CHUNK):
             some = np.arange(first, first + CHUNK)
-            total = add_clipped(total, params, batch.take(some, 0, mode="clip"), some < len(batch))
+            total = add_clipped(total, weights, batch.take(some, 0, mode="clip"), some < len(batch))
         key = jax.random.wrap_key_data(rng.integers(2**32, size=2, dtype=np.uint32))
         params, state = jax.block_until_ready(update(params, state, total, key))
         print(f"step {step}: epsilon {epsilon(chance, step):.2f} at delta {DELTA}", flush=True)
-    print(f"held-out loss after: {mean_loss(params, held_out):.3f}")
+    print(f"held-out loss after: {mean_loss(narrow(params), held_out):.3f}")
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def lay_out(array: Array, pattern: Pattern, shape: Shape) -> Array:
     """Turns an array that is indexed by `[g, i, j]` into one of `shape`."""
     order = sorted(range(len(pattern)), key=lambda k: pattern[k][0])
     digits = array.reshape([pattern[k][1] for k in order])
-    return digits.transpose([order.index(k) for k in range(len(order))]).reshape(shape)
+    return digits.transpose([order.index(k) for k in range(len(order))]).ravel().reshape(shape)
 
 
 @jax.tree_util.register_dataclass

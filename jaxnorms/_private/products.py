@@ -70,8 +70,9 @@ def _patches_by_cotangent(eqn: Any, lhs: Array, rhs: Array) -> Any:
         starts = range(0, count * stride, stride)
         slices = [lax.slice_in_dim(x, s, s + (size - 1) * apart + 1, apart, axis) for s in starts]
         x = jnp.stack(slices, -2)
-    a = jnp.moveaxis(x.reshape(positions, math.prod(taps), groups, inputs), 2, 0)
-    b = whole(rhs).transpose(*rhs_axes[1:], rhs_axes[0]).reshape(positions, groups, -1)
+    # On an Explicit mesh, JAX refuses a reshape that both joins and splits axes.
+    a = jnp.moveaxis(x.ravel().reshape(positions, math.prod(taps), groups, inputs), 2, 0)
+    b = whole(rhs).transpose(*rhs_axes[1:], rhs_axes[0]).ravel().reshape(positions, groups, -1)
 
     pattern = tidy([("i", patch), ("g", groups), ("j", outputs // groups)])
     term = Outer(a.reshape(groups, positions, patch), b.swapaxes(0, 1), pattern)

@@ -104,6 +104,8 @@ ROUTES = {
     ),
     # Only a 16-bit table has this kernel, so test_embeddings.py takes it through its routes.
     "lookup_backward": dict.fromkeys(["reference", "native"], ()),
+    # Only `clipped_grad` has this kernel, so test_at_scale.py takes it through its routes.
+    "few_at_a_time": dict.fromkeys(["reference", "in_steps"], ()),
     "merge": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
     "scatter": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
 }
