@@ -80,6 +80,27 @@ def sparse_step() -> Iterator[Row]:
             }
 
 
+def rounded_step() -> Iterator[Row]:
+    """The same step on a bfloat16 table of a million rows, with stochastic rounding and without."""
+    rng, height = np.random.default_rng(0), 1_000_000
+    ids = jnp.asarray(rng.permutation(height)[(rng.zipf(1.1, BATCH) - 1) % height])
+    table, targets = normal((height, WIDTH), jnp.bfloat16), normal((BATCH, WIDTH), seed=1)
+    inners = {"row-wise Adagrad": jaxnorms.optim.rowwise_adagrad(0.1), "Adam": optax.adam(1e-2)}
+    for name, inner in inners.items():
+        plain = optax.chain(jaxnorms.optim.clip_by_global_norm(1.0), jaxnorms.optim.lazy(inner))
+        optimizers = plain, optax.chain(plain, jaxnorms.optim.stochastic_rounding(0))
+        steps = [functools.partial(_step, jaxnorms.sparse_grad(_loss, True), x) for x in optimizers]
+        args = [((table, x.init(table.astype(np.float32))), ids, targets) for x in optimizers]
+        check(*(jax.jit(f)(*xs)[0][ids] for f, xs in zip(steps, args, strict=True)), jnp.bfloat16)
+        times = race({i: stepping(steps[i], *args[i]) for i in (0, 1)})
+        yield {
+            "optimizer": name,
+            "ms": times[1] * 1e3,
+            "time over that without rounding": times[1] / times[0],
+            "temporaries MB": temporary_bytes(steps[1], *args[1], donate_argnums=0) / 1e6,
+        }
+
+
 BAGS, SLOTS, MAX_ROWS = 4096, 50, 16_384
 
 

@@ -39,7 +39,7 @@ SUITES = {
         "clipped_sum",
     ],
     "training": ["guard", "leaf_norms"],
-    "embeddings": ["sparse_step", "bag_step", "bag_heights"],
+    "embeddings": ["sparse_step", "rounded_step", "bag_step", "bag_heights"],
     "distances": ["pairwise", "pairwise_gradient", "cdist"],
     "search": ["k_nearest", "hard_searches", "few_features", "hundred_nearest", "blas"],
     "peers": ["bandwidth", "sizes", "rows", "eager"],

@@ -64,20 +64,22 @@ def film_tower(tables, films):
 
 def loss(tables, history, films):
     """The other films of the batch are the negatives, corrected for how often they are drawn."""
-    scores = user_tower(tables, history) @ film_tower(tables, films).T
+    scores = jnp.float32(user_tower(tables, history)) @ jnp.float32(film_tower(tables, films)).T
     return -jnp.diag(jax.nn.log_softmax(scores - jnp.log(popularity())[films][None])).mean()
 
 
-def make_step(inner, sparse):
+def make_step(inner, sparse, rounding=False):
     """The model is the same either way. Only the gradient and the optimizer differ."""
     if sparse:
         is_large = {"history": True, "films": True, "genres": False}
-        max_rows = lambda path: {"history": 3000, "films": BATCH}[path[0].key]
+        max_rows = {"history": 3000, "films": "auto", "genres": None}
         value_and_grad = jaxnorms.sparse_value_and_grad(loss, is_large, max_rows=max_rows)
         optimizer = optax.chain(jaxnorms.optim.clip_by_global_norm(1.0), jaxnorms.optim.lazy(inner))
     else:
         value_and_grad = jax.value_and_grad(loss)
         optimizer = optax.chain(optax.clip_by_global_norm(1.0), inner)
+    if rounding:
+        optimizer = optax.chain(optimizer, jaxnorms.optim.stochastic_rounding(0))
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(tables, state, batch):
@@ -88,11 +90,11 @@ def make_step(inner, sparse):
     return optimizer, step
 
 
-def train(inner, sparse, steps=1500):
+def train(inner, sparse, dtype=jnp.float32, rounding=False, steps=1500):
     """Returns the trained tables and the loss at each step."""
-    optimizer, step = make_step(inner, sparse)
-    tables, losses = initial_tables(), []
-    state = optimizer.init(tables)
+    optimizer, step = make_step(inner, sparse, rounding)
+    tables, losses = optax.tree.cast(initial_tables(), dtype), []
+    state = optimizer.init(initial_tables())  # The moments are float32 in any case.
     for batch in np.random.default_rng(1).integers(len(examples()[1]), size=(steps, BATCH)):
         tables, state, value = step(tables, state, [column[batch] for column in examples()])
         losses.append(value)
@@ -124,6 +126,8 @@ RUNS = {
     "lazy Adam": (optax.adam(5e-3), True),
     "dense row-wise Adagrad": (jaxnorms.optim.rowwise_adagrad(0.05), False),
     "lazy row-wise Adagrad": (jaxnorms.optim.rowwise_adagrad(0.05), True),
+    "the same in bfloat16": (jaxnorms.optim.rowwise_adagrad(0.05), True, jnp.bfloat16),
+    "the same with rounding": (jaxnorms.optim.rowwise_adagrad(0.05), True, jnp.bfloat16, True),
 }
 
 

@@ -53,7 +53,7 @@ PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (jaxnorms, jaxnorms.paddle, jaxnorms.optim)
     for name in module.__all__
-    if name not in ("paddle", "ClipState", "GuardState", "PerExample")
+    if name not in ("paddle", "ClipState", "GuardState", "PerExample", "RoundingState")
 }
 
 

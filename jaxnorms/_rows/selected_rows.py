@@ -188,6 +188,10 @@ class SelectedRows(metaclass=_Advising):
     def _add_to(self, dense: Array) -> Array:
         dtype = jnp.result_type(dense, self._values)  # An optimizer's updates are weakly typed.
         dense, (rows, values) = dense.astype(dtype), merged_wide(self)._parts()
+        if dtype.itemsize == 2 < self.dtype.itemsize and rows.ndim == 1 and dense.size:
+            # The sum is rounded once, as a dense one is.
+            values += meshes.take_rows(dense, rows, mode="clip").astype(values.dtype)
+            return scatter_rows(dense, rows, values, add=False)
         return scatter_rows(dense, rows, values, add=True)
 
     def _parts(self) -> tuple[Array, Array]:
@@ -252,6 +256,14 @@ def with_values(a: SelectedRows, values: Array) -> SelectedRows:
         real = lax.expand_dims(rows < a.height, range(rows.ndim, values.ndim))
         values = meshes.around_reduced(lambda real, x: jnp.where(real, x, 0), real, values)
     return _assemble(rows, values, a.height, merged=a._merged)
+
+
+def weakly_typed(update: SelectedRows) -> SelectedRows:
+    """Such an update takes on the dtype of its table, which would else be cast whole."""
+    if floats.real_dtype(update.dtype).itemsize < 4:
+        return update
+    options = {"new_dtype": update.dtype, "weak_type": True, "sharding": None}
+    return update._map(lambda values: lax.convert_element_type_p.bind(values, **options))
 
 
 def as_merged(rows: Array, values: Array, height: int) -> SelectedRows:

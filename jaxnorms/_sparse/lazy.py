@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxnorms._clipping.skipping import droppable, row_update
-from jaxnorms._core import floats, meshes
+from jaxnorms._core import meshes
 from jaxnorms._core.checks import Checks
 from jaxnorms._rows.scatter import scatter_rows
 from jaxnorms._rows.selected_rows import (
     SelectedRows,
     is_sparse,
     sparse_leaf_name,
-    with_parts,
+    weakly_typed,
     with_values,
 )
 from jaxnorms._sparse import lazy_shards as sharded
@@ -118,15 +118,8 @@ def lazy_update(
             updates[i], after = sharded.step(one, rows[i], values[i], own, len(stored), counts[i])
         for k, x in zip(stored, after, strict=True):
             new[k] = row_update(arrays[k], x)
-        updates[i] = with_parts(table, table.rows, _weak(with_values(table, updates[i]).values))
+        updates[i] = weakly_typed(with_values(table, updates[i]))
     return treedef.unflatten(updates), state_def.unflatten(new)
-
-
-def _weak(x: Array) -> Array:
-    """A weakly typed update takes on the dtype of its table, which would else be cast whole."""
-    if floats.real_dtype(x.dtype).itemsize < 4:
-        return x
-    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
 
 
 def _unused_sizes(arrays: list[Any], tables: dict[int, SelectedRows]) -> dict[int, int]:

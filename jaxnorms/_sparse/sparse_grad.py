@@ -12,9 +12,7 @@ from jaxnorms._core.walker import trace
 from jaxnorms._rows.trees import Counted
 from jaxnorms._sparse.arguments import Positions, call_pure, check_function, split_aux, table_names
 from jaxnorms._sparse.probes import Interpreter, Table, is_read, plain, probes_for
-from jaxnorms._sparse.table_gradient import finished, rows_of
-
-MaxRows = int | Callable[[Any], int | None] | None
+from jaxnorms._sparse.table_gradient import Size, finished, rows_of
 
 
 def sparse_value_and_grad(
@@ -23,7 +21,7 @@ def sparse_value_and_grad(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
-    max_rows: MaxRows = None,
+    max_rows: Any = None,
 ) -> Callable[..., tuple[Any, Any]]:
     """`jax.value_and_grad`, except that the leaves chosen by `sparse` get a `SelectedRows`.
 
@@ -38,9 +36,11 @@ def sparse_value_and_grad(
             from a leaf's key path to a boolean. With several `argnums`, it describes their tuple.
         argnums: The position or positions of the arguments to differentiate.
         has_aux: Whether `fun` returns a pair.
-        max_rows: The length to merge each sparse gradient to, or a function from a leaf's key path
-            to that or None. More distinct ids give NaN values, and never a dropped row. With None
-            there is one row for each id that is read, padding too.
+        max_rows: The length to merge each sparse gradient to, in which more distinct ids give NaN
+            values, and never a dropped row. `"auto"` is the smaller of the table's height and the
+            number of ids read, which cannot overflow. With None there is one row for each id that
+            is read, padding too. It may also be a prefix of the argument that holds these, or a
+            function from a leaf's key path to one.
 
     Returns:
         A function that returns the result of `fun` and the gradient.
@@ -62,7 +62,7 @@ def sparse_grad(
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
-    max_rows: MaxRows = None,
+    max_rows: Any = None,
 ) -> Callable[..., Any]:
     """`jax.grad`, except that the leaves chosen by `sparse` get a `SelectedRows`.
 
@@ -98,12 +98,31 @@ class _Options(NamedTuple):
     check: Checks
     sparse: Any
     has_aux: bool
-    max_rows: MaxRows
+    max_rows: Any
     gives_value: bool
 
-    def size(self, path: Any) -> int | None:
-        size = self.max_rows(path) if callable(self.max_rows) else self.max_rows
-        return None if size is None else self.check.count("max_rows", size)
+    def checked_size(self, size: Any) -> Size:
+        if not isinstance(size, str):
+            return None if size is None else self.check.count("max_rows", size)
+        if size != "auto":
+            raise self.check.value_error(f"`max_rows` is {size!r}. Pass an int, 'auto' or None.")
+        return "auto"
+
+    def sizes(self, argument: Any) -> Callable[[Any], Size]:
+        """Maps a table's key path to its `max_rows`."""
+        # A tree of sizes can be callable too, if it is a copy of a model.
+        if callable(self.max_rows) and type(self.max_rows) is not type(argument):
+            return lambda path: self.checked_size(self.max_rows(path))
+        is_none = lambda x: x is None
+        try:
+            spread = jax.tree.broadcast(self.max_rows, argument, is_none)
+        except ValueError as error:
+            raise self.check.value_error(
+                "`max_rows` is not a prefix of the argument. Give it the argument's structure down "
+                f"to each size, or pass a function of the key path. {error}"
+            ) from None
+        sizes = dict(jax.tree.leaves_with_path(spread, is_none))
+        return lambda path: self.checked_size(sizes[path])
 
 
 def _transform(
@@ -111,7 +130,7 @@ def _transform(
 ) -> Callable[..., tuple[Any, Any]]:
     check_function(options.check, fun)
     if not callable(options.max_rows):
-        options.size(())
+        jax.tree.map(options.checked_size, options.max_rows)
     positions = Positions(options.check, "argnums", argnums)
 
     @functools.wraps(fun)
@@ -126,6 +145,7 @@ def _differentiate(options: _Options, fun: Callable[[Any], Any], argument: Any) 
     check, has_aux = options.check, options.has_aux
     counted = Counted(check, argument, merge=False)
     names = table_names(check, argument, options.sparse)
+    size_of = options.sizes(argument)
     leaves = list(enumerate(zip(counted.arrays, (names[i] for i in counted.places), strict=True)))
     tables = {i: Table(x, i, name) for i, (x, name) in leaves if name}
     dense = {i: x for i, (x, name) in leaves if not name}
@@ -149,6 +169,6 @@ def _differentiate(options: _Options, fun: Callable[[Any], Any], argument: Any) 
     results[given:], done = finished(results[given:])
     for i, table in tables.items():
         own = [(read, g) for read, g in found if read.table == i]
-        grads[i] = rows_of(table.value, own, options.size(counted.key_path(i)), done)
+        grads[i] = rows_of(table.value, own, size_of(counted.key_path(i)), done)
     gradient = counted.with_leaves([grads[i] for i in range(len(leaves))], keep_others=False)
     return rebuild(iter(results)), gradient

@@ -1,7 +1,8 @@
 """Puts a table's sparse gradient together from the gradients of its reads."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,9 @@ from jaxnorms._core.checks import is_numeric_array
 from jaxnorms._rows.selected_rows import SelectedRows, as_merged
 from jaxnorms._sparse import bag_kernels as bags
 from jaxnorms._sparse.probes import Read
+
+# The length that a gradient is merged to.
+Size = int | Literal["auto"] | None
 
 
 def finished(results: Sequence[Array]) -> tuple[list[Array], list[Array]]:
@@ -25,10 +29,12 @@ def finished(results: Sequence[Array]) -> tuple[list[Array], list[Array]]:
 
 
 def rows_of(
-    table: Array, reads: Sequence[tuple[Read, Array]], size: int | None, after: Sequence[Array]
+    table: Array, reads: Sequence[tuple[Read, Array]], size: Size, after: Sequence[Array]
 ) -> SelectedRows:
     """`reads` has each read and its gradient. The result depends on the flags `after`."""
     height = table.shape[0]
+    if size == "auto":
+        size = max(1, min(height, sum(_ids_read(table, *read) for read in reads)))
     parts = [_part(table, read, gradient, size, after) for read, gradient in reads]
     if size is not None and len(reads) == 1 and reads[0][0].weights is not None:
         return as_merged(parts[0][0], parts[0][1], height).astype(table.dtype)
@@ -42,6 +48,16 @@ def rows_of(
     return joined if size is None else joined.merge(size).astype(table.dtype)
 
 
+def _gathered_axes(table: Array, *arrays: Any) -> tuple[Hashable, ...]:
+    """In `shard_map`, a replicated table's gradient is the sum over the devices that read it."""
+    return tuple(sorted(meshes.varying_axes_of(arrays) - meshes.varying_axes(table), key=str))
+
+
+def _ids_read(table: Array, read: Read, gradient: Array) -> int:
+    axes = _gathered_axes(table, read.ids, read.weights, gradient)
+    return read.ids.size * math.prod(map(lax.axis_size, axes))
+
+
 def _part(
     table: Array, read: Read, gradient: Array, size: int | None, after: Sequence[Array]
 ) -> Sequence[Array]:
@@ -53,8 +69,7 @@ def _part(
     for flag in after:
         if meshes.varying_axes(flag) <= meshes.varying_axes(ids):
             ids = jnp.where(flag, -1, ids)
-    # In `shard_map`, the gradient of a replicated table is the sum over the devices that read it.
-    if axes := tuple(sorted(meshes.varying_axes(values) - meshes.varying_axes(table), key=str)):
+    if axes := _gathered_axes(table, values):
         ids, weights, values = lax.all_gather((ids, weights, values), axes, to="invarying")
     if weights is not None and size is not None:
         return bags.merge_bags(ids, values, weights, table.shape[0], size)

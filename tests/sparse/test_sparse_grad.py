@@ -236,3 +236,47 @@ def test_embedding_lookup():
     assert_values(jaxnorms.embedding_lookup(table[:0], np.array([0])), [[0, 0]])
     gradient = jax.grad(lambda t: jaxnorms.embedding_lookup(t, np.array([-1, 0, 0])).sum())(table)
     assert_values(gradient, [[2, 2], [0, 0]])
+
+
+@pytest.mark.parametrize(
+    ("max_rows", "lengths"),
+    [
+        ("auto", [4, 12]),
+        ({"small": 3, "tall": "auto", "scale": None}, [3, 12]),
+        ({"small": None, "tall": np.int64(5), "scale": 1}, [6, 5]),
+        (lambda path: "auto", [4, 12]),
+    ],
+    ids=["auto", "tree", "tree with None", "function"],
+)
+def test_max_rows_for_each_table(max_rows, lengths):
+    params = {"small": jnp.ones((4, 2)), "tall": jnp.ones((100, 2)), "scale": jnp.float32(2)}
+    ids = np.array([[0, 1, 1], [2, 2, 0]])
+
+    def loss(p):
+        bags = jaxnorms.embedding_bag(p["tall"], 9 * ids)
+        return p["scale"] * (p["small"][ids].sum() + bags.sum() + p["tall"][ids].sum())
+
+    sparse = {"small": True, "tall": True, "scale": False}
+    grads, right = (
+        jaxnorms.sparse_grad(loss, sparse, max_rows=max_rows)(params),
+        jax.grad(loss)(params),
+    )
+    for name, length in zip(["small", "tall"], lengths, strict=True):
+        assert len(grads[name].rows) == length
+        np.testing.assert_array_equal(grads[name].to_dense(), right[name])
+
+
+@pytest.mark.parametrize(
+    ("max_rows", "message"),
+    [
+        ("all", "is 'all'"),
+        ({"other": 3}, "not a prefix"),
+        ({"table": 0}, "is 0"),
+        ([3], "not a prefix"),
+    ],
+)
+def test_a_max_rows_that_does_not_fit(max_rows, message):
+    with pytest.raises((TypeError, ValueError), match=f"^sparse_grad: `max_rows`.* {message}"):
+        jaxnorms.sparse_grad(lambda p: p["table"][0], True, max_rows=max_rows)(
+            {"table": jnp.ones(3)}
+        )
