@@ -35,8 +35,10 @@ def cheapest_form(gradient: Array | Sum, like: Any) -> tuple[Gradient, str]:
     match terms:
         case []:
             return [], ""
-        case [Rows() as rows]:
-            pays_off = len(rows.ids) < rows.height
+        case [Rows() as rows] if len(rows.ids) < rows.height:
+            return terms, ""
+        case [Rows()]:
+            return gradient.dense(like), "an example reads as many rows as it has, by index"
         case [Outer() as outer]:
             pays_off = outer.pays
         case [Outer() as outer, Rows() as rows] if tied := _tied(outer, rows):

@@ -191,7 +191,8 @@ class Scanner {
     int64_t count = 0;
     for (int64_t i = 0; i < rows_; ++i) {
       listed_[count] = i;
-      count += ((lanes_[i] &= real) != 0) & set_.Usable(point_ + i);
+      lanes_[i] &= set_.Usable(point_ + i) ? real : 0;
+      count += lanes_[i] != 0;
     }
     if (set_.own_masks) {
       EachPair(panel, count, [&](Pair pair) {
