@@ -112,7 +112,7 @@ def clipped_grad(
     )
     params = Positions(_check, "argnums", argnums)
     batch = Positions(_check, "batch_argnums", batch_argnums)
-    return ClippedGrad(fun, max_norm, params, batch, has_aux, sparse, materialise, size, axis_name)
+    return ClippedGrad(fun, max_norm, params, batch, has_aux, sparse, size, axis_name, materialise)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -125,9 +125,9 @@ class ClippedGrad:
     batch: Positions
     has_aux: bool
     sparse: Any
-    materialise: Any
     microbatch_size: int | None
     axis_name: Hashable | None
+    materialise: Any = None  # A pickle from 0.2.0 has none, and so gets this.
 
     def __call__(
         self, *args: Any, where: ArrayLike | None = None, **kwargs: Any

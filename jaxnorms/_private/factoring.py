@@ -79,7 +79,7 @@ class _Factoring:
 
         def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
             flags = [var in wanted for var in eqn.outvars]
-            results = evaluate(eqn, operands, flags)
+            results = list(evaluate(eqn, operands, flags))
             for k in itertools.compress(range(len(flags)), flags):
                 dense = not isinstance(results[k], Sum) or results[k].rest is not None
                 self.causes[eqn.outvars[k]] = self._blame(eqn, k) if dense else None
