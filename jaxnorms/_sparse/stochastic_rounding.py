@@ -68,7 +68,7 @@ def stochastic_rounding(seed: Any) -> optax.GradientTransformation:
         leaves, structure = jax.tree.flatten(updates, is_sparse)
         step = _mixed(_mixed(state.seed[0], state.steps), state.seed[1])
         pairs = enumerate(zip(leaves, structure.flatten_up_to(params), strict=True))
-        rounded = [_for_leaf(x, param, _mixed(step, np.uint32(i))) for i, (x, param) in pairs]
+        rounded = [_for_leaf(x, param, _mixed(step, i)) for i, (x, param) in pairs]
         return structure.unflatten(rounded), RoundingState(state.steps + 1, state.seed)
 
     return optax.GradientTransformation(init, update)
@@ -88,7 +88,7 @@ def _key_of(seed: Any) -> Any:
 
 def _mixed(word: Array, counter: Any) -> Array:
     """A hash of both, by MurmurHash3's last steps. JAX's generator would double a sparse step."""
-    word += counter * np.uint32(0x9E3779B9)
+    word += jnp.asarray(counter, np.uint32) * np.uint32(0x9E3779B9)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         word = (word ^ word >> shift) * np.uint32(factor)
     return word ^ word >> 16

@@ -48,7 +48,7 @@ def test_the_mean_is_the_exact_sum(form, dtype):
 
 def test_leaves_steps_and_shards_differ_and_replicas_agree():
     ones, update = jnp.ones(4096, jnp.bfloat16), np.full(4096, 2.0**-9, np.float32)
-    a, b = applied([ones, ones], [update, update])
+    a, *_, b = applied([ones] * 4, [update] * 4)
     later = applied([ones], [update], 1)[0]
     on_devices = lambda spec: jax.jit(
         jax.shard_map(
