@@ -1,4 +1,4 @@
-"""What is timed on a GPU: the ops as a share of its copy bandwidth, and searches."""
+"""What is timed on a GPU: the ops as a share of its copy bandwidth, searches, and tables."""
 
 import functools
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from formulas import ROW_OPS, with_vjp
+import numpy as np
+from formulas import ROW_OPS, plain_bag, with_vjp
 from search import top_k
 from timing import Row, check, check_relative, jitted, normal, race
 
@@ -52,6 +53,39 @@ def device_search() -> Iterator[Row]:
             "over TF32": times["tensorfloat32"] / times["ours"],
             "ratio": times["float32"] / times["ours"],
         }
+
+
+# The shapes of a table and of its ids.
+TABLE, IDS = (3_000_000, 96), (30_000, 50)
+
+
+def table_gradient(read: Any, table: Any, ids: Any, dout: Any) -> Any:
+    return jax.vjp(lambda table: read(table, ids), table)[1](dout)[0]
+
+
+def device_tables() -> Iterator[Row]:
+    """The dense gradient of bags, against that of the plain formula summed in float32.
+
+    This runs only on an accelerator.
+    """
+    rng = np.random.default_rng(0)
+    draws = {"uniform": rng.integers(TABLE[0], size=IDS), "Zipf": rng.zipf(1.2, IDS) % TABLE[0]}
+    plain = lambda table, ids: plain_bag(table.astype(np.float32), ids).astype(table.dtype)
+    for dtype in (jnp.float32, jnp.bfloat16) if jax.default_backend() != "cpu" else ():
+        for name, ids in draws.items():
+            args = jnp.zeros(TABLE, dtype), jnp.int32(ids), normal((IDS[0], TABLE[1]), dtype)
+            ours, theirs = (
+                jitted(functools.partial(table_gradient, read), *args)
+                for read in (jaxnorms.embedding_bag, plain)
+            )
+            check_relative(ours()[:9999], theirs()[:9999], jnp.bfloat16)
+            times = race({"ours": ours, "plain": theirs})
+            yield {
+                "ids": name,
+                "dtype": np.dtype(dtype).name,
+                "ms": times["ours"] * 1e3,
+                "ratio": times["plain"] / times["ours"],
+            }
 
 
 def copy_share() -> Iterator[Row]:

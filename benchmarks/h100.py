@@ -7,6 +7,7 @@ It fails if an op moves more bytes than its plain formula. It needs `jax[cuda13]
 
 import argparse
 import functools
+import itertools
 import math
 import re
 import sys
@@ -39,7 +40,7 @@ EXCEPTIONS = {
     "pairwise_distance": 2.5,  # the sums at three scales are written out
     "pairwise_distance and VJP": 1.6,
     "group_norm": 1.02,  # a sample of the image is read first
-    "embedding_bag and VJP": 1.5,  # a row's gradients are added in float64
+    "embedding_bag and VJP": 1.5,  # the sums of rows that are hit often take a second scatter
 }
 PEAKS = {"16 bits": 800e12, "TF32": 400e12, "float32": 60e12}  # operations a second
 MOST_LAUNCHES = {"retrieval": 300, "vector quantisation": 100, "Chamfer": 30}
@@ -150,6 +151,27 @@ def _searches() -> Iterator[tuple[Row, bool]]:
         row = {"search": name, "launches": launches, "products": products, "MB": megabytes}
         fits = launches <= MOST_LAUNCHES.get(name, math.inf) and megabytes <= 1200
         yield row, fits and (products > 0 or sets[0][-1] < 8 or sets[0][0] < 8)
+
+
+def _table_gradients() -> Iterator[Row]:
+    """The temporaries of a table's dense gradient, and the widest floats of the table's shape."""
+    ids = jax.ShapeDtypeStruct(accelerator.IDS, jnp.int32)
+    shape = ",".join(map(str, accelerator.TABLE))
+    for read, dtype in itertools.product(
+        (jaxnorms.embedding_bag, jaxnorms.embedding_lookup), ("float32", "bfloat16")
+    ):
+        args = jax.ShapeDtypeStruct(accelerator.TABLE, dtype), ids
+        gradient = functools.partial(accelerator.table_gradient, read)
+        program = compiled(gradient, *args, jax.eval_shape(read, *args))
+        yield {
+            "gradient of": read.__name__,
+            "dtype": dtype,
+            "launches": sum(count for count, _ in launched(program.as_text())),
+            "MB": program.memory_analysis().temp_size_in_bytes / 1e6,
+            "bits of the widest table": max(
+                map(int, re.findall(rf"f(\d+)\[{shape}\]", program.as_text()))
+            ),
+        }
 
 
 def product_seconds(module: str) -> float:
@@ -282,7 +304,14 @@ def main() -> None:
     missed += [
         str(r) for r in gradients if r["products over ordinary"] > 1.6 or r["MB"] > r["limit MB"]
     ]
-    tables = {"h100": rows, "h100_search": [row for row, _ in searches], "h100_private": gradients}
+    dense = list(_table_gradients())
+    missed += [str(row) for row in dense if row["MB"] > 100]
+    tables = {
+        "h100": rows,
+        "h100_search": [row for row, _ in searches],
+        "h100_private": gradients,
+        "h100_tables": dense,
+    }
     for name, found in tables.items():
         print(table(found), end="\n\n")
         if out:

@@ -28,7 +28,7 @@ SUITES = {
     "layers": ["normalisation", "transformer_step"],
     "images": ["image_norms", "converted_step"],
     "private": ["private_gradient", "sequence_length", "device_private", "opacus"],
-    "accelerator": ["copy_share", "device_search"],
+    "accelerator": ["copy_share", "device_search", "device_tables"],
     "grid": ["ops", "after_a_producer", "steps"],
     "trees": [
         "global_clip",

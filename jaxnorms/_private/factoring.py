@@ -22,7 +22,7 @@ from jaxnorms._core.walker import MOVES, bind, reaching, walk
 from jaxnorms._private import blocks, isolation, products
 from jaxnorms._private.factors import Outer, Term
 from jaxnorms._private.term_sums import Sum, bare
-from jaxnorms._sparse import bag_kernels, lookup_kernel
+from jaxnorms._sparse import bag_gradients, lookup_kernel
 
 # These keep the order of the elements, as long as they keep their number.
 _RESHAPES = MOVES | {"broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze"}
@@ -155,7 +155,7 @@ class _Factoring:
             return _plus(products.of_update(eqn, *arrays(1)[:2]))
         if name == "scatter-add" and isinstance(operands[0], Sum):
             return _plus(products.of_scatter(eqn, *arrays(1)), operands[0])
-        if bag_kernels.backward_kernel.made(eqn):
+        if bag_gradients.backward_kernel.made(eqn):
             return _plus(products.of_bags(shape, *arrays(1)))
         if lookup_kernel.backward_kernel.made(eqn):
             return _plus(products.of_lookup(shape, *arrays(1)))

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jaxnorms._core import meshes
 from jaxnorms._private.factors import Outer, Rows, pays, rows, tidy, whole
 from jaxnorms._private.few_at_a_time import few_at_a_time
-from jaxnorms._sparse import bag_kernels as bags
 from jaxnorms._sparse.reads import window_rows
+from jaxnorms._sparse.row_sums import row_terms
 
 # Patches hold the input once for each tap of the kernel.
 MOST_TAPS = 64
@@ -119,7 +119,7 @@ def _block(eqn: Any, block: Array, start: Any, apart: int) -> Rows | None:
 
 
 def of_bags(shape: tuple[int, ...], ids: Array, values: Array, weights: Array) -> Rows:
-    return of_lookup(shape, ids, bags.row_terms(whole(values), whole(weights)))
+    return of_lookup(shape, ids, row_terms(whole(values), whole(weights)))
 
 
 def of_lookup(shape: tuple[int, ...], ids: Array, values: Array) -> Rows:

@@ -17,7 +17,7 @@ from jaxnorms._reductions.norm_kernel import norm_of
 from jaxnorms._search.blocks import CPU_PLAN
 from jaxnorms._search.request import Filter, Search
 from jaxnorms._search.search_kernel import as_more_queries, find
-from jaxnorms._sparse import bag_kernels as bags
+from jaxnorms._sparse.bag_gradients import table_gradient
 
 
 def neighbours(search: Search, x: Array, points: Array, pairs: Filter) -> list[Array]:
@@ -113,10 +113,8 @@ def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array | None
         )
         if not is_inexact(points.dtype):
             return [on_x.sum(-2)]
-        return [
-            on_x.sum(-2),
-            bags.table_gradient(points, indices[..., None], on_points, jnp.ones_like(dout)),
-        ]
+        bags = indices[..., None], on_points, jnp.ones_like(dout)
+        return [on_x.sum(-2), table_gradient(points, *bags, on_points.dtype)]
 
     # A step takes a few of the `k` places, whose rows are as large as the points or a block.
     places = search.k

@@ -19,6 +19,7 @@ from jaxnorms._layers.l2_normalize import l2_normalize
 from jaxnorms._reductions.weighted_mean_kernel import relative_weights
 from jaxnorms._rows.ids import check_ids
 from jaxnorms._sparse import bag_kernels as bags
+from jaxnorms._sparse.bag_gradients import table_gradient
 
 
 def embedding_bag(
@@ -105,7 +106,7 @@ def _forward(_: None, *arrays: Array) -> tuple[Array, tuple[Array, ...]]:
 def _backward(_: None, saved: tuple[Array, ...], dout: Array) -> tuple[Array, None, Array]:
     table, ids, weights = saved
     dtable, dweights = (
-        bags.table_gradient(table, ids, dout, weights),
+        table_gradient(table, ids, dout, weights, table.dtype),
         bags.dot_rows(table, ids, dout),
     )
     return cotangent(dtable, table), None, cotangent(dweights, weights)

@@ -11,8 +11,9 @@ from jax.interpreters import ad
 
 from jaxnorms._core import cpu_costs, meshes
 from jaxnorms._core.axes import BatchAxes
-from jaxnorms._core.kernel import Call, Kernel, batch_in_front
+from jaxnorms._core.kernel import Call, Form, Kernel, batch_in_front
 from jaxnorms._native import calls
+from jaxnorms._sparse import bag_gradients, bag_kernels
 
 
 def read_rows(table: Array, ids: Array) -> Array:
@@ -46,14 +47,38 @@ def _jvp(
 
 def _transpose(douts: Sequence[Array], table: Any, ids: Array, *, batched: int) -> list[Any]:
     like = ad.zeros_like_aval(table.aval)
-    backward = functools.partial(_backward, batched=batched) if batched else backward_kernel.bind
+    backward = backward_kernel.bind
+    for _ in range(batched):
+        backward = jax.vmap(backward)
     return [*backward(like, ids, *douts), None]
 
 
-def _backward(like: Array, ids: Array, dout: Array, *, batched: int = 0) -> list[Array]:
+def _backward(like: Array, ids: Array, dout: Array) -> list[Array]:
     """A table like `like`, in which each row is the sum of the rows of `dout` that read it."""
-    read = lambda table: _plain(table.astype(jnp.float32), ids, batched=batched)[0]
+    read = lambda table: _plain(table.astype(jnp.float32), ids, batched=0)[0]
     return list(jax.linear_transpose(lambda table: read(table).astype(like.dtype), like)(dout))
+
+
+def _as_bags(route: str) -> Form:
+    """Makes a route that takes each id for a bag of its own."""
+
+    def form(like: Array, ids: Array, dout: Array) -> Sequence[Array]:
+        bags = ids[..., None], dout, jnp.ones((*ids.shape, 1), jnp.float32)
+        return bag_gradients.backward_kernel.routes[route](like, *bags, dtype=like.dtype)
+
+    return form
+
+
+def _batch_backward(args: Sequence[Array], dims: BatchAxes) -> Any:
+    like, ids, dout = batch_in_front(args, dims)
+    if not (joined := bag_kernels.stacked(like, ids)):
+        return None
+    return [backward_kernel.bind(*joined, dout)[0].reshape(like.shape)], [0]
+
+
+def _backward_accelerator_route(call: Call, like: Any, ids: Any, dout: Any) -> str:
+    route = bag_gradients.accelerator_route(call, like, ids, dout, dtype=like.dtype)
+    return "in_chunks" if route == "in_chunks" else "in_blocks"
 
 
 def _backward_cpu_route(call: Call, like: Any, ids: Any, dout: Any) -> str:
@@ -70,7 +95,15 @@ kernel = Kernel(
     transpose=_transpose,
     mixes=lambda table, ids, batched: [table[batched]],
 )
-backward_kernel = Kernel("lookup_backward", _backward, linear=True, cpu=_backward_cpu_route)
+backward_kernel = Kernel(
+    "lookup_backward",
+    _backward,
+    batch=_batch_backward,
+    linear=True,
+    cpu=_backward_cpu_route,
+    accelerator=_backward_accelerator_route,
+    routes={name: _as_bags(name) for name in ("in_blocks", "in_chunks")},
+)
 
 
 @backward_kernel.route("native")

@@ -11,8 +11,9 @@ from jax import Array, lax
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import is_numeric_array
 from jaxnorms._rows.selected_rows import SelectedRows, as_merged
-from jaxnorms._sparse import bag_kernels as bags
+from jaxnorms._sparse.bag_gradients import merge_bags
 from jaxnorms._sparse.probes import Read
+from jaxnorms._sparse.row_sums import row_terms
 
 # The length that a gradient is merged to.
 Size = int | Literal["auto"] | None
@@ -72,8 +73,8 @@ def _part(
     if axes := _gathered_axes(table, values):
         ids, weights, values = lax.all_gather((ids, weights, values), axes, to="invarying")
     if weights is not None and size is not None:
-        return bags.merge_bags(ids, values, weights, table.shape[0], size)
-    values = values if weights is None else bags.row_terms(values, weights)
+        return merge_bags(ids, values, weights, table.shape[0], size)
+    values = values if weights is None else row_terms(values, weights)
     rows, values = ids.ravel(), values.reshape(math.prod(ids.shape), *table.shape[1:])
     # Whatever looks at the values alone, such as `apply_if_finite`, must not see the padding's.
     real = lax.expand_dims((rows >= 0) & (rows < table.shape[0]), range(1, values.ndim))

@@ -99,11 +99,19 @@ ROUTES = {
     "bag_dot": dict.fromkeys(["reference", "by_slot"], ("embedding_bag",)),
     "bag_merge": dict.fromkeys(["reference", "native"], ("sparse_bags",)),
     "bag_backward": dict.fromkeys(
-        ["reference", "by_slot", "float64", "float64_by_slot", "native"],
+        [
+            "reference",
+            "by_slot",
+            "float64",
+            "in_blocks",
+            "in_blocks_by_slot",
+            "in_chunks",
+            "native",
+        ],
         ("embedding_bag", "nearest"),
     ),
-    # Only a 16-bit table has this kernel, so test_embeddings.py takes it through its routes.
-    "lookup_backward": dict.fromkeys(["reference", "native"], ()),
+    # Only a 16-bit table has this kernel, so test_dense_gradients.py takes it through its routes.
+    "lookup_backward": dict.fromkeys(["reference", "in_blocks", "in_chunks", "native"], ()),
     # Only `clipped_grad` has this kernel, so test_at_scale.py takes it through its routes.
     "few_at_a_time": dict.fromkeys(["reference", "in_steps"], ()),
     "merge": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),

@@ -1,0 +1,154 @@
+"""The gradient of a table from that of its bags: whole, or merged into the rows that are hit.
+
+Ids and their wide, real weights are `(..., L)`, and values are `(..., *row)`. An id outside the
+table is padding, and its weight must be finite.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorms._core import floats, meshes
+from jaxnorms._core.axes import BatchAxes, is_static
+from jaxnorms._core.jaxprs import inline_jit
+from jaxnorms._core.kernel import Call, Form, Kernel, batch_in_front
+from jaxnorms._native import calls
+from jaxnorms._sparse import bag_kernels as bags
+from jaxnorms._sparse import row_sums
+
+
+def table_gradient(like: Array, ids: Array, values: Array, weights: Array, dtype: Any) -> Array:
+    """A table like `like`, to which each id adds its weight times its bag's values.
+
+    The sums are wide, and are rounded to `dtype` once.
+    """
+    operands = ids, values, weights
+    if _outweighs(like, operands):
+        operands = jax.tree.map(meshes.replicate, operands)  # Else XLA would sum whole tables.
+    return backward_kernel.bind(lax.stop_gradient(like), *operands, dtype=np.dtype(dtype))[0]
+
+
+@functools.partial(inline_jit, static_argnums=(3, 4))
+def merge_bags(ids: Array, values: Array, weights: Array, height: int, size: int) -> list[Array]:
+    """The rows of `table_gradient` that are hit, as `merge_rows` gives them."""
+    flat = (lax.collapse(x, 0, ids.ndim - 1) for x in (ids, values, weights))
+    merge = functools.partial(merge_kernel.bind, height=height, size=size)
+    return meshes.on_each_device(merge, *meshes.vary_together(list(flat)))
+
+
+def _outweighs(table: Any, operands: Sequence[Any]) -> bool:
+    return is_static(table, *operands) and table.size > sum(x.size for x in operands)
+
+
+def _summed_by(add: row_sums.Add, at_least: Any = np.float32) -> Form:
+    """Makes a route that adds to a whole table of wide sums."""
+
+    def route(like: Array, ids: Array, values: Array, weights: Array, *, dtype: Any) -> list[Array]:
+        zeros = floats.widen(
+            jnp.zeros_like(like, dtype), floats.wide_dtype(weights.dtype, at_least)
+        )
+        return [meshes.auto_sharded(add, zeros)(zeros, ids, values, weights).astype(dtype)]
+
+    return route
+
+
+def _in_chunks(
+    like: Array, ids: Array, values: Array, weights: Array, *, dtype: Any
+) -> list[Array]:
+    return [row_sums.rounded_in_chunks(jnp.zeros_like(like, dtype), ids, values, weights)]
+
+
+def _merge(ids: Array, values: Array, weights: Array, *, height: int, size: int) -> list[Array]:
+    if ids.ndim > 2:
+        return jax.vmap(functools.partial(_merge, height=height, size=size))(ids, values, weights)
+    ordered, order = row_sums.sorted_ids(ids, height)
+    starts = ordered != jnp.concatenate([ordered[:1], ordered[:-1]])
+    runs = jnp.where(ordered < height, jnp.cumsum(starts, dtype=np.int32), -1)
+    options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+    rows = jnp.full_like(ordered, height, shape=size).at[runs].min(ordered, **options)
+    slots = jnp.zeros_like(runs).at[order].set(runs, unique_indices=True).reshape(ids.shape)
+    like = floats.widen(jnp.zeros_like(values, shape=(size, *values.shape[1:])), weights.dtype)
+    sums = table_gradient(like, slots, values, weights, like.dtype)
+    return [rows, floats.nan_unless(runs.max(initial=0) < size, sums)]
+
+
+def _batch_backward(args: Sequence[Array], dims: BatchAxes, *, dtype: Any) -> Any:
+    like, ids, values, weights = batch_in_front(args, dims)
+    if not (stacked := bags.stacked(like, ids)):
+        return None
+    return [table_gradient(*stacked, values, weights, dtype).reshape(like.shape)], [0]
+
+
+def _batch_merge(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
+    return merge_kernel.bind(*batch_in_front(args, dims), **params), [0, 0]
+
+
+def _needs_float64(table: Any, ids: Any) -> bool:
+    """Whether a row could drift. A table far taller than its list of ids would cost too much."""
+    most = row_sums.SAFE_ADDITIONS
+    return not is_static(table, ids) or ids.size > max(most, table.shape[0] // 8)
+
+
+def _cpu_route(call: Call, like: Any, ids: Any, values: Any, weights: Any, **_: Any) -> str:
+    """A CPU sorts slowly, so it keeps a row from drifting by adding in float64."""
+    if bags.reads_few_rows(like, ids) and not _needs_float64(like, ids):
+        return "reference"
+    if bags.is_native(call, values, weights):
+        return "native"
+    return "float64" if _needs_float64(like, ids) else "by_slot"
+
+
+def accelerator_route(call: Call, like: Any, ids: Any, *others: Any, dtype: Any) -> str:
+    """Chunks spare a 16-bit table its float32 copy, unless that is no larger than a chunk's sums.
+
+    Devices that each have a share of many ids must add up float32 tables in any case.
+    """
+    narrow = dtype.itemsize < 4 and is_static(like, ids) and ids.size > 0
+    has_all_ids = call.local or _outweighs(like, [ids, *others])
+    if narrow and has_all_ids and like.shape[0] > row_sums.chunk_length(like, ids):
+        return "in_chunks"
+    return "in_blocks" if call.local else "in_blocks_by_slot"
+
+
+def _merge_cpu_route(call: Call, ids: Any, values: Any, weights: Any, **_: Any) -> str:
+    return "native" if bags.is_native(call, values, weights) else "reference"
+
+
+merge_kernel = Kernel("bag_merge", _merge, batch=_batch_merge, cpu=_merge_cpu_route)
+backward_kernel = Kernel(
+    "bag_backward",
+    _summed_by(row_sums.add),
+    batch=_batch_backward,
+    linear=True,
+    cpu=_cpu_route,
+    accelerator=accelerator_route,
+    routes={
+        "by_slot": _summed_by(row_sums.add_by_slot),
+        "float64": jax.enable_x64(True)(_summed_by(row_sums.add_by_slot, np.float64)),
+        "in_blocks": _summed_by(row_sums.add_in_blocks),
+        "in_blocks_by_slot": _summed_by(
+            functools.partial(row_sums.add_in_blocks, by=row_sums.add_by_slot)
+        ),
+        "in_chunks": _in_chunks,
+    },
+)
+
+
+@backward_kernel.route("native")
+def _native(like: Array, ids: Array, values: Array, weights: Array, *, dtype: Any) -> list[Array]:
+    sums = jax.ShapeDtypeStruct(like.shape, weights.dtype)
+    return [calls.call("bag_backward", [sums], ids, values, weights)[0].astype(dtype)]
+
+
+@merge_kernel.route("native")
+def _native_merge(
+    ids: Array, values: Array, weights: Array, *, height: int, size: int
+) -> list[Array]:
+    rows = jax.ShapeDtypeStruct((*ids.shape[:-2], size), ids.dtype)
+    sums = jax.ShapeDtypeStruct(rows.shape + values.shape[ids.ndim - 1 :], weights.dtype)
+    return calls.call("merge", [rows, sums], ids, values, weights, height=np.int64(height))
