@@ -18,13 +18,15 @@ KINDS = {"auto": AxisType.Auto, "explicit": AxisType.Explicit, "shard_map": Axis
 
 
 def loss(sums):
-    return jnp.sin(sums).sum()
+    return jnp.sin(sums.astype(np.float32)).sum()
 
 
-def make_step(kind, inner, mesh=None, max_rows=500):
+def make_step(kind, inner, mesh=None, max_rows=500, rounding=False):
     """Returns the optimizer, and a step of the table and state."""
     local, count = kind == "shard_map", mesh.size if mesh else 1
     lazy = optim.lazy(inner, shards=count if kind == "auto" else None)
+    if rounding:
+        lazy = optax.chain(lazy, optim.stochastic_rounding(0))
     optimizer = optim.guard(lazy, 1.0, axis_name="data" if local else None)
 
     def of_table(table, ids):
@@ -58,16 +60,16 @@ def placed(mesh, tree):
     return jax.tree.map(put if mesh else jnp.array, tree)
 
 
-def train(kind=None, inner=None, devices=None):
+def train(kind=None, inner=None, devices=None, dtype=np.float32):
     """Three steps: of ids from all over, of ids that one device owns, and of too many ids.
 
     Returns the table and state, and the compiled step.
     """
     mesh = kind and jax.make_mesh((len(devices),), ("data",), (KINDS[kind],), devices=devices)
-    optimizer, step = make_step(kind, inner or optax.adamw(0.1), mesh)
+    optimizer, step = make_step(kind, inner or optax.adamw(0.1), mesh, rounding=dtype != np.float32)
     rng = np.random.default_rng(0)
     table, draw = (
-        np.float32(rng.random((HEIGHT, WIDTH))),
+        np.float32(rng.random((HEIGHT, WIDTH))).astype(dtype),
         functools.partial(rng.integers, size=(BAGS, SLOTS)),
     )
     batches = [draw(-HEIGHT // 4, HEIGHT), draw(-9, 300), np.arange(512).reshape(BAGS, SLOTS)]

@@ -1,6 +1,7 @@
 """A lazy step on tables that are split by rows, in which no row of them leaves its device."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +58,17 @@ def step(
         edges = [(0, shards * size - len(x), 0)] + [(0, 0, 0)] * (x.ndim - 1)
         return lax.pad(x, jnp.asarray(fill, x.dtype), edges).reshape(shards, size, *x.shape[1:])
 
-    state, updates = lax.scan(piece, blocks[:stored], (pieces(rows, -1), pieces(gradient, 0)))
+    state, updates = _scan(piece, blocks[:stored], (pieces(rows, -1), pieces(gradient, 0)))
     state = [meshes.placed_like(x.reshape(t.shape), t) for x, t in zip(state, tables, strict=False)]
     return lax.collapse(updates, 0, 2)[: len(rows)], state
+
+
+def _scan(body: Callable[..., Any], carry: Any, parts: tuple[Array, ...]) -> tuple[Any, Array]:
+    """`lax.scan`, which outside `jit` would compile the user's optimizer anew on every step."""
+    if isinstance(parts[0], jax.core.Tracer):
+        return lax.scan(body, carry, parts)
+    results = []
+    for i in range(len(parts[0])):
+        carry, result = body(carry, tuple(x[i] for x in parts))
+        results.append(result)
+    return carry, jnp.stack(results)

@@ -4,6 +4,7 @@ import math
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -66,3 +67,38 @@ def test_empty_bags_on_a_mesh(bags, length, width, kind):
         found = grad(jax.device_put(table, P()), jax.device_put(ids, P("data")))
         assert_close(found.to_dense(), np.zeros(table.shape))
     assert set(found.rows.tolist()) & set(range(64)) == set(ids.ravel().tolist())
+
+
+@pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
+def test_an_eager_step_on_shards_compiles_once(kind, caplog, rng):
+    table = np.float32(rng.random((16, 3)))
+    grad = jn.SelectedRows(np.array([9, 2, 9, -1, 15]), np.float32(rng.random((5, 3))), 16)
+
+    def steps(optimizer, table, state, count):
+        for _ in range(count):
+            updates, state = optimizer.update(grad, state, table)
+            table = optax.apply_updates(table, updates)
+        return table, state
+
+    whole, sharded = (optim.lazy(optax.adamw(0.1), shards=n) for n in (None, 4))
+    right = jax.device_get(steps(whole, table, whole.init(table), 4))
+    with jax.set_mesh(kind and make_mesh(kind=kind)):
+        table = jax.device_put(table, kind and P("data"))
+        found = steps(sharded, table, sharded.init(table), 2)
+        with jax.log_compiles():
+            found = steps(sharded, *found, 2)
+    assert "Compiling" not in caplog.text
+    assert_close(jax.tree.map(np.float32, found), right)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_rounding_on_split_tables(kind):
+    """A step moves a weight by a small part of its last place, so only rounding changes any."""
+    options = {"inner": optax.sgd(0.01), "dtype": jnp.bfloat16}
+    (found, _), compiled = train(kind, devices=jax.devices("cpu"), **options)
+    exact, start = (train(inner=optax.sgd(rate))[0][0] for rate in (0.01, 0.0))
+    rounded = np.float32(np.asarray(start).astype(jnp.bfloat16))
+    change, right = np.float32(found) - rounded, np.asarray(exact - start)
+    assert not change[np.all(right == 0, 1)].any()
+    assert abs(np.vdot(change, right) / np.vdot(right, right) - 1) < 0.1
+    assert all(math.prod(shape) <= 500 * WIDTH for shape in collectives(compiled))
