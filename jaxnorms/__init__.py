@@ -36,7 +36,7 @@ from jaxnorms._sparse.sparse_grad import sparse_grad, sparse_value_and_grad
 # These are made from the names above.
 from jaxnorms import _former_names, forward, paddle  # noqa: F401
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "PerExample",

@@ -1,5 +1,9 @@
-"""Records what a release promises: `python tests/released.py` writes tests/data/VERSION."""
+"""Records what a release promises: `python tests/released.py` writes tests/data/VERSION.
 
+Run it on a JAX on which `flax.nnx` imports.
+"""
+
+import importlib
 import inspect
 import json
 import pickle
@@ -17,10 +21,25 @@ import jaxnorms.optim
 DATA = Path(__file__).parent.resolve() / "data"
 
 
-def signatures():
-    """For each public name, its parameters as [name, kind, default], or None for a property."""
-    modules = jaxnorms, jaxnorms.forward, jaxnorms.optim, jaxnorms.paddle
-    found = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+FRAMEWORKS = ("jaxnorms.equinox", "jaxnorms.linen", "jaxnorms.nnx")
+
+
+def public(frameworks=FRAMEWORKS):
+    """Every public function and class, by its name."""
+    modules = [jaxnorms, jaxnorms.forward, jaxnorms.optim, jaxnorms.paddle]
+    modules += map(importlib.import_module, frameworks)
+    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+
+
+def signatures(frameworks=FRAMEWORKS):
+    """For each public name, its parameters as [name, kind, default].
+
+    That is None for a property, and for a layer, whose parameters are its framework's.
+    """
+    found = {
+        name: None if name.startswith(FRAMEWORKS) and inspect.isclass(x) else x
+        for name, x in public(frameworks).items()
+    }
     found |= {
         f"jaxnorms.SelectedRows.{name}": member
         for name, member in vars(jaxnorms.SelectedRows).items()
@@ -42,8 +61,9 @@ _CLIPS_AND_ADAM = optax.chain(
 _GUARDED = jaxnorms.optim.guard(
     jaxnorms.optim.lazy(jaxnorms.optim.rowwise_adagrad(0.1)), 1.0, spike=50, window=3
 )
+_ROUNDED = optax.chain(jaxnorms.optim.lazy(optax.sgd(0.01)), jaxnorms.optim.stochastic_rounding(0))
 # What each release stored. Together they have every state that jaxnorms defines.
-OPTIMIZERS = {"0.1.0": _CLIPS_AND_ADAM, "0.2.0": _GUARDED}
+OPTIMIZERS = {"0.1.0": _CLIPS_AND_ADAM, "0.2.0": _GUARDED, "0.3.0": _ROUNDED}
 
 
 def _gradient(params, step):
@@ -53,6 +73,8 @@ def _gradient(params, step):
 
 def start(version):
     params = {"table": jnp.cos(jnp.arange(12.0)).reshape(6, 2), "head": jnp.array([1.0, -2.0])}
+    if OPTIMIZERS[version] is _ROUNDED:
+        params["table"] = params["table"].astype(jnp.bfloat16)
     return {
         "params": params,
         "state": OPTIMIZERS[version].init(params),
@@ -80,4 +102,11 @@ if __name__ == "__main__":
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)) as checkpointer:
         checkpointer.save(folder / "checkpoint", jax.device_get(halfway))
     (folder / "checkpoint/commit_success.txt").write_text("")  # it holds this machine's path
-    np.savez(folder / "trained.npz", *jax.tree.leaves(train(version, halfway, [3, 1])))
+    trained = jax.tree.leaves(train(version, halfway, [3, 1]))
+    np.savez(folder / "trained.npz", *(np.asarray(x).astype(np.float64) for x in trained))
+    private = jaxnorms.clipped_grad(jaxnorms.squared_l2_distance, 1.0)
+    examples = jaxnorms.PerExample(np.float32([1, 2]), np.float32([3, 4]), None)
+    # Each framework's names are pickled apart, so that the rest open without it.
+    names = {name: pickle.dumps(x) for name, x in public().items() if callable(x)}
+    objects = {"names": names, "examples": examples, "private": private}
+    (folder / "objects.pickle").write_bytes(pickle.dumps(objects))

@@ -8,7 +8,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import released
-from helpers import assert_close
+from helpers import assert_close, assert_values
+
+import jaxnorms
 
 pytestmark = [
     pytest.mark.usefixtures("default_promotion"),
@@ -16,9 +18,37 @@ pytestmark = [
 ]
 
 
-def test_signatures_only_grow(folder):
-    now = released.signatures()
-    for name, before in json.loads((folder / "signatures.json").read_text()).items():
+@pytest.fixture(params=[(), *((name,) for name in released.FRAMEWORKS)], ids=str)
+def frameworks(request):
+    """No framework, and then each alone, since one may not import on this JAX."""
+    for name in request.param:
+        pytest.importorskip(name, exc_type=ImportError)
+    return request.param
+
+
+def within(frameworks, stored):
+    others = tuple(set(released.FRAMEWORKS) - set(frameworks))
+    return {name: x for name, x in stored.items() if not name.startswith(others)}
+
+
+def test_functions_and_results_that_were_pickled_open(folder, frameworks):
+    if not (folder / "objects.pickle").exists():
+        pytest.skip("this release's objects were not recorded")
+    stored, now = (
+        pickle.loads((folder / "objects.pickle").read_bytes()),
+        released.public(frameworks),
+    )
+    for name, found in within(frameworks, stored["names"]).items():
+        found = pickle.loads(found) if isinstance(found, bytes) else found
+        assert found is now["jaxnorms." + name.removeprefix("jaxnorms.")]
+    assert type(stored["examples"]) is jaxnorms.PerExample
+    assert stored["examples"].norms.tolist() == [3, 4]
+    assert_values(stored["private"](np.zeros(2), np.float32([[3, 4]]))[0], [-0.6, -0.8])
+
+
+def test_signatures_only_grow(folder, frameworks):
+    now, stored = released.signatures(frameworks), (folder / "signatures.json").read_text()
+    for name, before in within(frameworks, json.loads(stored)).items():
         assert (now[name] is None) == (before is None), name
         if before is None:
             continue

@@ -44,6 +44,9 @@ arrays: list[Array] = [
     jn.clipped_grad(lambda w, row: (w @ row).sum(), 1.0)(x, x)[1].norms,
     jn.rms_norm(x, x[0]),
     jn.layer_norm(x, x[0], x[1], eps=1e-5),
+    jn.group_norm(x[None], 3),
+    *jn.batch_norm(x),
+    jn.k_nearest(x, x, 2, exclude=(ids, ids))[1],
     forward.l1_norm(x, 0),
     forward.clip_by_norm(x, 1.0),
     paddle.l1_norm(x),
@@ -55,7 +58,9 @@ arrays: list[Array] = [
 assert all(jnp.isfinite(array).all() for array in arrays)
 
 optimizer = optax.chain(
-    optim.clip_by_global_norm(1.0, record_norm=True), optim.guard(optim.lazy(optax.adam(0.1)), 1.0)
+    optim.clip_by_global_norm(1.0, record_norm=True),
+    optim.guard(optim.lazy(optax.adam(0.1)), 1.0),
+    optim.stochastic_rounding(0),
 )
 
 
