@@ -91,6 +91,12 @@ def native_only(backend):
 
 
 @pytest.fixture
+def cpu_only():
+    if jax.default_backend() != "cpu":
+        pytest.skip("a test of the CPU's routes")
+
+
+@pytest.fixture
 def fused():
     if jax.config.values.get("jax_custom_vjp3"):
         pytest.skip("with the upgrade flags, JAX writes out what would otherwise be fused")

@@ -240,7 +240,7 @@ CORNERS = {
 
 
 @pytest.mark.parametrize("name", CORNERS)
-def test_an_operand_is_not_written_out(name, backend, fused):
+def test_an_operand_is_not_written_out(name, backend, cpu_only, fused):
     ours, plain, *shapes = CORNERS[name]
     # A few arrays the size of the result are allowed for, such as a norm's root and scale.
     result = jax.eval_shape(ours, *(np.empty(shape, np.float32) for shape in shapes))
@@ -285,7 +285,7 @@ def test_an_operand_is_made_again_from_calls_and_loops(rng):
 
 
 @pytest.mark.parametrize("route", ["float64", "checked", "one_read"])
-def test_weighted_means_of_elements_and_weights_of_any_size(route, monkeypatch, rng):
+def test_weighted_means_of_elements_and_weights_of_any_size(route, cpu_only, monkeypatch, rng):
     planned = primitive.route_of
     forced = lambda own, call: route if own.name == "weighted_mean" else planned(own, call)
     monkeypatch.setattr(primitive, "route_of", forced)
