@@ -74,7 +74,7 @@ class Scanner {
     const int64_t padded = CeilDiv(count_, width_) * width_;
     std::fill_n(bounds_.get(), padded, kNaN);
     for (int64_t j = 0; !along_ && j < count_; j += width_) {
-      Pack(Query(j), depth_, 1, Lanes(j), depth_, width_, &panels_[j * depth_]);
+      Pack(Query(j), depth_, 1, Lanes(j), depth_, width_, panels_.get() + j * depth_);
     }
     for (int64_t j = 0; labels_ && j < padded; ++j) {
       labels_[j] = set_.query_labels[first_ + std::min(j, count_ - 1)];
@@ -142,7 +142,7 @@ class Scanner {
       extra_[i] = size.sum == 0;
     }
     for (int64_t i = 0; i < rows_; ++i) {
-      T* const row = &points_[i * depth_];
+      T* const row = points_.get() + i * depth_;
       for (int64_t d = 0; d < depth_; ++d) row[d] = row[d] * a[i] * b[i];
     }
   }
