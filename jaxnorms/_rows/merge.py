@@ -44,6 +44,12 @@ def resized(rows: Array, values: Array, height: int, size: int) -> tuple[Array, 
     return fit(rows, height), mark(fits, fit(values, 0))
 
 
+def sorted_ids(ids: Array, height: int) -> tuple[Array, Array]:
+    """The ids in order, with `height` for padding, and the flat position that each came from."""
+    flat = jnp.where((ids >= 0) & (ids < height), ids, height).ravel()
+    return lax.sort_key_val(flat, lax.iota(np.int32, flat.size))
+
+
 def _types(rows: Array, values: Array, *, height: int) -> list[Array]:
     return [rows, floats.widen(values)]
 
@@ -52,8 +58,7 @@ def _reference(rows: Array, values: Array, *, height: int) -> list[Array]:
     if rows.ndim > 1:
         return jax.vmap(functools.partial(_reference, height=height))(rows, values)
     values, count = floats.widen(values), rows.size
-    rows = jnp.where((rows >= 0) & (rows < height), rows, height)
-    rows, order = lax.sort_key_val(rows, lax.iota(np.int32, count))
+    rows, order = sorted_ids(rows, height)
     runs = jnp.cumsum(rows != jnp.concatenate([rows[:1], rows[:-1]]), dtype=np.int32)
     slots = jnp.where(rows < height, runs, count)
     return [

@@ -18,6 +18,7 @@ from jaxnorms._core.axes import BatchAxes, is_static
 from jaxnorms._core.jaxprs import inline_jit
 from jaxnorms._core.kernel import Call, Form, Kernel, batch_in_front
 from jaxnorms._native import calls
+from jaxnorms._rows.merge import sorted_ids
 from jaxnorms._sparse import bag_kernels as bags
 from jaxnorms._sparse import row_sums
 
@@ -66,11 +67,10 @@ def _in_chunks(
 def _merge(ids: Array, values: Array, weights: Array, *, height: int, size: int) -> list[Array]:
     if ids.ndim > 2:
         return jax.vmap(functools.partial(_merge, height=height, size=size))(ids, values, weights)
-    ordered, order = row_sums.sorted_ids(ids, height)
+    ordered, order = sorted_ids(ids, height)
     starts = ordered != jnp.concatenate([ordered[:1], ordered[:-1]])
     runs = jnp.where(ordered < height, jnp.cumsum(starts, dtype=np.int32), -1)
-    options: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
-    rows = jnp.full_like(ordered, height, shape=size).at[runs].min(ordered, **options)
+    rows = jnp.full_like(ordered, height, shape=size).at[runs].min(ordered, **row_sums.SKIP_PADDING)
     slots = jnp.zeros_like(runs).at[order].set(runs, unique_indices=True).reshape(ids.shape)
     like = floats.widen(jnp.zeros_like(values, shape=(size, *values.shape[1:])), weights.dtype)
     sums = table_gradient(like, slots, values, weights, like.dtype)

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxnorms._core import floats
 from jaxnorms._core.axes import is_static
+from jaxnorms._rows.merge import sorted_ids
 
 # Maps a total, ids, values and weights to the new total.
 Add = Callable[[Array, Array, Array, Array], Array]
@@ -24,7 +25,7 @@ SAFE_ADDITIONS = 256
 # The float32 sums for a 16-bit table take 64 MiB at a time, which is enough to keep a GPU busy.
 CHUNK_VALUES = 2**24
 
-_SKIP_PADDING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+SKIP_PADDING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 
 def per_row(weights: Array, rank: int, dtype: Any) -> Array:
@@ -44,14 +45,8 @@ def slots(*arrays: Array) -> list[Array]:
     return [jnp.moveaxis(x, -1, 0)[..., None] for x in arrays]
 
 
-def sorted_ids(ids: Array, height: int) -> tuple[Array, Array]:
-    """The ids in order, with `height` for padding, and the flat position that each came from."""
-    flat = jnp.where((ids >= 0) & (ids < height), ids, height).ravel()
-    return lax.sort_key_val(flat, lax.iota(np.int32, flat.size))
-
-
 def add(total: Array, ids: Array, values: Array, weights: Array) -> Array:
-    return total.at[ids].add(row_terms(values, weights).astype(total.dtype), **_SKIP_PADDING)
+    return total.at[ids].add(row_terms(values, weights).astype(total.dtype), **SKIP_PADDING)
 
 
 def add_by_slot(total: Array, ids: Array, values: Array, weights: Array) -> Array:
@@ -84,7 +79,7 @@ def add_in_blocks(total: Array, ids: Array, values: Array, weights: Array, by: A
     total = by(total, jnp.where(blocks < 0, ids, -1), values, weights)
     sums = jnp.zeros_like(total, shape=owners.shape + total.shape[1:])
     sums = by(sums, jnp.where((ids >= 0) & (ids < height), blocks, -1), values, weights)
-    return total.at[owners].add(_joined(sums, owners), **_SKIP_PADDING)
+    return total.at[owners].add(_joined(sums, owners), **SKIP_PADDING)
 
 
 def _joined(sums: Array, owners: Array) -> Array:
@@ -122,7 +117,7 @@ def rounded_in_chunks(like: Array, ids: Array, values: Array, weights: Array) ->
             weights[order, None],
         )
         sums = sums.at[0].add(last_sum)
-        table = table.at[rows].set(sums.astype(table.dtype), **_SKIP_PADDING)
+        table = table.at[rows].set(sums.astype(table.dtype), **SKIP_PADDING)
         return (table, ordered[-1], sums[runs[-1]]), None
 
     chunks = [
