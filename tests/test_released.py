@@ -40,7 +40,7 @@ def test_functions_and_results_that_were_pickled_open(folder, frameworks):
     )
     for name, found in within(frameworks, stored["names"]).items():
         found = pickle.loads(found) if isinstance(found, bytes) else found
-        assert found is now["jaxnorms." + name.removeprefix("jaxnorms.")]
+        assert found is now[name]
     assert type(stored["examples"]) is jaxnorms.PerExample
     assert stored["examples"].norms.tolist() == [3, 4]
     assert_values(stored["private"](np.zeros(2), np.float32([[3, 4]]))[0], [-0.6, -0.8])

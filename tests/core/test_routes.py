@@ -110,7 +110,7 @@ ROUTES = {
         ],
         ("embedding_bag", "nearest"),
     ),
-    # Only a 16-bit table has this kernel, so test_dense_gradients.py takes it through its routes.
+    # Only a 16-bit table has this kernel, so the tests in sparse/ take it through its routes.
     "lookup_backward": dict.fromkeys(["reference", "in_blocks", "in_chunks", "native"], ()),
     # Only `clipped_grad` has this kernel, so test_at_scale.py takes it through its routes.
     "few_at_a_time": dict.fromkeys(["reference", "in_steps"], ()),
