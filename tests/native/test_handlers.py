@@ -406,8 +406,9 @@ def test_pairwise(n, m, depth, dtype, rng):
 
 @every_precision
 @pytest.mark.parametrize("term", [Term.SQUARE, Term.ABS], ids=["l2", "l1"])
-def test_pairwise_backward(term, dtype, rng):
-    x, y, weights = (normal(rng, shape, dtype) for shape in [(37, 7), (70, 7), (37, 70)])
+@pytest.mark.parametrize("depth", [7, 300])  # long rows are copied, and taken in two runs
+def test_pairwise_backward(depth, term, dtype, rng):
+    x, y, weights = (normal(rng, shape, dtype) for shape in [(37, depth), (70, depth), (37, 70)])
     offsets = wide(x)[:, None] - wide(y)
     right = np.sum(
         wide(weights)[..., None] * (np.sign(offsets) if term == Term.ABS else offsets), 1

@@ -12,7 +12,8 @@ namespace {
 constexpr int64_t kTaskRows = 384;         // enough to hide the time that packing takes
 constexpr int64_t kPanelBytes = 64 << 10;  // the panels of a task stay in the L2 cache
 constexpr int64_t kWeightRows = 64;
-constexpr int64_t kRootRun = 128;  // a zero, as on a diagonal, slows only this many roots
+constexpr int64_t kFarRowBytes = 512;  // from here on, kWeightRows rows may overflow a cache set
+constexpr int64_t kRootRun = 128;      // a zero, as on a diagonal, slows only this many roots
 
 template <class T>
 struct Pairs {
@@ -105,6 +106,21 @@ struct Pairs {
     });
   }
 
+  // The gradient's loop runs down the columns of some rows of y. Where those are a round number of
+  // bytes apart, as at 768 features, they fall in a few sets of the cache and evict one another. So
+  // long rows are copied to `room`, an odd number of cache lines apart.
+  static constexpr int64_t kSpreadStride = kDepthRun + 64 / sizeof(T);
+
+  typename Points<T>::Tile Spread(int64_t row, int64_t rows, int64_t feature, int64_t features,
+                                  T* room) const {
+    const auto tile = y.Read(row, rows, feature, features, nullptr);
+    if (!room) return tile;
+    for (int64_t i = 0; i < rows; ++i) {
+      std::copy_n(tile.data + i * tile.stride, features, room + i * kSpreadStride);
+    }
+    return {room, kSpreadStride};
+  }
+
   void Pull(Pool pool, const T* weights, bool transposed, T* out) const {
     Require(x.type == kTypeOf<T> && y.type == x.type, "a buffer has the wrong dtype");
     const auto& loops = PanelLoops<T>();
@@ -118,13 +134,15 @@ struct Pairs {
       alignas(64) T panel[kDepthRun * kMaxPanelWidth], sums[kDepthRun * kMaxPanelWidth];
       Pack(x.Read(row, count, nullptr) + feature, depth, 1, count, run, width, panel);
       std::fill_n(sums, run * width, T{0});
+      const bool far = depth * int64_t{sizeof(T)} >= kFarRowBytes;
+      const auto room = Scratch<T>(far ? kWeightRows * kSpreadStride : 0);
       const T* strip = weights + b * n * m + first * x_stride;
       for (int64_t i = 0; i < m; i += kWeightRows) {
         const int64_t rows = std::min(kWeightRows, m - i);
         alignas(64) T packed[kWeightRows * kMaxPanelWidth];
         Pack(strip + i * y_stride, x_stride, y_stride, count, rows, width, packed);
-        loops.pull(term, panel, y.Read(b * m + i, rows, nullptr) + feature, depth, packed, rows,
-                   run, sums);
+        const auto others = Spread(b * m + i, rows, feature, run, room.get());
+        loops.pull(term, panel, others.data, others.stride, packed, rows, run, sums);
       }
       for (int64_t j = 0; j < count; ++j) {
         for (int64_t d = 0; d < run; ++d)
