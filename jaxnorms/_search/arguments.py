@@ -12,7 +12,7 @@ from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks, describe, float_dtype
 from jaxnorms._search.request import Filter
 
-BYTES = frozenset(map(np.dtype, (np.int8, np.uint8)))
+BYTES = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
 
 
 def is_exact(check: Checks, method: Any, metric: str) -> bool:
