@@ -70,7 +70,7 @@ def loss(params: Params) -> Array:
 
 @jax.jit
 def step(params: Params, state: optax.OptState) -> tuple[optax.Params, optax.OptState]:
-    _, grads = jn.sparse_value_and_grad(loss, sparse=True)(params)
+    _, grads = jn.sparse_value_and_grad(loss, sparse=True, max_rows={"table": "auto"})(params)
     updates, state = optimizer.update(grads, state, params)
     return optax.apply_updates(params, updates), state
 
