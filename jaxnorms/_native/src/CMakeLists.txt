@@ -71,7 +71,9 @@ if(FOR_X86_64)
   add_loops(avx512 "loops;screen_loops" ${avx512})
   add_loops(avx512vnni screen_loops ${avx512} -mavx512vnni)
 elseif(FOR_ARM64 AND CMAKE_SYSTEM_NAME STREQUAL "Linux")  # Apple's baseline has these products
-  add_loops(dotprod screen_loops -mcpu=cortex-a55)
+  # GCC's intrinsics need the architecture's name, which Zig's Clang does not take.
+  add_loops(dotprod screen_loops
+            $<IF:$<CXX_COMPILER_ID:GNU>,-march=armv8.2-a+dotprod,-mcpu=generic+dotprod>)
   target_compile_definitions(jaxnorms PRIVATE JAXNORMS_DOTPROD)
 endif()
 
