@@ -46,7 +46,7 @@ def across_direction(
 
 def _dot(x: Array, dout: Array, *norm: Array, axes: Axes) -> list[Array]:
     terms = floats.real_product(Norm(*norm).direction(x), dout)
-    return [lax.expand_dims(sum_axis_by_axis(terms, axes), axes)]
+    return [sum_axis_by_axis(terms, axes, keepdims=True)]
 
 
 def _backward(x: Array, dout: Array, *parts: Array, axes: Axes) -> list[Array]:

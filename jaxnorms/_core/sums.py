@@ -81,18 +81,18 @@ def difference(x: Array, y: Array | None = None) -> Array:
 # Three ways to write a sum in XLA, for this kernel and for others.
 
 
-def sum_axis_by_axis(x: Array, axes: Axes) -> Array:
+def sum_axis_by_axis(x: Array, axes: Axes, keepdims: bool = False) -> Array:
     """`x.sum(axes)`, safe from a data race in XLA's CPU backend.
 
     Before jaxlib 0.12, a reduction over several axes of a broadcast gives wrong, varying sums.
     """
     if len(axes) == 1:
-        return x.sum(axes, x.dtype)
+        return x.sum(axes, x.dtype, keepdims=keepdims)
     # The longest axis goes first, so that what is left is small.
     length = lambda axis: (x.shape[axis] if is_static(x) else 0, axis)
     for axis in sorted(axes, key=length, reverse=True):
         x = x.sum(axis, x.dtype, keepdims=True)
-    return lax.squeeze(x, axes)
+    return x if keepdims else lax.squeeze(x, axes)
 
 
 def sum_together(xs: Sequence[Array], axes: Axes) -> Sequence[Array]:

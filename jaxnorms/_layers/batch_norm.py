@@ -26,7 +26,8 @@ from jaxnorms._core.rules import compiled, cotangent, defvjp, in_forward_mode
 from jaxnorms._layers import channel_kernels
 from jaxnorms._layers.arguments import channel_axis_of, channel_weights, layer_operands, valid_eps
 from jaxnorms._layers.batching import batch_slices
-from jaxnorms._layers.moments import across_shards, inverse_length, mean_and_variance
+from jaxnorms._layers.measuring import across_shards
+from jaxnorms._layers.moments import inverse_length, mean_and_variance
 from jaxnorms._layers.statistics_kernel import statistics
 
 Names = tuple[Hashable, ...]

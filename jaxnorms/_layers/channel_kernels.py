@@ -10,7 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxnorms._core import cpu_costs, floats, sums
 from jaxnorms._core.axes import Axes, BatchAxes, is_static, reduced_type
@@ -70,7 +70,7 @@ def _terms(x: Array, dout: Array, *moments: Array) -> list[Array]:
 
 
 def _sums(*operands: Array, axes: Axes) -> list[Array]:
-    return [lax.expand_dims(sums.sum_axis_by_axis(v, axes), axes) for v in _terms(*operands)]
+    return [sums.sum_axis_by_axis(v, axes, keepdims=True) for v in _terms(*operands)]
 
 
 def _gradient(x: Array, dout: Array, *parts: Array, count: int) -> list[Array]:

@@ -30,7 +30,8 @@ from jaxnorms._core.origins import Origin
 from jaxnorms._layers import channel_kernels
 from jaxnorms._layers.batching import batch_slices, fold_forward
 from jaxnorms._layers.channel_view import SHORTEST_CHANNEL
-from jaxnorms._layers.moments import Moments, average, from_largest, inverse_length
+from jaxnorms._layers.measuring import from_largest
+from jaxnorms._layers.moments import Moments, average, inverse_length
 from jaxnorms._layers.statistics_kernel import statistics
 from jaxnorms._native import calls
 
@@ -74,7 +75,7 @@ def _backward(
     dot = average(out * scaled, axes) if dot is None else dot
     across = scaled - out * dot - (0 if moments.mean is None else average(scaled, axes))
     terms = [dout * out] if moments.mean is None else [dout * out, dout]
-    dweights = [lax.expand_dims(sums.sum_axis_by_axis(term, shared), shared) for term in terms]
+    dweights = [sums.sum_axis_by_axis(term, shared, keepdims=True) for term in terms]
     return [floats.times(across, *moments.reciprocal()).astype(x.dtype), dot, *dweights]
 
 
@@ -190,7 +191,7 @@ def _backward_in_steps(
     """Two sums over each channel give both the slices' means and the weights' gradients."""
     moments, channel_axes = Moments(*parts), tuple(axis for axis in axes if axis in shared)
     both = channel_kernels.gradient_sums(x, dout, moments, channel_axes)
-    total = lambda terms, axes: lax.expand_dims(sums.sum_axis_by_axis(terms, axes), axes)
+    total = lambda terms, axes: sums.sum_axis_by_axis(terms, axes, keepdims=True)
     along, common = (total(part * scale, axes) * inverse_length(x, axes) for part in both)
     if moments.mean is None:
         both, common = both[:1], jnp.zeros_like(common)

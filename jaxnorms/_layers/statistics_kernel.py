@@ -12,14 +12,8 @@ from jaxnorms._core.axes import Axes, BatchAxes, is_static, reduced_type
 from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._layers import channel_view
 from jaxnorms._layers.batching import fold_forward
-from jaxnorms._layers.moments import (
-    Moments,
-    Statistics,
-    at_three_scales,
-    from_largest,
-    in_float64,
-    in_one_read,
-)
+from jaxnorms._layers.measuring import at_three_scales, from_largest, in_float64, in_one_read
+from jaxnorms._layers.moments import Moments, Statistics
 from jaxnorms._native import calls
 
 
