@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from jaxnorms._core.checks import Checks
 from jaxnorms._private import factors
@@ -64,7 +65,9 @@ def _in_pieces(gradient: Sum, like: Any) -> tuple[Gradient, str]:
     parts = [(gradient.cut(box), box) for box in grid.boxes] if grid else []
     if not grid or any(part is None for part, _ in parts):
         return gradient.dense(like), "its parts are used in several layouts"
-    types = [like.update(shape=box.shape, sharding=None) for _, box in parts]
+    # A piece need not divide among the devices, but it stays on the mesh that it varies over.
+    unsplit = like.sharding.update(spec=PartitionSpec())
+    types = [like.update(shape=box.shape, sharding=unsplit) for _, box in parts]
     forms = [cheapest_form(part or Sum(), x) for (part, _), x in zip(parts, types, strict=True)]
     return Pieces([form for form, _ in forms], grid), max(why for _, why in forms)
 

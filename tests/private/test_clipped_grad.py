@@ -273,6 +273,20 @@ def test_on_a_mesh(kind, axis, microbatch_size, rng):
     assert not any(f"[{count},{D},{D}]" in compiled.as_text() for count in (14, 7))
 
 
+# A loop's carry must vary over a `shard_map` as its body's result does, which `carried`'s does not.
+@pytest.mark.parametrize("name", [name for name in USES if name != "carried"])
+def test_each_use_of_a_weight_in_shard_map(name, rng):
+    shape, use, _ = USES[name]
+    loss = lambda w, x, i: jnp.sin(use(w, x, i)).sum()
+    w, batch = normal(rng, shape) / 4, batch_of(rng, 8)
+    each = jax.jit(lambda w: lax.map(lambda xs: jax.grad(loss)(w, *xs), batch))
+    (right,), _, bound = reference(each(w))
+    ours = clipped_grad(loss, bound, batch_argnums=(1, 2))
+    local = lambda w, batch: lax.psum(ours(w, *batch)[0], "data")
+    sharded = jax.shard_map(local, mesh=make_mesh(), in_specs=(P(), P("data")), out_specs=P())
+    assert_close(jax.jit(sharded)(w, batch), right, 1e-4)
+
+
 def test_in_shard_map():
     def local(w, x):
         return lax.psum(clipped_grad(jnp.dot, 1.0)(w, x)[0], "data")
