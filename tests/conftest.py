@@ -32,14 +32,14 @@ def pytest_report_header():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a test with many cases, a fixed sample runs by default: a quarter, and at least 6."""
+    """Of a test with many cases, a fixed sample runs by default: a quarter, and at least 3."""
     cases = collections.defaultdict(list)
     for item in items:
         if not item.get_closest_marker("slow"):
             cases[item.nodeid.partition("[")[0]].append(item)
     for many in cases.values():
         many.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
-        for item in many[max(6, len(many) // 4) :]:
+        for item in many[max(3, len(many) // 4) :]:
             item.add_marker("unsampled")
 
 

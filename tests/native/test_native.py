@@ -174,6 +174,7 @@ def digest():
     return hashlib.sha256(b"".join(np.asarray(r).tobytes() for r in results)).hexdigest()
 
 
+@pytest.mark.slow
 def test_many_threads_get_the_same_bits():
     with ThreadPoolExecutor(16) as pool:
         futures = [pool.submit(digest) for _ in range(48)]

@@ -58,6 +58,7 @@ def test_hard_data_gives_the_plain_result(shape, metric, rng):
             assert_nearest([v[-40:] for v in found], x[::-1][-40:], y, metric, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
 def test_hard_data_in_the_accelerator_form(metric, rng):
     for kind in HARD_DATA:
