@@ -23,7 +23,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from manual import nnx_recipe
-from weight_uses import BASE, USES, W, batch_of
+from weight_uses import BASE, NOT_IN_SHARD_MAP, USES, W, batch_of
 
 import jaxnorms
 from jaxnorms import clipped_grad
@@ -56,8 +56,6 @@ def _on_an_auto_mesh(fun):
 
 
 PLACES = {"one_device": jax.jit, "shard_map": _in_shard_map, "auto_mesh": _on_an_auto_mesh}
-# A loop's carry must vary over a `shard_map` as its body's result does, which this one's does not.
-NOT_IN_SHARD_MAP = {"carried"}
 
 
 def models():

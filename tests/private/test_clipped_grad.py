@@ -12,7 +12,7 @@ from helpers import assert_close, assert_values, import_nnx, make_mesh, normal, 
 from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from weight_uses import USES, B, D, F, M, R, T, V, W, batch_of
+from weight_uses import NOT_IN_SHARD_MAP, USES, B, D, F, M, R, T, V, W, batch_of
 
 import jaxnorms
 from jaxnorms import SelectedRows, clipped_grad
@@ -273,8 +273,7 @@ def test_on_a_mesh(kind, axis, microbatch_size, rng):
     assert not any(f"[{count},{D},{D}]" in compiled.as_text() for count in (14, 7))
 
 
-# A loop's carry must vary over a `shard_map` as its body's result does, which `carried`'s does not.
-@pytest.mark.parametrize("name", [name for name in USES if name != "carried"])
+@pytest.mark.parametrize("name", [name for name in USES if name not in NOT_IN_SHARD_MAP])
 def test_each_use_of_a_weight_in_shard_map(name, rng):
     shape, use, _ = USES[name]
     loss = lambda w, x, i: jnp.sin(use(w, x, i)).sum()

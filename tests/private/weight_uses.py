@@ -153,6 +153,8 @@ USES = {
     "modulated": ((3, 3, 4, 4), lambda w, x, i: jax.jit(_in_groups)(w * x[0, :4], x, i), M),
     "ragged": (L, lambda w, x, i: lax.ragged_dot(x, w, jnp.stack([i[0] % T, T - i[0] % T])), M),
 }
+# A loop's carry must vary over a `shard_map` as its body's result does. That of these does not.
+NOT_IN_SHARD_MAP = {"carried"}
 
 
 def batch_of(rng, count=B):
