@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxnorms._clipping.clip_by_norm import clip_by_norm as _clip_by_norm
 from jaxnorms._core.axes import Axes, kept_shape
 from jaxnorms._core.checks import Axis, Checks
+from jaxnorms._core.floats import real_dtype
 from jaxnorms._reductions.l1_norm import l1_norm as _l1_norm
 from jaxnorms._reductions.reduce_mean import reduce_mean as _reduce_mean
 from jaxnorms._reductions.squared_l2_distance import squared_l2_distance as _squared_l2_distance
@@ -53,7 +54,7 @@ def squared_l2_distance(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
         (Array([[3., 4.]], dtype=float32), Array([[25.]], dtype=float32))
     """
     check = Checks("paddle.squared_l2_distance")
-    x, y = check.float_pair(("x", "y"), x, y)
+    dtype, x, y = check.float_pair(x, y)
     if not (
         x.ndim == y.ndim >= 2
         and y.shape[0] in (1, x.shape[0])
@@ -64,7 +65,8 @@ def squared_l2_distance(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
             "2 or more and as many values a row, and give `y` one row or as many as `x`."
         )
     x, y = lax.collapse(x, 1), lax.collapse(y, 1)
-    return x - y, _squared_l2_distance(x, y, keepdims=True)
+    out = _squared_l2_distance(x, y, keepdims=True, dtype=real_dtype(dtype))
+    return (x - y).astype(dtype), out
 
 
 def reduce_mean(

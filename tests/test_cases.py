@@ -2,12 +2,13 @@
 
 import collections
 import dataclasses
-import warnings
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from helpers import accelerator_form, assert_close, assert_values, make_mesh, normal
 from jax import lax
@@ -186,14 +187,141 @@ def test_padding_holds_zeros():
     )
 
 
-def test_optimizers_that_revisit_rows_get_a_warning():
-    grads = SelectedRows(np.array([1]), np.ones(1), 3)
+def test_optimizers_that_revisit_rows_are_errors():
+    params = {"table": jnp.ones(3), "w": jnp.ones(3)}
+    grads = {"table": SelectedRows(np.array([1]), np.ones(1), 3), "w": jnp.ones(3)}
     sam = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1))
     for inner in (sam, optax.contrib.schedule_free_adamw(0.1)):
-        with pytest.warns(UserWarning, match="must visit every row"):
-            step(optim.lazy(inner), jnp.ones(3), grads)
-        with warnings.catch_warnings(action="error"):
-            step(optim.lazy(inner), jnp.ones(3), grads.to_dense())
+        with pytest.raises(ValueError, match=r"^optim.lazy: .*every row of .*'table'.*partition"):
+            step(optim.lazy(inner), params, grads)
+        dense = grads | {"table": grads["table"].to_dense()}
+        assert_close(step(optim.lazy(inner), params, dense), step(inner, params, dense), 0)
+        parts = optax.partition({"table": optax.sgd(1.0), "w": inner}, {"table": "table", "w": "w"})
+        assert_values(step(optim.lazy(parts), params, grads)["table"], [1, 0, 1])
+
+
+def test_an_optimizer_that_reads_the_height_is_an_error():
+    table, grads = jnp.ones(8), SelectedRows(np.array([1]), np.ones(1), 8)
+    with pytest.raises(ValueError, match=r"^optim.lazy: .*computes with the height.*beforehand"):
+        step(optim.lazy(optax.stateless(lambda g, p: g / len(p))), table, grads)
+    assert step(optim.lazy(optax.stateless(lambda g, p: g / len(table))), table, grads)[1] == 1.125
+
+
+@pytest.mark.parametrize("run", [lambda fun: fun, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("last", [optax.identity(), optim.stochastic_rounding(0)])
+def test_a_schedule_outside_lazy_reaches_every_row(last, run):
+    rate = optax.scale_by_learning_rate(optax.linear_schedule(1e-2, 0, 100))
+    lazy = optim.lazy(optax.scale_by_adam())
+    optimizer = optim.guard(optax.chain(lazy, rate, last), 1.0)
+    table, ids = jnp.ones((50, 2), jnp.bfloat16), np.arange(1, 50)
+
+    @run
+    def train(table, state):
+        grads = jn.sparse_grad(lambda table: jnp.sum(table[ids] ** 2), True)(table)
+        updates, state = optimizer.update(grads, state, table)
+        return optax.apply_updates(table, updates), state
+
+    spoiled, state = train(table, optimizer.init(table))
+    assert jnp.isnan(spoiled).all()
+    assert train(spoiled, state)[1].total_skipped == 1
+
+
+def test_changed_ids_are_never_sealed_again():
+    good = SelectedRows(np.array([1, 2]), np.ones(2), 4)
+    bad, table = jax.tree.map(jnp.add, good, good), jnp.ones(4)
+    lazy, guard = optim.lazy(optax.sgd(1.0)), optim.guard(optim.lazy(optax.sgd(1.0)), 1.0)
+    uses = [lambda a: a, lambda a: 0 * a + good, lambda a: jn.clip_by_norm(a, 1.0).merge(3)]
+    for use in [*uses, lambda a: lazy.update(a, lazy.init(table))[0]]:
+        assert jnp.isnan(jax.jit(use)(bad).to_dense()).all()
+        assert jnp.isnan(table + use(bad)).all()
+        assert jnp.isfinite(table + jax.jit(use)(good)).all()
+    assert_values(step(guard, table, bad), np.ones(4), 0)
+    assert_values(jax.grad(lambda t: jnp.sum(t + jax.jit(lambda a: a)(good)))(table), np.ones(4))
+
+
+def test_an_update_from_another_program_is_added_in_place(table_dtype):
+    table = jax.ShapeDtypeStruct((1_000_000, 8), table_dtype)
+    update = SelectedRows(np.array([1, 2]), np.ones((2, 8), table_dtype), 1_000_000)
+    compiled = jax.jit(optax.apply_updates, donate_argnums=0).lower(table, update).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1e6
+
+
+@pytest.mark.parametrize("run", [lambda fun: fun, jax.jit], ids=["eager", "jit"])
+def test_the_norm_of_optax_refuses_a_sparse_gradient(run):
+    grads = {"table": SelectedRows(np.array([7, 90, 3, 8]), np.ones(4), 100)}
+    clip = lambda grads: optax.clip_by_global_norm(1.0).update(grads, ())
+    for fun in (optax.tree.norm, clip, lambda grads: optax.tree.vdot(grads, grads)):
+        with pytest.raises(TypeError, match=r"^SelectedRows: .*jaxnorms.global_norm"):
+            run(fun)(grads)
+    assert run(jn.global_norm)(grads) == 2
+
+
+@dataclasses.dataclass
+class Unregistered:
+    held: object
+
+
+TREE_OPS = {
+    "global_norm": jn.global_norm,
+    "leaf_norms": jn.leaf_norms,
+    "clip_by_global_norm": lambda tree: jn.clip_by_global_norm(tree, 1.0),
+    "clip_gradient": lambda tree: jn.clip_gradient(tree, 1.0),
+}
+
+
+@pytest.mark.parametrize("name", TREE_OPS)
+def test_numbers_are_never_left_out_of_a_tree(name):
+    op, floats = TREE_OPS[name], np.float32([30, 40])
+    for integers in (np.array([30, 40]), [30, 40], {"w": jnp.array([30, 40]), "f": abs}):
+        with pytest.raises(TypeError, match=f"^{name}: .*all integers.*astype"):
+            op(integers)
+    hidden = [floats, [30.0, 40.0], 30.0, Unregistered({"w": jnp.asarray(floats)})]
+    for leaf in [*map(Unregistered, hidden), pd.Series(floats), pd.DataFrame({"w": floats}), {3.0}]:
+        for tree in (leaf, {"a": floats, "b": leaf}):
+            with pytest.raises(TypeError, match=f"^{name}: the leaf `tree.*holds floats"):
+                op(tree)
+    key, slope = jax.random.key(0), functools.partial(jax.nn.leaky_relu, negative_slope=0.1)
+    others = [7, np.arange(3), key, jax.nn.relu, slope, "name", Unregistered("name"), jnp.float32]
+    op([jnp.asarray(pd.Series(floats)), *others])
+    assert jn.global_norm([np.array([30, 40]).astype(float), *others]) == 50
+
+
+def test_a_part_of_a_tree_may_hold_only_counters():
+    tree, bounds = {"step": np.array([3]), "w": np.float32([[6, 8]])}, {"step": 1.0, "w": 5.0}
+    assert_close(jn.clip_by_global_norm(tree, bounds)[0], [np.array([3]), np.array([[3, 4]])], 1e-6)
+    with pytest.raises(TypeError, match=r"^clipped_sum: the leaf `tree\[1\]`"):
+        jn.clipped_sum([tree["w"], Unregistered(tree["w"])], 1.0)
+
+
+def test_integers_are_not_narrowed_to_meet_floats():
+    zero, points = jnp.zeros(1, jnp.bfloat16), np.int16([[257], [256]])
+    assert_close(
+        jn.k_nearest(zero, points, 2, metric="l1", dtype=f32),
+        [np.array([1, 0]), np.array([256, 257])],
+        0,
+    )
+    assert_values(jn.pairwise_distance(points, zero[None], dtype=f32), [[257], [256]], 0)
+    assert_values(jn.l2_distance(points, zero + 256), [1, 0], 0)
+    assert jn.squared_l2_distance(points, zero).dtype == jnp.bfloat16
+    with jax.enable_x64(True):
+        odd = np.int32([2**24 + 1, 2**24])
+        assert jn.l1_norm(odd[:1], dtype=np.float64) == 2**24 + 1
+        assert jn.squared_l2_distance(odd[:1], odd[1:], dtype=np.float64) == 1
+        assert_values(jn.layer_norm(odd, eps=0, dtype=np.float64), [1, -1])
+
+
+@pytest.mark.parametrize("height", [8, 9_000_000])
+def test_a_lookup_of_a_million_equal_ids_does_not_drift(height):
+    loss = lambda table, ids: (0.1 * jn.embedding_lookup(table, ids)).sum()
+    for found in everywhere(jax.grad(loss), np.zeros(height, f32), np.full(10**6, 7, np.int32)):
+        np.testing.assert_allclose(found[7], 1e5, rtol=1e-4)
+
+
+def test_a_k_far_beyond_the_points_is_refused():
+    points = np.ones((6, 2), f32)
+    with pytest.raises(ValueError, match=r"^k_nearest: `k` is 2147483647.*min\(k, len\(points"):
+        jn.k_nearest(points, points, 2**31 - 1)
+    assert jn.k_nearest(points, points, min(2**31 - 1, len(points)))[0].shape == (6, 6)
 
 
 def test_lazy_names_what_it_cannot_wrap():

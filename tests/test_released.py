@@ -17,6 +17,15 @@ pytestmark = [
     pytest.mark.parametrize("folder", sorted(released.DATA.glob("*.*.*")), ids=lambda p: p.name),
 ]
 
+# The changelog has the upgrade step for each of these.
+CHANGED = {
+    ("jaxnorms.clipped_grad", "batch_argnums", "KEYWORD_ONLY", "1"): [
+        "batch_argnums",
+        "KEYWORD_ONLY",
+        "None",
+    ]
+}
+
 
 @pytest.fixture(params=[(), *((name,) for name in released.FRAMEWORKS)], ids=str)
 def frameworks(request):
@@ -52,6 +61,7 @@ def test_signatures_only_grow(folder, frameworks):
         assert (now[name] is None) == (before is None), name
         if before is None:
             continue
+        before = [CHANGED.get((name, *p), p) for p in before]
         positional = [p for p in before if p[1] != "KEYWORD_ONLY"]
         assert now[name][: len(positional)] == positional, name
         assert all(p in now[name] for p in before), name

@@ -45,13 +45,16 @@ def across_direction(
 
 
 def _dot(x: Array, dout: Array, *norm: Array, axes: Axes) -> list[Array]:
-    terms = floats.real_product(Norm(*norm).direction(x), dout)
+    terms = floats.real_product(floats.masked(Norm(*norm).direction(x), dout), dout)
     return [sum_axis_by_axis(terms, axes, keepdims=True)]
 
 
 def _backward(x: Array, dout: Array, *parts: Array, axes: Axes) -> list[Array]:
     norm, (linear, *factors) = Norm(*parts[:2]), parts[2:]
     dot = dot_with_direction(x, dout, norm, axes)
+    # Of a slice that is not finite, `dot` is zero only if it is masked. It then does not read `x`.
+    gone = (dot == 0) & ~jnp.isfinite(norm.root)
+    linear, factors = linear | gone, [jnp.where(gone, 0, factor) for factor in factors]
     # Without the barrier, XLA fuses these into the elementwise loop and recomputes them for each
     # element.
     inverse, linear, factors = lax.optimization_barrier((norm.inverse(), linear, factors))
@@ -110,10 +113,12 @@ def _native_dot(x: Array, dout: Array, root: Array, scale: Array, *, axes: Axes)
 def dot_at_three_scales(x: Array, dout: Array, *norm: Array, axes: Axes) -> list[Array]:
     """These sums do not wait for the norm, so XLA can take them in the norm's own read."""
     root, scale = norm
-    terms = lambda scale: floats.real_product(floats.pin(floats.times(x, scale)), dout)
+    # A scale may make an infinity of a finite element.
+    scaled = lambda scale: jnp.where(dout == 0, 0, floats.pin(floats.times(x, scale)))
+    terms = lambda scale: floats.real_product(scaled(scale), dout)
     three = safe_squares.sum_at_three_scales(terms, root.dtype, axes)
     dot = safe_squares.at_scale(scale, *(lax.expand_dims(part, axes) for part in three))
-    return [dot * floats.inverse_or_zero(root)]
+    return [floats.chain(floats.inverse_or_zero(root), dot)]
 
 
 @backward_kernel.route("native")

@@ -1,5 +1,6 @@
 """Clipping a whole tree by its norm."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
@@ -14,7 +15,7 @@ from jaxnorms._core.checks import Checks
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, defvjp
 from jaxnorms._reductions.shards import Shards
-from jaxnorms._rows.trees import Counted, for_each_part, is_prefix
+from jaxnorms._rows.trees import Counted, check_tree, for_each_part, is_prefix
 
 Tree = TypeVar("Tree")
 
@@ -43,16 +44,18 @@ def clip_by_global_norm(
         ([Array([3.], dtype=float32), Array([4.], dtype=float32)], Array(10., dtype=float32))
     """
     check = Checks("clip_by_global_norm")
-    if is_prefix(tree, max_norm):
-        if norm is not None and len({*map(jax.tree.structure, (norm, max_norm))}) > 1:
-            raise check.value_error("`norm` is not like `max_norm`. Pass one norm for each bound.")
-        one = lambda part, bound, norm=None: clip_by_global_norm(
-            part, bound, norm=norm, axis_name=axis_name
-        )
-        return for_each_part(check, one, tree, max_norm, *([] if norm is None else [norm]))
+    check_tree(check, tree)
+    clip = functools.partial(_clip_part, check, Shards.along(check, axis_name))
+    if not is_prefix(tree, max_norm):
+        return clip(tree, max_norm, norm)
+    if norm is not None and len({*map(jax.tree.structure, (norm, max_norm))}) > 1:
+        raise check.value_error("`norm` is not like `max_norm`. Pass one norm for each bound.")
+    return for_each_part(check, clip, tree, max_norm, *([] if norm is None else [norm]))
+
+
+def _clip_part(check: Checks, shards: Shards, tree: Any, max_norm: Any, norm: Any = None) -> Any:
     counted = Counted(check, tree)
     bound = check.threshold("max_norm", max_norm, counted.dtype)
-    shards = Shards.along(check, axis_name)
     if norm is not None:
         norm = jnp.asarray(check.threshold("norm", norm, counted.dtype, zero_ok=True))
         return counted.with_arrays(_by_given_norm(counted.arrays, bound, norm)), norm
@@ -89,7 +92,8 @@ def _forward(xs: list[Array], max_norm: Array, given: Array) -> tuple[list[Array
 def _backward(saved: Any, douts: list[Array]) -> tuple[list[Array], Array, Array]:
     xs, norm, factors, unclipped = saved
     dot = jnp.where(unclipped, 0, joint_dot_with_direction(Shards(), xs, douts, norm))
-    return [rescale(dout, *factors) for dout in douts], dot, -floats.times(dot, *factors)
+    dxs = [floats.unless_masked(rescale(dout, *factors), dout) for dout in douts]
+    return dxs, dot, floats.unless_masked(-floats.times(dot, *factors), dot)
 
 
 defvjp(_clip_by, _forward, _backward)

@@ -9,6 +9,7 @@ With `u = x / norm`, a slice whose norm is at most `max_norm` is left as it is, 
 The forward rule is that of Paddle's `clip_by_norm` kernel, which also merges the rows of a
 `SelectedRows` first. Paddle has no gradient for it, and no axes. Where its squares overflow it
 gives zeros, and Paddle 1.8 gives NaN for a norm of zero. This op gives the true result for both.
+A slice whose `dout` is zero gets a gradient of zero, even if it holds NaN or infinity.
 """
 
 import functools

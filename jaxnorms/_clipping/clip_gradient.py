@@ -15,7 +15,7 @@ from jaxnorms._core.checks import Checks
 from jaxnorms._core.kernel import Kernel, batch_in_front
 from jaxnorms._core.rules import call, defvjp, in_forward_mode
 from jaxnorms._reductions.shards import Shards
-from jaxnorms._rows.trees import Counted
+from jaxnorms._rows.trees import Counted, check_tree
 
 Tree = TypeVar("Tree")
 
@@ -38,6 +38,7 @@ def clip_gradient(tree: Tree, max_norm: ArrayLike) -> Tree:
         Array([3., 4.], dtype=float32)
     """
     check = Checks("clip_gradient")
+    check_tree(check, tree)
     counted = Counted(check, tree, merge=False)
     bound = check.threshold("max_norm", max_norm, counted.dtype)
     if not counted.arrays:

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, Literal
 from jaxnorms._core.checks import is_inexact, is_numeric_array
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.walker import bind, trace, walk
-from jaxnorms._rows.selected_rows import is_sparse, with_parts
+from jaxnorms._rows.selected_rows import is_sparse, validity, with_validity
 
 
 def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
@@ -29,7 +29,7 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
         nonlocal updates, updates_def
         found, new = step(state_def.unflatten(olds))
         updates, updates_def = jax.tree.flatten(found, is_sparse)
-        parts = [(x.rows, x.values) if is_sparse(x) else x for x in updates]
+        parts = [(x.rows, x.values, validity(x)) if is_sparse(x) else x for x in updates]
         return list(map(jnp.asarray, state_def.flatten_up_to(new))), parts
 
     jaxpr, rebuild = trace(flat, olds)
@@ -54,7 +54,9 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
 
     def zeroed(like: Any, x: Any) -> Any:
         if is_sparse(like):
-            return with_parts(like, x[0], zeroed(None, x[1]))
+            rows, values, valid = x
+            valid = None if valid is None else valid | skip
+            return with_validity(like, rows, zeroed(None, values), valid)
         if not is_numeric_array(x):
             return x
         # Adding a negative zero changes no bit of a parameter.

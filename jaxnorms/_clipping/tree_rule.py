@@ -52,7 +52,8 @@ def clip_backward(
             across_direction(x, used(dout), inverse, dot, unclipped), *factors
         )
         through_norm = floats.times(x.conj(), *inverse, dnorm)
-        return cotangent(through_clip + through_norm, x)
+        dx = floats.unless_masked(through_clip + through_norm, used(dout), dot, dnorm)
+        return cotangent(dx, x)
 
     return list(map(gradient, xs, douts)), jnp.where(unclipped, 0, dot)
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxnorms._core.axes import Axes
+from jaxnorms._core.floats import wide_dtype
 
 Axis: TypeAlias = int | np.integer | Sequence[int] | None
 
@@ -36,6 +37,11 @@ def _is_numeric(dtype: np.dtype) -> bool:
 
 def is_numeric_array(value: Any) -> bool:
     return is_array(value) and _is_numeric(value.dtype)
+
+
+def is_integer_array(value: Any) -> bool:
+    """A Python int, which is weakly typed, takes on the dtype of what it meets."""
+    return value.dtype.kind in "iu" and not getattr(value, "weak_type", False)
 
 
 def float_dtype(dtype: DTypeLike) -> np.dtype:
@@ -95,20 +101,27 @@ class Checks:
             )
         return jnp.asarray(value)
 
-    def floats(self, name: str, value: Any) -> Array:
-        """An array, with integers and booleans promoted to float."""
-        value = self.numeric(name, value)
-        if isinstance(value, Array) and is_inexact(value.dtype):
-            return value
-        return jnp.asarray(value, None if is_inexact(value.dtype) else float_dtype(value.dtype))
+    def floats(self, name: str, value: Any, result: Any = None) -> Array:
+        """An array, with integers and booleans promoted to float.
 
-    def float_pair(self, names: tuple[str, str], x: Any, y: Any) -> tuple[Array, Array]:
-        """Two arrays in the dtype of their difference, promoted to float."""
-        x, y = map(self.numeric, names, (x, y))
-        if x.dtype == y.dtype:
-            return self.floats(names[0], x), self.floats(names[1], y)
-        dtype = float_dtype(jnp.result_type(x, y))
-        return jnp.asarray(x, dtype), jnp.asarray(y, dtype)
+        They become float64 if that is the dtype of the `result`, since float32 could round them.
+        """
+        value = self.numeric(name, value)
+        if is_inexact(value.dtype):
+            return value if isinstance(value, Array) else jnp.asarray(value)
+        wanted = self.dtype(result, np.float32, allowed=jnp.inexact)
+        return jnp.asarray(value, wide_dtype(float_dtype(value.dtype), wanted))
+
+    def float_pair(self, x: Any, y: Any, result: Any = None) -> tuple[np.dtype, Array, Array]:
+        """The float dtype of `x - y`, and both in one dtype, which is wider if integers need it."""
+        x, y = self.numeric("x", x), self.numeric("y", y)
+        dtype = common = float_dtype(x.dtype if x.dtype == y.dtype else jnp.result_type(x, y))
+        if is_integer_array(x) or is_integer_array(y):
+            wide = wide_dtype(common, self.dtype(result, np.float32))
+            common = np.result_type(wide, 1j) if common.kind == "c" else wide
+        if not all(isinstance(v, Array) and v.dtype == common for v in (x, y)):
+            x, y = jnp.asarray(x, common), jnp.asarray(y, common)
+        return dtype, x, y
 
     def mask(self, name: str, value: Any) -> Array:
         value = self.array(name, value)
@@ -165,8 +178,8 @@ class Checks:
             )
         return lax.expand_dims(value, range(len(shape) - value.ndim))
 
-    def real(self, name: str, value: Any) -> Array:
-        value = self.floats(name, value)
+    def real(self, name: str, value: Any, result: Any = None) -> Array:
+        value = self.floats(name, value, result)
         if jnp.issubdtype(value.dtype, jnp.complexfloating):
             raise self.type_error(
                 f"`{name}` is complex. Pass a real array, such as its parts stacked."

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -89,6 +90,26 @@ def times(x: Array, *factors: Array) -> Array:
     return x
 
 
+@jax.custom_jvp
+def chain(slope: Array, dout: Array) -> Array:
+    """`slope * dout` for a real cotangent. It is zero where that is, whatever the slope."""
+    slope = widen(slope, dout.dtype)
+    if is_complex(slope.dtype):
+        return lax.complex(chain(slope.real, dout), chain(slope.imag, dout))
+    # The slope's bits are cleared. A `where` would take a CPU up to 4 times as long on short rows.
+    dout, word = dout.astype(slope.dtype), np.dtype(f"i{slope.dtype.itemsize}")
+    kept = -jnp.minimum(lax.bitcast_convert_type(abs(dout), word), 1)
+    bits = lax.bitcast_convert_type(slope, word) & kept
+    return lax.bitcast_convert_type(bits, slope.dtype) * dout
+
+
+@chain.defjvp
+def _chain_jvp(args: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    (slope, dout), (slope_tangent, dout_tangent) = args, tangents
+    tangent = times(masked(slope, dout), dout_tangent) + times(slope_tangent, dout)
+    return chain(slope, dout), tangent
+
+
 def divide(x: Array, divisor: Array) -> Array:
     """`x` over a real `divisor`, in the wide precision of both."""
     x = widen(x, divisor.dtype)
@@ -100,6 +121,30 @@ def divide(x: Array, divisor: Array) -> Array:
 def inverse_or_zero(x: Array) -> Array:
     # The inner `where` keeps the derivative finite at zero.
     return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
+
+
+def masked(x: Array, weight: Array) -> Array:
+    """`x`, with zeros for its NaNs and infinities where `weight` is zero, ready to be multiplied.
+
+    The weight is mostly a cotangent. Finite values stay, since they are the product's derivative
+    with respect to it, which forward mode and second derivatives are made from.
+    """
+    return jnp.where((weight == 0) & ~jnp.isfinite(x), 0, x)
+
+
+def unless_masked(gradient: Array, *cotangents: Array) -> Array:
+    """Zeroes a gradient that is not finite, where all the cotangents behind it are zero."""
+    unused = functools.reduce(jnp.logical_and, [cotangent == 0 for cotangent in cotangents])
+    return jnp.where(unused & ~jnp.isfinite(gradient), 0, gradient)
+
+
+def finite_part(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def nan_if_infinite(x: Array) -> Array:
+    """0 where `x` is finite, and NaN elsewhere. It has no derivative."""
+    return lax.stop_gradient(x - x)
 
 
 def real_product(a: Array, b: Array) -> Array:

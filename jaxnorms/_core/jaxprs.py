@@ -12,6 +12,27 @@ inline_jit = functools.partial(
     jax.jit, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 )
 
+# These only run their body, whose arguments and results are their own.
+CALLS = frozenset({"checkpoint", "closed_call", "eval_jaxpr", "jit"})
+# So do these, until they are differentiated.
+CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+# These give their operand back, perhaps in another place.
+MOVES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})
+
+# Each element of a result of these depends only on the same element of the operands.
+ELEMENTWISE = frozenset({
+    "Frexp", "Ldexp", "abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan",
+    "atan2", "atanh", "bitcast_convert_type", "cbrt", "ceil", "clamp", "complex", "conj",
+    "convert_element_type", "cos", "cosh", "digamma", "div", "eq", "erf", "erf_inv", "erfc", "exp",
+    "exp2", "expm1", "floor", "fma", "fmuladd", "ge", "gt", "imag", "integer_pow", "is_finite",
+    "le", "le_to", "lgamma", "log", "log1p", "log2", "logistic", "lt", "lt_to", "max", "min", "mul",
+    "ne", "neg", "nextafter", "not", "one_minus_square", "optimization_barrier", "or", "polynomial",
+    "pow", "real", "reduce_precision", "rem", "round", "rsqrt", "select_n", "shift_left",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square",
+    "stop_gradient", "sub", "tan", "tanh", "xor",
+}) | MOVES  # fmt: skip
+
 # With the upgrade flags, one primitive stands for all of these, and holds an object of that class.
 _HIGH_LEVEL = {
     "CheckpointName": "name",

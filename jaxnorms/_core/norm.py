@@ -73,6 +73,13 @@ class Norm(NamedTuple):
         root, scale = (part.astype(dtype) for part in self)  # float64 needs no scale here.
         return Norm(root / scale, jnp.ones_like(scale))
 
+    def masked(self, dout: Array) -> "Norm":
+        """Zero in place of a norm that is not finite, where its cotangent is zero.
+
+        That keeps a NaN out of second derivatives.
+        """
+        return Norm(floats.masked(self.root, dout), self.scale)
+
     def value(self) -> Array:
         return self.root * scale_power(self.scale, -1)
 

@@ -133,7 +133,8 @@ def _jvp(
     x, dx = difference(*operands), difference(*tangents)
     if spec.term != Term.IDENTITY:
         slope = 2 * x if spec.term == Term.SQUARE else floats.sign(x)
-        dx = floats.real_product(jnp.conj(slope), dx)
+        # Only a second derivative comes here, and transposes this, perhaps for a masked slice.
+        dx = floats.real_product(jnp.conj(floats.finite_part(slope)), dx)
     if spec.term == Term.LARGEST:
         tied = ties(x, lax.expand_dims(results[0], spec.axes))
         dx *= tied / jnp.maximum(tied.sum(spec.axes, keepdims=True), 1)

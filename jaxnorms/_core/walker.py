@@ -15,9 +15,6 @@ from jaxnorms._core.jaxprs import body_of
 # Errors, and JAX's own, then point at the user's line rather than into this package.
 source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1]) + os.sep)
 
-# These give their operand back, perhaps in another place.
-MOVES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"})
-
 
 def walk(
     jaxpr: Any, args: Sequence[Any], apply: Callable[[int, JaxprEqn, list[Any]], Sequence[Any]]

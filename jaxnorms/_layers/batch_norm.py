@@ -72,7 +72,7 @@ def batch_norm(
         (Array([-1.,  1.], dtype=float32), Array([4096.5], dtype=float32))
     """
     check = Checks("batch_norm")
-    x = check.real("x", x)
+    x = check.real("x", x, dtype)
     axis, names = channel_axis_of(check, x, channel_axis), check.mesh_axes(axis_name)
     weights = channel_weights(check, x, axis, scale=scale, bias=bias)
     (eps, x, scale, bias), dtype = layer_operands(check, x, weights, (x.shape[axis],), eps, dtype)
@@ -165,7 +165,9 @@ def _backward(axes: Axes, names: Names, saved: Any, cotangents: Results) -> tupl
     # The members of a named `vmap` may each have weights of their own.
     shared = tuple(axis for axis in axes if scale.shape[axis] == bias.shape[axis] == 1)
     dscale, dbias = channel_kernels.gradient_sums(x, dout, moments, shared)
-    dot, total = (cotangent(part * scale, moments.scale) for part in (dscale, dbias))
+    dot, total = (
+        cotangent(floats.masked(scale, part) * part, moments.scale) for part in (dscale, dbias)
+    )
     totals = [dot, total, *(_on_first_shard(d, names) for d in dstatistics)]
     share = inverse_length(x, axes)
     if names:
@@ -173,7 +175,7 @@ def _backward(axes: Axes, names: Names, saved: Any, cotangents: Results) -> tupl
     along, common, shift, dvariance = (part * share for part in totals)
     slope = floats.times(2 * dvariance, scale_power(moments.scale, -1))
     dx = channel_kernels.gradient(x, dout, moments, scale, along, common, (slope, shift))
-    deps = floats.times(dot, *moments.reciprocal(), *moments.reciprocal()).sum() / -2
+    deps = moments.over_variance(dot).sum() / -2
     return deps, cotangent(dx, x), cotangent(dscale, scale), cotangent(dbias, bias)
 
 

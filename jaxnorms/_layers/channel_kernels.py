@@ -66,7 +66,8 @@ def _normalize(x: Array, *parts: Array) -> list[Array]:
 
 
 def _terms(x: Array, dout: Array, *moments: Array) -> list[Array]:
-    return [Moments(*moments).normalize(x) * floats.widen(dout), floats.widen(dout)]
+    dout = floats.widen(dout)
+    return [floats.masked(Moments(*moments).normalize(x), dout) * dout, dout]
 
 
 def _sums(*operands: Array, axes: Axes) -> list[Array]:
@@ -80,7 +81,7 @@ def _gradient(x: Array, dout: Array, *parts: Array, count: int) -> list[Array]:
     if line:
         slope, shift = line
         dx += floats.times(moments.deviations(x), slope) + shift
-    return [dx.astype(x.dtype)]
+    return [floats.unless_masked(dx, dout, along, common, *line).astype(x.dtype)]
 
 
 def _batch_normalize(args: Sequence[Array], dims: BatchAxes) -> Any:

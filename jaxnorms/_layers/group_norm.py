@@ -47,7 +47,7 @@ def group_norm(
         Array([[-1.,  1., -1.,  1.]], dtype=float32)
     """
     check = Checks("group_norm")
-    x = check.real("x", x)
+    x = check.real("x", x, dtype)
     axis = channel_axis_of(check, x, channel_axis)
     groups, batch_dims = (
         check.count("num_groups", num_groups),

@@ -71,12 +71,13 @@ def _backward(
 ) -> list[Array]:
     """`shared` are the axes that the weights are broadcast along."""
     moments, dout = Moments(*parts), floats.widen(dout)
-    out, scaled = moments.normalize(x), dout * scale
+    out, scaled = floats.masked(moments.normalize(x), dout), floats.masked(scale, dout) * dout
     dot = average(out * scaled, axes) if dot is None else dot
     across = scaled - out * dot - (0 if moments.mean is None else average(scaled, axes))
+    dx = floats.unless_masked(floats.times(across, *moments.reciprocal()), dout, dot)
     terms = [dout * out] if moments.mean is None else [dout * out, dout]
     dweights = [sums.sum_axis_by_axis(term, shared, keepdims=True) for term in terms]
-    return [floats.times(across, *moments.reciprocal()).astype(x.dtype), dot, *dweights]
+    return [dx.astype(x.dtype), dot, *dweights]
 
 
 def _batch_forward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, saved: bool) -> Any:
@@ -192,7 +193,9 @@ def _backward_in_steps(
     moments, channel_axes = Moments(*parts), tuple(axis for axis in axes if axis in shared)
     both = channel_kernels.gradient_sums(x, dout, moments, channel_axes)
     total = lambda terms, axes: sums.sum_axis_by_axis(terms, axes, keepdims=True)
-    along, common = (total(part * scale, axes) * inverse_length(x, axes) for part in both)
+    along, common = (
+        total(floats.masked(scale, part) * part, axes) * inverse_length(x, axes) for part in both
+    )
     if moments.mean is None:
         both, common = both[:1], jnp.zeros_like(common)
     dx = channel_kernels.gradient(x, dout, moments, scale, along, common)
@@ -243,7 +246,7 @@ def _rms_backward(
     x: Array, dout: Array, weights: Array, scale: Array, inverse: Array, *, axes: Axes, shared: Axes
 ) -> list[Array]:
     """For a layer that is not centred, the row's sum need not wait for its moments."""
-    scaled = floats.widen(dout) * weights
+    scaled = floats.masked(weights, dout) * floats.widen(dout)
     (dot,) = dot_at_three_scales(x, scaled, jnp.ones_like(scale), scale, axes=axes)
-    dot *= inverse * inverse_length(x, axes)
+    dot *= floats.masked(inverse, dot) * inverse_length(x, axes)
     return _backward(x, dout, weights, scale, inverse, axes=axes, shared=shared, dot=dot)

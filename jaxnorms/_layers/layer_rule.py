@@ -24,7 +24,7 @@ def apply_layer(
     check: Checks, x: Any, weights: dict[str, Any], axis: Any, eps: Any, dtype: Any
 ) -> Array:
     """`weights` has a scale, and for a centred layer a bias too. Either may be None."""
-    x = check.real("x", x)
+    x = check.real("x", x, dtype)
     axes = check.axes(axis, x.shape)
     given = {
         name: _weight(check, name, w, x.shape, axes) for name, w in weights.items() if w is not None
@@ -71,7 +71,7 @@ def _backward(axes: Axes, saved: Any, dout: Array) -> tuple[Array, ...]:
     x, weights, moments = saved
     dx, dot, dweights = layers.backward(x, dout, weights[0], moments, axes)
     # The gradient of `eps` is `-sum(normalized * dout * scale) / (2 * deviation**2)`.
-    deps = floats.times(dot, *moments.reciprocal(), *moments.reciprocal())
+    deps = moments.over_variance(dot)
     deps *= floats.inverse_or_zero(-2 * inverse_length(x, axes))
     return total(deps, tuple(range(x.ndim))), *map(cotangent, [dx, *dweights], [x, *weights])
 

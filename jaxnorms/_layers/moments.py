@@ -35,6 +35,10 @@ class Moments(NamedTuple):
         half = scale_power(self.scale, 0.5)
         return self.inverse * half, half
 
+    def over_variance(self, dout: Array) -> Array:
+        """A cotangent over the variance plus `eps`."""
+        return floats.unless_masked(floats.times(dout, *self.reciprocal() * 2), dout)
+
     def normalize(self, x: Array) -> Array:
         return floats.times(self.deviations(x), self.inverse)
 

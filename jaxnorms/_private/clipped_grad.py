@@ -25,7 +25,7 @@ from jaxnorms._private.microbatches import in_microbatches
 from jaxnorms._private.per_example import clip_and_sum
 from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.selected_rows import is_sparse
-from jaxnorms._rows.trees import Counted
+from jaxnorms._rows.trees import Counted, check_tree
 from jaxnorms._sparse.arguments import (
     Positions,
     call_pure,
@@ -59,7 +59,7 @@ def clipped_grad(
     max_norm: Any,
     argnums: int | Sequence[int] = 0,
     *,
-    batch_argnums: int | Sequence[int] = 1,
+    batch_argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
     sparse: Any = None,
     materialise: Any = None,
@@ -74,13 +74,15 @@ def clipped_grad(
     one that is masked or not finite adds nothing. The result cannot be differentiated again.
 
     The bound covers only the arguments at `batch_argnums`. Private data that reaches `fun` in any
-    other way, such as labels that are left out, is in every example's gradient.
+    other way, as by a closure, is in every example's gradient. A loss with an effect that outlives
+    an example, such as a write to a `Ref` from outside it, is an error.
 
     Args:
         fun: The loss of one example: a scalar, or with `has_aux` a scalar and anything else.
         max_norm: As for `clip_by_global_norm`: a scalar, or a prefix of the tree.
         argnums: The position or positions of the arguments to differentiate.
         batch_argnums: Those of the arguments whose arrays all have a leading example axis.
+            None means 1, and then any other array with the examples' leading size is an error.
         has_aux: Whether `fun` returns a pair.
         sparse: As for `sparse_grad`. The sums of these tables are `SelectedRows`.
         materialise: Chooses leaves as `sparse` does. They are never factored, so their norms are
@@ -111,8 +113,11 @@ def clipped_grad(
         else _check.count("microbatch_size", microbatch_size, most=math.inf)
     )
     params = Positions(_check, "argnums", argnums)
-    batch = Positions(_check, "batch_argnums", batch_argnums)
-    return ClippedGrad(fun, max_norm, params, batch, has_aux, sparse, size, axis_name, materialise)
+    given = batch_argnums is not None
+    batch = Positions(_check, "batch_argnums", batch_argnums if given else 1)
+    return ClippedGrad(
+        fun, max_norm, params, batch, has_aux, sparse, size, axis_name, materialise, given
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -127,7 +132,9 @@ class ClippedGrad:
     sparse: Any
     microbatch_size: int | None
     axis_name: Hashable | None
-    materialise: Any = None  # A pickle from 0.2.0 has none, and so gets this.
+    # A pickle from an earlier release may lack these, and then gets their defaults.
+    materialise: Any = None
+    batch_was_given: bool = False
 
     def __call__(
         self, *args: Any, where: ArrayLike | None = None, **kwargs: Any
@@ -149,7 +156,8 @@ class ClippedGrad:
         """A table of each leaf's method, its bytes for an example, and why it is materialised.
 
         Any array may be a `jax.ShapeDtypeStruct`, and nothing is computed. The text ends with the
-        total, and with the arrays that are not split into examples and so are outside the bound.
+        total, with any operation that makes the examples run one at a time, and with the arrays
+        that are not split into examples and so are outside the bound.
         """
         leaves, structure = jax.tree.flatten((args, kwargs, where))
         shapes = {
@@ -164,7 +172,7 @@ class ClippedGrad:
             names = map(call.counted.path, range(len(gradients)))
             at_once = min(len(call.mask), self.microbatch_size or len(call.mask))
             rows = zip(names, gradients, call.reasons, strict=True)
-            texts.append(explanation(rows, at_once, call.shared_arguments()))
+            texts.append(explanation(rows, at_once, call.unbatched_by, call.describe_shared()))
 
         jax.eval_shape(describe_call, shapes)
         return texts[0]
@@ -186,12 +194,15 @@ class _Call:
             raise _check.value_error(
                 "the argument at `argnums` has no float array. Pass the parameters there."
             )
+        check_tree(_check, tree)
         self.shards = Shards.along(_check, owner.axis_name)
         self.groups = self.counted.groups(owner.max_norm)
         names = None if owner.sparse is None else table_names(_check, tree, owner.sparse)
         self.tables = [names[i] if names else None for i in self.counted.places]
         self.materialised = self._materialised(tree)
         self.examples, self.mask = _check_batch(owner.batch, args, where)
+        if not owner.batch_was_given and owner.batch.given == 1:
+            self._refuse_forgotten_examples()
 
         # JAX sums the gradient of a replicated parameter over the devices, unless it is cast first.
         across = meshes.varying_axes_of((self.examples, self.mask))
@@ -205,6 +216,7 @@ class _Call:
         self.model_axes = set(self.shards.axis_names) - cast - meshes.varying_axes(self.mask)
         self.rebuild_aux: Callable[[list[Array]], Any] = lambda _: None
         self.reasons: list[str] = []  # Why each leaf is materialised, once it has been traced.
+        self.unbatched_by: str | None = None  # What makes the examples run one at a time.
 
     def _materialised(self, tree: Any) -> list[bool]:
         if self.owner.materialise is None:
@@ -219,18 +231,30 @@ class _Call:
             raise _check.value_error(f"{table} is also in `materialise`. Leave it out of one.")
         return flags
 
-    def shared_arguments(self) -> list[str]:
-        """Describes each argument with arrays that every example sees whole."""
+    def _shared_shapes(self) -> dict[str, list[tuple[int, ...]]]:
+        """For each argument that every example sees whole, the shapes of its arrays."""
         owner, args = self.owner, self.args
         taken = owner.params.places(args) + owner.batch.places(args)
         others = {f"args[{i}]": x for i, x in enumerate(args) if i not in taken} | self.kwargs
-        shapes = {
-            name: [x.shape for x in jax.tree.leaves(tree) if is_array(x)]
+        return {
+            name: [x.shape for x in jax.tree.leaves(tree) if hasattr(x, "shape")]
             for name, tree in others.items()
         }
+
+    def _refuse_forgotten_examples(self) -> None:
+        for name, shapes in self._shared_shapes().items():
+            for shape in (shape for shape in shapes if shape[:1] == self.mask.shape):
+                raise _check.value_error(
+                    f"`{name}` has an array of shape {shape}, whose leading size is the number of "
+                    "examples, but `batch_argnums` was not given. If it holds examples, pass it by "
+                    "position and list it there, as in `batch_argnums=(1, 2)`, or the bound will "
+                    "not cover it. If all examples share it, pass `batch_argnums=1`."
+                )
+
+    def describe_shared(self) -> list[str]:
         return [
             f"{name} of shape {found[0]}" if len(found) == 1 else f"{name} of {len(found)} arrays"
-            for name, found in shapes.items()
+            for name, found in self._shared_shapes().items()
             if found
         ]
 
@@ -238,8 +262,8 @@ class _Call:
         """`gradient` of every example, with a leading example axis."""
         try:
             return jax.vmap(functools.partial(self.gradient, batched=True))(examples)
-        except NotImplementedError:  # Some operations, such as `ragged_dot`, cannot be batched.
-            pass
+        except NotImplementedError as error:  # JAX raises it too, for what it cannot batch.
+            self.unbatched_by = str(error)
         whole = [meshes.unshard(x, 0) for x in examples]
         results = lax.map(functools.partial(self.gradient, batched=False), whole)
         return jax.tree.map(lambda x: meshes.spread_like(x, examples[0]), results)
@@ -256,8 +280,11 @@ class _Call:
         jaxpr, rebuild = trace(differentiate, (self.leaves, example))
         count = len(self.leaves)
         uses = dependent_uses(jaxpr, [False] * count + [True] * len(example))
+        isolation.refuse_effects(_check, jaxpr)
         isolation.refuse_batch_norm(_check, uses)
         isolation.refuse_collectives(_check, uses, self.model_axes)
+        if batched and (reason := isolation.why_not_batched(uses)):
+            raise NotImplementedError(reason)
         grouped = isolation.grouped_by_vmap(uses) if batched else frozenset()
         in_factors = [i < count and not self.materialised[i] for i in range(len(jaxpr.outvars))]
         results, causes = factored(jaxpr, self.leaves + example, in_factors, grouped)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._clipping.rescale_kernel import valid_bound
@@ -20,8 +20,8 @@ from jaxnorms._core.stored import stored
 from jaxnorms._private.clipped_sum_kernel import clip_weights, clipped_examples, sum_clipped
 from jaxnorms._reductions.shards import Shards
 from jaxnorms._rows.bcoo import is_bcoo
-from jaxnorms._rows.selected_rows import SelectedRows, is_intact, is_sparse
-from jaxnorms._rows.trees import Counted, for_each_part, is_prefix, is_whole
+from jaxnorms._rows.selected_rows import added_up, is_intact, is_sparse
+from jaxnorms._rows.trees import Counted, check_tree, for_each_part, is_prefix, is_whole
 
 Tree = TypeVar("Tree")
 
@@ -65,14 +65,19 @@ def clipped_sum(
     """
     check = Checks("clipped_sum")
     mask = None if where is None else check.mask("where", where)
-    floated = _as_floats(check, tree, mask)
+    tree = _as_floats(check, tree, mask)
+    check_tree(check, tree)
+    mask = _check_examples(check, Counted(check, tree, merge=False, numbers=False), mask)
+    part_sum = functools.partial(_sum_of_part, check, Shards.along(check, axis_name), mask, dtype)
     if is_prefix(tree, max_norm):
-        mask = _check_examples(check, Counted(check, floated, numbers=False), mask)
-        one = functools.partial(clipped_sum, where=mask, dtype=dtype, axis_name=axis_name)
-        return for_each_part(check, one, tree, max_norm)
-    counted = Counted(check, floated, numbers=False)
-    shards = Shards.along(check, axis_name)
-    mask = _check_examples(check, counted, mask)
+        return for_each_part(check, part_sum, tree, max_norm)
+    return part_sum(tree, max_norm)
+
+
+def _sum_of_part(
+    check: Checks, shards: Shards, mask: Array, dtype: Any, tree: Any, max_norm: Any
+) -> Any:
+    counted = Counted(check, tree, numbers=False)
     bound = check.threshold("max_norm", max_norm, counted.dtype)
     dtypes = [_sum_dtype(check, x, dtype) for x in counted.arrays]
     if not counted.arrays:
@@ -85,10 +90,10 @@ def clipped_sum(
     )
     if sparse:
         # Changed ids make every example NaN, which would otherwise pass for a sum of zeros.
-        intact = jnp.stack([is_intact(x) for x in jax.tree.leaves(tree, is_sparse) if is_sparse(x)])
+        intact = jnp.stack([is_intact(x) for x in counted.leaves if is_sparse(x)])
         sums, clipped = jax.tree.map(lambda x: floats.nan_unless(intact.all(), x), (sums, clipped))
     next_sum, next_clipped = iter(sums).__next__, iter(clipped).__next__
-    leaves = [_join(x, next_clipped()) if is_sparse(x) else next_sum() for x in counted.leaves]
+    leaves = [added_up(x, next_clipped()) if is_sparse(x) else next_sum() for x in counted.leaves]
     return counted.with_leaves([x.astype(d) for x, d in zip(leaves, dtypes, strict=True)]), norms
 
 
@@ -143,11 +148,6 @@ def _sum_dtype(check: Checks, x: Array, dtype: DTypeLike | None) -> np.dtype:
     return check.dtype(dtype, floats.wide_dtype(x.dtype))
 
 
-def _join(examples: SelectedRows, values: Array) -> SelectedRows:
-    rows, values = (lax.collapse(x, 0, 2) for x in (examples.rows, values))
-    return SelectedRows(rows, values, examples.height).merge()
-
-
 Results = tuple[list[Array], list[Array], Array]
 
 
@@ -194,7 +194,7 @@ def _example_backward(
     """The backward rule of a clip. An example that is not finite is taken to be zero."""
     finite = jnp.isfinite(norm.root)
     # This does not wait for the norm, so a GPU can read `x` once for that and for `along`.
-    xs = [jnp.where(jnp.isfinite(x), x, 0) for x in map(floats.widen, xs)]
+    xs = [floats.finite_part(floats.widen(x)) for x in xs]
     norm = Norm(jnp.where(finite, norm.root, 0), norm.scale)
     return clip_backward(shards, (xs, bound, norm), (douts, dnorm), counts)
 

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorms._core.jaxprs import inner_jaxprs, name_of, params_of, split_scan
+from jaxnorms._core.jaxprs import CALLS, CUSTOM_CALLS, inner_jaxprs, name_of, params_of, split_scan
 
-# The operands and results of these are those of their body, in the same order.
-_CALLS = ("checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "shard_map")
+_WITH_A_BODY = CALLS | CUSTOM_CALLS | {"shard_map"}
 
 
 class Use(NamedTuple):
@@ -69,12 +68,16 @@ def _results(use: Use, report: Callable[[Use], None], controlled: bool) -> list[
             for i in more:
                 operands[i] = True
 
-    if name in _CALLS and len(bodies) == 1 and len(bodies[0].invars) == len(operands):
-        return follow(bodies[0], operands)
+    if name in _WITH_A_BODY and len(bodies) == 1 and len(bodies[0].invars) == len(operands):
+        results = follow(bodies[0], operands)
+        # `vmap` may batch a result of a custom derivative because its rules would.
+        return [flag or name in CUSTOM_CALLS for flag in results]
     if name == "scan":
         return settle(bodies[0], range(len(operands)), split_scan(eqn, operands)[1])
     if name == "cond":
-        branches = [follow(branch, operands[1:], chosen=operands[0]) for branch in bodies]
+        # Where the examples choose the branch, `vmap` batches every operand of them all.
+        arguments = [flag or operands[0] for flag in operands[1:]]
+        branches = [follow(branch, arguments, chosen=operands[0]) for branch in bodies]
         return [operands[0] or any(flags) for flags in zip(*branches, strict=True)]
     if name == "while":
         params = params_of(eqn)

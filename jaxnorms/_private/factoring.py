@@ -17,18 +17,17 @@ from jax.extend.core import JaxprEqn, Var
 
 from jaxnorms._core import floats
 from jaxnorms._core.checks import is_inexact
-from jaxnorms._core.jaxprs import body_of, name_of, params_of, split_scan
-from jaxnorms._core.walker import MOVES, bind, reaching, walk
+from jaxnorms._core.jaxprs import CALLS, MOVES, body_of, name_of, params_of, split_scan
+from jaxnorms._core.walker import bind, reaching, walk
 from jaxnorms._private import blocks, isolation, products
 from jaxnorms._private.factors import Outer, Term
 from jaxnorms._private.term_sums import Sum, bare
-from jaxnorms._sparse import bag_gradients, lookup_kernel
+from jaxnorms._sparse import bag_gradients
 
-# These keep the order of the elements, as long as they keep their number.
+# These keep the order of the elements, as long as they keep their number and permute no axes.
 _RESHAPES = MOVES | {"broadcast_in_dim", "convert_element_type", "reduce_sum", "reshape", "squeeze"}
 _LINEAR = _RESHAPES | {"add", "add_any", "div", "mul", "neg", "transpose"}
 _LINEAR |= {"scatter-add"}
-_CALLS = ("jit", "closed_call", "checkpoint")
 
 
 def factored(
@@ -38,8 +37,7 @@ def factored(
 
     It also gives for each the equation that had to multiply out a part of it, if one did.
 
-    `grouped` is what `isolation.grouped_by_vmap` gives. If one of those convolutions is out of
-    reach, this raises `NotImplementedError`, as `vmap` does for anything that it cannot batch.
+    `grouped` is what `isolation.grouped_by_vmap` gives.
     """
     factoring = _Factoring(grouped, {})
     return factoring.run(jaxpr, args, gradients), list(map(factoring.cause, jaxpr.outvars))
@@ -58,7 +56,7 @@ def _is_real(var: Any) -> bool:
 def _linear_operands(eqn: Any) -> list[bool] | None:
     """Which operands lead to the results by a linear step. For a call, its body says."""
     name = name_of(eqn)
-    if name in _CALLS or name == "scan":
+    if name in CALLS or name == "scan":
         return None
     if name in blocks.MOVED_OPERANDS:
         return [True] * len(eqn.invars[: blocks.MOVED_OPERANDS[name]])
@@ -87,7 +85,7 @@ class _Factoring:
 
         def evaluate(eqn: JaxprEqn, operands: list[Any], flags: list[bool]) -> Sequence[Any]:
             if any(flags) or id(eqn) in self.grouped:
-                if name_of(eqn) in _CALLS:
+                if name_of(eqn) in CALLS:
                     return self._call(eqn, operands, flags)
                 if name_of(eqn) == "scan":
                     return self._scan(eqn, operands, flags)
@@ -100,11 +98,7 @@ class _Factoring:
                 if len(flags) == 1 and (result := self._step(eqn, operands)) is not None:
                     return [result]
             arrays = list(map(self.dense, operands, eqn.invars))
-            if id(eqn) not in self.grouped:
-                return bind(eqn, arrays)
-            if name_of(eqn) != "conv_general_dilated":
-                raise NotImplementedError(f"a convolution in `{name_of(eqn)}` cannot be batched")
-            return isolation.convolve_apart(eqn, arrays)
+            return (isolation.convolve_apart if id(eqn) in self.grouped else bind)(eqn, arrays)
 
         results = zip(walk(jaxpr, args, apply), jaxpr.outvars, outputs, strict=True)
         return [x if flag else self.dense(x, var) for x, var, flag in results]
@@ -157,8 +151,6 @@ class _Factoring:
             return _plus(products.of_scatter(eqn, *arrays(1)), operands[0])
         if bag_gradients.backward_kernel.made(eqn):
             return _plus(products.of_bags(shape, *arrays(1)))
-        if lookup_kernel.backward_kernel.made(eqn):
-            return _plus(products.of_lookup(shape, *arrays(1)))
         if not any(isinstance(x, Sum) for x in operands):
             return None
         if name in ("add_any", "add") and all(x.aval.shape == shape for x in eqn.invars):
@@ -172,13 +164,13 @@ class _Factoring:
         x, before = operands[at], eqn.invars[at].aval
         if before.size != out.size or (x.carried and name not in MOVES):
             return None
+        order = _permutation(eqn)
         if name == "reshard":  # This may also change the types of the mesh's axes.
             everywhere = jax.NamedSharding(out.sharding.mesh, jax.P())
             terms = jax.tree.map(lambda part: jax.reshard(part, everywhere), list(x.terms))
-        elif name in _RESHAPES and _keeps_order(eqn):
+        elif name in _RESHAPES and (order is None or order == sorted(order)):
             terms = list(x.terms)
-        elif name in ("transpose", "reshape"):
-            order = eqn.params["permutation" if name == "transpose" else "dimensions"]
+        elif order is not None:
             terms = [term.transposed(before.shape, order) for term in x.terms]
         elif name in ("neg", "mul") or (name == "div" and at == 0):
             other = -1.0 if name == "neg" else self.dense(operands[1 - at], eqn.invars[1 - at])
@@ -255,9 +247,14 @@ def _is_empty(x: Any) -> bool:
     return isinstance(x, Sum) and x.only_terms and not x.terms
 
 
-def _keeps_order(eqn: JaxprEqn) -> bool:
-    order = eqn.params.get("dimensions") if name_of(eqn) == "reshape" else None
-    return order is None or list(order) == sorted(order)
+def _permutation(eqn: JaxprEqn) -> list[int] | None:
+    """The order in which an equation reads the axes of its operand, if it can choose one."""
+    name, params = name_of(eqn), eqn.params
+    if name == "broadcast_in_dim":
+        places = params["broadcast_dimensions"]
+        return sorted(range(len(places)), key=places.__getitem__)
+    order = {"transpose": params.get("permutation"), "reshape": params.get("dimensions")}.get(name)
+    return None if order is None else list(order)
 
 
 def _only_products(x: Any) -> bool:

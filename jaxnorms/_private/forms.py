@@ -20,6 +20,9 @@ Gradient = Held | Pieces
 
 CHEAPER = "that is cheaper"
 
+# The program has steps for each piece of each term, so a term may have this many on average.
+MOST_CUTS = 4
+
 
 def cheapest_form(gradient: Array | Sum, like: Any) -> tuple[Gradient, str]:
     """Keeps one example's gradient in factors if that is cheaper, and otherwise says why not.
@@ -62,6 +65,8 @@ def _tied(outer: Outer, rows: Rows) -> Outer | None:
 
 def _in_pieces(gradient: Sum, like: Any) -> tuple[Gradient, str]:
     grid = Grid.around(gradient)
+    if grid and grid.cuts(gradient) > MOST_CUTS * len(gradient.terms):
+        return gradient.dense(like), "its parts overlap too much"
     parts = [(gradient.cut(box), box) for box in grid.boxes] if grid else []
     if not grid or any(part is None for part, _ in parts):
         return gradient.dense(like), "its parts are used in several layouts"

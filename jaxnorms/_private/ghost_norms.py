@@ -69,6 +69,7 @@ class Units(NamedTuple):
 
 def _unit(x: Array) -> tuple[Array, Array, Array]:
     """The scaled rows of `x`, their norms before, and one over their norms after."""
+    x = x if narrow.is_narrow(x) else floats.widen(x)  # The proof covers no other dtype.
     norm = divisor = norm_of(x, None, (x.ndim - 1,))
     finite, inverses = jnp.isfinite(norm.root), jnp.ones_like(norm.root)
     if narrow.is_narrow(x):  # A power of two rounds nothing.
@@ -158,7 +159,8 @@ def weighted_sum(parts: Sequence[Units], weights: Sequence[Array], like: Array) 
         totals = []
         for part in parts:
             term, norms = part.term, clipped_examples(part.norms, *weights)
-            scales = (norms * part.a_inverses * part.b_inverses)[..., None]
+            # The weights are float64 if any other leaf is.
+            scales = (norms.astype(part.norms.dtype) * part.a_inverses * part.b_inverses)[..., None]
             if isinstance(term, Rows):
                 values = floats.times(term.values, scales[:, 0])
                 totals.append(dataclasses.replace(term, values=values).dense(like.shape))

@@ -1,10 +1,12 @@
 """Keeps one example's data out of the other examples' gradients, as the privacy bound needs.
 
-There are two ways for it to get in. A collective passes it to another device. And `vmap` makes the
-examples the groups of a convolution, which XLA may keep apart only by multiplying with zeros.
+Nothing is trusted for not being known as dangerous. The examples are batched only if every
+operation on them is listed here, and otherwise run one at a time. Even then they could meet through
+an effect that outlives an example, or through a collective, so those are errors.
 """
 
 from collections.abc import Collection, Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +14,78 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
+from jaxnorms._core import meshes
 from jaxnorms._core.checks import Checks, is_inexact
-from jaxnorms._core.jaxprs import name_of
+from jaxnorms._core.jaxprs import CALLS, CUSTOM_CALLS, ELEMENTWISE, name_of
+from jaxnorms._core.kernel import KernelPrimitive
 from jaxnorms._core.walker import bind
 from jaxnorms._layers import statistics_kernel
 from jaxnorms._private.dependence import Use
+from jaxnorms._private.explanation import described
+
+# Under `vmap`, each of these gives a member of the batch the same bits whatever the others hold.
+# tests/private/test_isolation.py checks every entry, and our own kernels.
+KEEP_APART = ELEMENTWISE | CALLS | CUSTOM_CALLS | {
+    # Each equation in the body of one of these is judged too.
+    "cond", "reduce", "scan", "shard_map", "while",
+    # Shapes and indices.
+    "broadcast_in_dim", "concatenate", "dynamic_slice", "dynamic_update_slice", "gather", "pad",
+    "reshape", "rev", "scatter", "scatter-add", "scatter-max", "scatter-min", "slice", "split",
+    "squeeze", "stack", "tile", "transpose", "unstack",
+    # Work along an example's own axes.
+    "argmax", "argmin", "conv_general_dilated", "cumlogsumexp", "cummax", "cummin", "cumprod",
+    "cumsum", "dot_general", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod",
+    "reduce_sum", "reduce_window_max", "reduce_window_min", "reduce_window_sum",
+    "SearchSorted", "select_and_scatter_add", "sort", "top_k",
+    # Random numbers, from the kind of key below.
+    "random_bits", "random_fold_in", "random_seed", "random_split", "random_unwrap", "random_wrap",
+    # Collectives, along the axes that `refuse_collectives` allows.
+    "all_gather", "all_gather_invariant", "all_to_all", "pmax", "pmin", "ppermute", "psum",
+    "psum_invariant", "reduce_scatter",
+    # These have no results.
+    "debug_callback", "debug_print",
+}  # fmt: skip
+
+# This is Threefry. With "rbg" keys, `vmap` draws every example's numbers from the first one's key.
+_KEY_DTYPE = "key<fry>"
+
+# These effects leave nothing behind that another example could read.
+_HARMLESS_EFFECTS = {
+    "DebugEffect",
+    "ErrorEffect",
+    "InternalMutableArrayEffect",
+    "NamedAxisEffect",
+    "OrderedDebugEffect",
+    "ReadEffect",
+}
 
 # These name a mesh axis, and move no data along it.
-_LOCAL = (
-    "axis_index",
-    "pvary",
-    "reduced_vary_cast",
-    "vary_unreduced_cast",
-)
+_LOCAL = ("axis_index", "pvary", "reduced_vary_cast", "vary_unreduced_cast")
+
+
+def why_not_batched(uses: Sequence[Use]) -> str | None:
+    """Names the first operation on the examples that `vmap` is not known to keep them apart in."""
+    for use in (use for use in uses if any(use.operands)):
+        eqn = use.eqn
+        if name_of(eqn) not in KEEP_APART and not isinstance(eqn.primitive, KernelPrimitive):
+            return described(eqn, use.within)
+        for dtype in (getattr(x.aval, "dtype", bool) for x in (*eqn.invars, *eqn.outvars)):
+            if jnp.issubdtype(dtype, jax.dtypes.extended) and str(dtype) != _KEY_DTYPE:
+                return f"{described(eqn, use.within)}, on a {dtype}"
+        # `convolve_apart` can be put in only where the gradient is evaluated step by step.
+        for outer in use.within if _is_grouped_by_vmap(use) else ():
+            if name_of(outer) not in CALLS | {"scan"}:
+                return f"{described(eqn, use.within)}, inside `{name_of(outer)}`"
+    return None
+
+
+def refuse_effects(check: Checks, jaxpr: Any) -> None:
+    for name in sorted({type(effect).__name__ for effect in jaxpr.effects} - _HARMLESS_EFFECTS):
+        raise check.value_error(
+            f"`fun` or its gradient has an effect that outlives an example ({name}), as a write to "
+            "a Ref from outside or an io_callback has. One example could change another's "
+            "gradient through it. Return such values with `has_aux`, and apply them after the call."
+        )
 
 
 def refuse_collectives(check: Checks, uses: Sequence[Use], allowed: Collection[Hashable]) -> None:
@@ -64,10 +125,18 @@ def _named_axes(eqn: JaxprEqn) -> list[Hashable]:
     return [axis for axis in given if not hasattr(axis, "__index__")]
 
 
+def _is_grouped_by_vmap(use: Use) -> bool:
+    """`vmap` makes the examples the groups of a convolution of two of their values.
+
+    XLA may keep groups apart only by multiplying with zeros, which lets a NaN through.
+    """
+    return name_of(use.eqn) == "conv_general_dilated" and all(use.operands)
+
+
 def grouped_by_vmap(uses: Sequence[Use]) -> frozenset[int]:
-    """The ids of the convolutions of two values of an example, and of the equations around them."""
-    found = (use for use in uses if name_of(use.eqn) == "conv_general_dilated")
-    return frozenset(id(e) for use in found if all(use.operands) for e in (use.eqn, *use.within))
+    """The ids of those convolutions, and of the equations around them."""
+    grouped = filter(_is_grouped_by_vmap, uses)
+    return frozenset(id(eqn) for use in grouped for eqn in (use.eqn, *use.within))
 
 
 def convolve_apart(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
@@ -76,6 +145,10 @@ def convolve_apart(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
         return bind(eqn, operands)
     finite = [jnp.isfinite(x) for x in operands]
     cleaned = [jnp.where(flags, x, 0) for flags, x in zip(finite, operands, strict=True)]
-    (result,) = bind(eqn, cleaned)
+    # On an Explicit mesh, JAX refuses to guess the sharding of the examples as groups.
+    out: Any = eqn.outvars[0].aval
+    like = meshes.typed_like(jnp.zeros(out.shape, out.dtype), out)
+    unplaced = eqn.replace(params=eqn.params | {"out_sharding": None})
+    result = meshes.auto_sharded(lambda *xs: bind(unplaced, xs)[0], like)(*cleaned)
     # A NaN that is made only where it is needed does not set off `jax_debug_nans`.
     return [result + 0 / (finite[0].all() & finite[1].all()).astype(result.dtype)]

@@ -19,7 +19,7 @@ SPLIT_ERROR = 2.0**-15 * 1.01
 
 
 def is_narrow(x: Array) -> bool:
-    return x.dtype.itemsize == 2
+    return x.dtype in (jnp.bfloat16, jnp.float16)
 
 
 def can_split(a: Array, b: Array) -> bool:
@@ -37,9 +37,14 @@ def _on_tensor_cores(spec: str, x: Array, y: Array) -> Array:
 
 
 def product(spec: str, x: Array, y: Array) -> Array:
-    """In float32, of two arrays of one 16-bit dtype. A CPU is faster if it widens them first."""
-    forms = {"cpu": wide_product, "default": _on_tensor_cores}
-    return lax.platform_dependent(x, y, **{k: functools.partial(f, spec) for k, f in forms.items()})
+    """In float32, of two arrays of one 16-bit dtype. A CPU is faster if it widens them first.
+
+    Only NVIDIA's cards are known to multiply float16 exactly. An AMD MI200 flushes its subnormals,
+    and a TPU may round it to bfloat16.
+    """
+    narrow, wide = (functools.partial(f, spec) for f in (_on_tensor_cores, wide_product))
+    elsewhere = narrow if x.dtype == jnp.bfloat16 else wide
+    return lax.platform_dependent(x, y, cpu=wide, cuda=narrow, default=elsewhere)
 
 
 def _in_parts(spec: str, x: Array, y: Array) -> Array:

@@ -5,6 +5,7 @@ The squared norms of such pieces add, so each can be held as if it were a leaf o
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,6 +41,21 @@ class Grid:
     def boxes(self) -> list[Box]:
         stretches = itertools.product(*map(itertools.pairwise, self.edges))
         return [Box.between([a for a, _ in s], [b for _, b in s], self.within) for s in stretches]
+
+    def cuts(self, gradient: Sum) -> int:
+        """How many pieces the terms are cut into, or the whole array if that is more."""
+        total = math.prod(len(edges) - 1 for edges in self.edges)
+
+        def pieces(term: Any) -> int:
+            box = term.box.reshaped(self.within) if isinstance(term, Placed) else None
+            if box is None:
+                return total
+            stretches = zip(self.edges, box.start, box.stop, strict=True)
+            return math.prod(
+                edges.index(stop) - edges.index(start) for edges, start, stop in stretches
+            )
+
+        return max(total, sum(map(pieces, gradient.terms)))
 
     def join(self, pieces: Sequence[Array]) -> Array:
         """The array that has one of `pieces` in each of the `boxes`."""

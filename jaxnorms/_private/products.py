@@ -10,10 +10,12 @@ from jax import Array, lax
 from jaxnorms._core import meshes
 from jaxnorms._private.factors import Outer, Rows, pays, rows, tidy, whole
 from jaxnorms._private.few_at_a_time import few_at_a_time
-from jaxnorms._sparse.reads import window_rows
+from jaxnorms._private.isolation import convolve_apart
+from jaxnorms._sparse.reads import signed, window_rows
 from jaxnorms._sparse.row_sums import row_terms
 
-# Patches hold the input once for each tap of the kernel.
+# Patches hold the input once for each tap of the kernel, and take one slice in the program for each
+# tap along each axis. This bounds both.
 MOST_TAPS = 64
 
 
@@ -34,22 +36,30 @@ def of_dot(eqn: Any, lhs: Array, rhs: Array) -> Outer | None:
 def of_convolution(eqn: Any, lhs: Array, rhs: Array) -> Outer | Array | None:
     """A kernel's gradient is a convolution too, whose window is the cotangent of the output.
 
-    That is a product of the input's patches with the cotangent. Where its factors do not pay, it is
-    still multiplied out as such, since under `vmap` the convolution would be far slower.
+    That is a product of the input's patches with the cotangent. Where its factors do not pay, a CPU
+    still multiplies it out as such, since under `vmap` the convolution would be far slower there.
+    An accelerator convolves, since it would hold the patches of all examples at once.
     """
     params, out = eqn.params, eqn.outvars[0].aval
     groups, out_axes = params["batch_group_count"], params["dimension_numbers"].out_spec
-    outputs = out.shape[out_axes[1]]
+    outputs, taps = out.shape[out_axes[1]], [out.shape[axis] for axis in out_axes[2:]]
     positions, patch = rhs.size // outputs, out.size // outputs
-    if params["feature_group_count"] > 1:
+    if params["feature_group_count"] > 1 or sum(taps) > MOST_TAPS:
         return None
-    if pays(positions, patch, outputs // groups):
+    patch_values = positions * patch * groups
+    # The patches of a wide kernel with few outputs can outweigh the gradient itself.
+    if pays(positions, patch, outputs // groups) and patch_values <= 2 * (out.size + lhs.size):
         return _patches_by_cotangent(eqn, lhs, rhs)
-    if math.prod(out.shape[axis] for axis in out_axes[2:]) > MOST_TAPS:
+    if math.prod(taps) > MOST_TAPS:
         return None
-    multiply = lambda *xs: _patches_by_cotangent(eqn, *xs).dense(out.shape)
-    gradient = few_at_a_time(multiply, 2 * positions * patch * groups, whole(lhs), whole(rhs))
-    return meshes.typed_like(gradient.astype(out.dtype), out)
+
+    def by_patches(*operands: Array) -> Array:
+        multiply = lambda *xs: _patches_by_cotangent(eqn, *xs).dense(out.shape)
+        gradient = few_at_a_time(multiply, 2 * patch_values, *map(whole, operands))
+        return meshes.typed_like(gradient.astype(out.dtype), out)
+
+    convolve = lambda *operands: convolve_apart(eqn, operands)[0]
+    return lax.platform_dependent(lhs, rhs, cpu=by_patches, default=convolve)
 
 
 def _patches_by_cotangent(eqn: Any, lhs: Array, rhs: Array) -> Any:
@@ -107,7 +117,8 @@ def of_pad(eqn: Any, block: Array) -> Rows | None:
 
 def of_update(eqn: Any, block: Array, start: Array) -> Rows | None:
     """A block that is written into zeros."""
-    return _block(eqn, block, jnp.clip(start, 0, eqn.outvars[0].aval.shape[0] - len(block)), 1)
+    last = eqn.outvars[0].aval.shape[0] - len(block)
+    return _block(eqn, block, jnp.clip(signed(start), 0, last), 1)
 
 
 def _block(eqn: Any, block: Array, start: Any, apart: int) -> Rows | None:
@@ -118,10 +129,10 @@ def _block(eqn: Any, block: Array, start: Any, apart: int) -> Rows | None:
     return rows(ids, whole(block).reshape(len(block), math.prod(row)), height)
 
 
-def of_bags(shape: tuple[int, ...], ids: Array, values: Array, weights: Array) -> Rows:
-    return of_lookup(shape, ids, row_terms(whole(values), whole(weights)))
-
-
-def of_lookup(shape: tuple[int, ...], ids: Array, values: Array) -> Rows:
-    added = whole(values).reshape(ids.size, math.prod(shape[1:]))
+def of_bags(
+    shape: tuple[int, ...], ids: Array, values: Array, weights: Array | None = None
+) -> Rows:
+    """The gradient of bags, or with no weights that of a lookup."""
+    values = whole(values) if weights is None else row_terms(whole(values), whole(weights))
+    added = values.reshape(ids.size, math.prod(shape[1:]))
     return rows(whole(ids).ravel(), added, shape[0])

@@ -45,7 +45,7 @@ def norm_arguments(
 ) -> tuple[Reduction, Array]:
     """Checks the arguments of a norm, whose result is real."""
     check = Checks(op)
-    x = check.floats("x", x)
+    x = check.floats("x", x, dtype)
     dtype = check.dtype(dtype, floats.real_dtype(x.dtype))
     reduction = check_reduction(check, x.shape, axis, keepdims, dtype)
     return reduction, reduction.operand(x)
@@ -56,7 +56,7 @@ def distance_arguments(
 ) -> tuple[Reduction, Array, Array]:
     """Checks the arguments of a distance, and gives `x` and `y` one rank and one dtype."""
     check = Checks(op)
-    x, y = check.float_pair(("x", "y"), x, y)
+    common, x, y = check.float_pair(x, y, dtype)
     missing = x.ndim - y.ndim
     if missing:
         fits = missing > 0 and x.shape[missing:] == y.shape
@@ -70,7 +70,7 @@ def distance_arguments(
     y = lax.expand_dims(y, range(missing)) if missing else y
     if isinstance(axis, str) and axis == "row":
         axis = range(1, x.ndim) if x.ndim > 1 else None
-    dtype = check.dtype(dtype, floats.real_dtype(x.dtype))
+    dtype = check.dtype(dtype, floats.real_dtype(common))
     reduction = check_reduction(
         check, jnp.broadcast_shapes(x.shape, y.shape), axis, keepdims, dtype
     )

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnorms._core.checks import Checks
-from jaxnorms._core.floats import times
+from jaxnorms._core.floats import chain
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.sums import Term
 from jaxnorms._reductions.leaf_rule import LeafNorms, check_term, leaf_rule
 from jaxnorms._reductions.shards import Shards
-from jaxnorms._rows.trees import Counted
+from jaxnorms._reductions.squared_l2_norm import squared_l2_norm
+from jaxnorms._rows.trees import Counted, check_tree
 
 
 def global_norm(
@@ -29,7 +30,9 @@ def global_norm(
 
     Args:
         tree: Any pytree. Float and complex arrays count, and sparse ones count merged. So does a
-            Python float, unless it is an attribute such as a dropout rate. Others are ignored.
+            Python float, unless it is an attribute such as a dropout rate. Counters, keys
+            and functions beside them are ignored. A tree of integers alone is an error, and so is
+            a leaf that holds floats but is no array, such as an unregistered dataclass.
         ord: 2, or 1 or `math.inf` for that norm of all the elements together.
         squared: Whether to give the norm's square. For `ord=2` that has the true Hessian at zero.
         axis_name: Inside `jax.shard_map`, the mesh axis or tuple of axes that the leaves are shards
@@ -44,6 +47,7 @@ def global_norm(
         Array(5., dtype=float32)
     """
     check = Checks("global_norm")
+    check_tree(check, tree)
     counted, term = Counted(check, tree), check_term(check, ord)
     shards, squared = Shards.along(check, axis_name), bool(check.static("squared", squared))
     if not counted.arrays:
@@ -52,7 +56,7 @@ def global_norm(
         return call(_global_norm, shards, counted.arrays, except_along=shards.axis_names)
     request = LeafNorms(term, shards, joint=True)
     (result,) = call(leaf_rule, request, counted.arrays, except_along=shards.axis_names)
-    return result * result if squared and term != Term.SQUARE else result
+    return squared_l2_norm(result) if squared and term != Term.SQUARE else result
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -67,7 +71,8 @@ def _forward(shards: Shards, xs: list[Array]) -> tuple[Array, tuple[list[Array],
 
 def _backward(shards: Shards, saved: tuple[list[Array], Norm], dout: Array) -> tuple[list[Array]]:
     xs, norm = saved
-    return ([cotangent(times(norm.direction(x.conj()), dout), x) for x in xs],)
+    norm = norm.masked(dout)
+    return ([cotangent(chain(norm.direction(x.conj()), dout), x) for x in xs],)
 
 
 defvjp(_global_norm, _forward, _backward)

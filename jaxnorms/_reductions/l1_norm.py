@@ -5,7 +5,8 @@
 
 Paddle's `l1_norm` kernel has the same two rules, and the same gradient of 0 at zero. It always sums
 the whole array into shape `(1,)`, as `jaxnorms.paddle.l1_norm` does, while this op takes axes. The
-gradient at NaN is NaN, as in Paddle 2, where Paddle 1.8 gave 0.
+gradient at NaN is NaN, as in Paddle 2, where Paddle 1.8 gave 0. Unlike there, a slice whose `dout`
+is zero gets a gradient of zero even so, which lets a loss be masked after it is taken.
 """
 
 import functools
@@ -15,7 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Axis
-from jaxnorms._core.floats import sign, times, widen
+from jaxnorms._core.floats import chain, sign, widen
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.sums import total_abs
 from jaxnorms._reductions.arguments import Reduction, norm_arguments
@@ -59,7 +60,7 @@ def _forward(reduction: Reduction, x: Array) -> tuple[Array, Array]:
 
 def _backward(reduction: Reduction, x: Array, dout: Array) -> tuple[Array]:
     # The conjugate is JAX's convention for the gradient of a complex argument.
-    dx = times(sign(widen(x)).conj(), reduction.expand(dout))
+    dx = chain(sign(widen(x)).conj(), reduction.expand(dout))
     return (cotangent(dx, x),)
 
 

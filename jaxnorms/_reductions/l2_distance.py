@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Axis
-from jaxnorms._core.floats import rounded, times
+from jaxnorms._core.floats import chain, rounded
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, distance_arguments
 from jaxnorms._reductions.norm_kernel import norm_of
@@ -59,11 +59,12 @@ def _forward(reduction: Reduction, x: Array, y: Array | None) -> tuple[Array, An
 
 def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Array | None]:
     x, y, norm = saved
-    norm, dout = norm.expand(reduction.axes), reduction.expand(dout)
+    dout = reduction.expand(dout)
+    norm = norm.expand(reduction.axes).masked(dout)
     if y is None:
-        return cotangent(times(norm.direction(x.conj()), dout), x), None
+        return cotangent(chain(norm.direction(x.conj()), dout), x), None
     # The gradient jumps where the points are equal, so a 16-bit one must not skip its rounding.
-    dx = times(norm.direction_between(rounded(x), rounded(y)).conj(), dout)
+    dx = chain(norm.direction_between(rounded(x), rounded(y)).conj(), dout)
     return cotangent(dx, x), -cotangent(dx, y)
 
 

@@ -7,7 +7,7 @@ from jaxnorms._core.checks import Checks
 from jaxnorms._core.rules import call
 from jaxnorms._reductions.leaf_rule import LeafNorms, check_term, leaf_rule
 from jaxnorms._reductions.shards import Shards
-from jaxnorms._rows.trees import Counted
+from jaxnorms._rows.trees import Counted, check_tree
 
 
 def leaf_norms(tree: Any, *, ord: float = 2, axis_name: Hashable | None = None) -> Any:
@@ -29,6 +29,7 @@ def leaf_norms(tree: Any, *, ord: float = 2, axis_name: Hashable | None = None) 
         {'step': None, 'w': Array(500., dtype=float32)}
     """
     check = Checks("leaf_norms")
+    check_tree(check, tree)
     counted = Counted(check, tree)
     request = LeafNorms(check_term(check, ord), Shards.along(check, axis_name), joint=False)
     norms = counted.arrays and call(

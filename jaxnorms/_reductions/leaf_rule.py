@@ -100,6 +100,7 @@ def _backward(request: LeafNorms, saved: Any, douts: list[Array]) -> tuple[list[
         slopes, douts = wide, [2 * dout for dout in douts]
     else:
         slopes = list(map(floats.sign, wide))
+    slopes = list(map(floats.masked, slopes, douts))
     if request.term == Term.LARGEST:
         tied = list(map(sums.ties, xs, results))
         counts = request.combine([t.sum() for t in tied], Term.ABS) * repeats

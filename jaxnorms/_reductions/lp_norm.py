@@ -70,11 +70,12 @@ def _max_forward(reduction: Reduction, x: Array) -> tuple[Array, tuple[Array, Ar
 
 
 def _max_backward(reduction: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[Array]:
-    x, top = saved
+    (x, top), dout = saved, reduction.expand(dout)
     tied = sums.ties(x, top)
     ties = lax.expand_dims(sums.total(tied, reduction.axes), reduction.axes)
-    shares = tied * (reduction.expand(dout) / jnp.maximum(ties, 1))
-    return (cotangent(floats.times(floats.sign(floats.widen(x)).conj(), shares), x),)
+    shares = tied * (dout / jnp.maximum(ties, 1))
+    slope = floats.masked(floats.sign(floats.widen(x)).conj(), dout)
+    return (cotangent(floats.times(slope, shares), x),)
 
 
 defvjp(_max_norm, _max_forward, _max_backward)
@@ -94,7 +95,9 @@ def _forward(reduction: Reduction, order: float, x: Array) -> tuple[Array, Any]:
 def _backward(reduction: Reduction, order: float, saved: Any, dout: Array) -> tuple[Array]:
     x, unit, total = saved
     unit, total = (lax.expand_dims(part, reduction.axes) for part in (unit, total))
-    factor = power(total, 1 / order - 1) * reduction.expand(dout)
+    # An infinite sum would give a factor of zero, as if the slice were masked.
+    slope = power(total, 1 / order - 1) + floats.nan_if_infinite(total)
+    factor = floats.chain(slope, reduction.expand(dout))
     return (cotangent(signed_powers(x, unit, factor, order - 1, reduction.axes), x),)
 
 

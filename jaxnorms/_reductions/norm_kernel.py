@@ -93,7 +93,8 @@ def _jvp(
         operands, tangents = [sums.difference(*operands)], [sums.difference(*tangents)]
 
     def tangent(x: Array, dx: Array, axes: Axes) -> Array:
-        direction = norm.expand(axes).direction(x.conj())
+        # Only a second derivative comes here, and transposes this, perhaps for a masked slice.
+        direction = floats.finite_part(norm.expand(axes).direction(x.conj()))
         return sums.sum_axis_by_axis(floats.real_product(direction, dx), axes)
 
     return [_add_all(map(tangent, operands, tangents, axes)) * norm.scale, None]

@@ -53,7 +53,8 @@ def _real_power(x: Array, exponent: float) -> Array:
 
 @_real_power.defjvp
 def _real_power_jvp(exponent: float, xs: tuple[Array], dxs: tuple[Array]) -> tuple[Array, Array]:
-    return _real_power(xs[0], exponent), exponent * power(xs[0], exponent - 1) * dxs[0]
+    slope = floats.finite_part(exponent * power(xs[0], exponent - 1))
+    return _real_power(xs[0], exponent), slope * dxs[0]
 
 
 def _powers(x: Array, unit: Array, exponent: float) -> Array:
@@ -75,13 +76,16 @@ def _can_be_unit(largest: Array) -> Array:
 
 
 def _sum(x: Array, *, order: float, axes: Axes) -> list[Array]:
+    # A second derivative transposes this, perhaps for a masked slice.
+    x = jnp.where(jnp.isfinite(x), x, lax.stop_gradient(x))
     largest = sums.largest(lax.stop_gradient(x), axes)
     unit = jnp.where(_can_be_unit(largest), largest, 1)
     return [unit, sums.total(_powers(x, lax.expand_dims(unit, axes), order), axes)]
 
 
 def _backward(x: Array, unit: Array, factor: Array, *, exponent: float, axes: Axes) -> list[Array]:
-    slope = _powers(x, unit, exponent) * factor
+    x = floats.masked(x, factor)
+    slope = floats.chain(_powers(x, unit, exponent), factor)
     return [floats.times(floats.sign(floats.widen(x)).conj(), slope).astype(x.dtype)]
 
 

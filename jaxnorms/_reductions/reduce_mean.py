@@ -10,7 +10,6 @@ weighted_mean.py hold the cases that need rules of their own.
 """
 
 import functools
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -56,8 +55,8 @@ def reduce_mean(
         where: Booleans that broadcast to `x` and pick the elements that count. The others get a
             zero gradient, even if they are NaN. An integer mean of no picked element is 0.
         weights: Real numbers that broadcast to `x`. The mean is differentiable in them, and a
-            weight of 0 masks as `where` does. Integer `x` then gives a float. Weights that vary
-            only along axes that are kept would cancel, and get a warning.
+            weight of 0 masks as `where` does. Integer `x` then gives a float. A vector with
+            the length of the one reduced axis lies along that axis, as in `jnp.average`.
         empty: The result where no element counts, or the weights sum to 0. It broadcasts to the
             result.
         axis_name: Inside `jax.shard_map`, `jax.pmap` or `jax.vmap`, the axis or axes that `x` is a
@@ -132,22 +131,18 @@ def _check_weights(
 ) -> Array:
     given = check.numeric("weights", weights)
     weights = (check.mask if given.dtype == bool else check.real)("weights", given)
+    if weights.shape == tuple(shape[axis] for axis in reduction.axes) and weights.ndim == 1:
+        return lax.expand_dims(weights, [i for i in range(len(shape)) if i not in reduction.axes])
     weights = check.broadcast("weights", weights, shape, "`x`")
     varying = {axis for axis, size in enumerate(weights.shape) if size != 1}
-    # Where each mean is of one element, as in a batch of one, no other shape was possible.
-    if (
-        varying
-        and varying.isdisjoint(reduction.axes)
-        and not sharded
-        and any(shape[a] != 1 for a in reduction.axes)
-    ):
+    cancel = varying and varying.isdisjoint(reduction.axes) and not sharded
+    # Weights with the rank of `x` say which axes they are for. Others may have slipped.
+    if cancel and given.ndim < len(shape) and any(shape[axis] != 1 for axis in reduction.axes):
         advised = tuple(size if i in reduction.axes else 1 for i, size in enumerate(shape))
-        warnings.warn(
-            f"reduce_mean: `weights` of shape {given.shape} are equal along the reduced axes "
-            f"{reduction.axes} of `x` of shape {shape}, so they cancel. Unlike those of "
-            f"jnp.average, they broadcast from the last axis. Reshape them to {advised} to weigh "
-            "the elements of each mean.",
-            stacklevel=3,
+        raise check.value_error(
+            f"`weights` of shape {given.shape} broadcast from the last axis of `x` of shape "
+            f"{shape}, and so would cancel along the axes {reduction.axes}. Reshape them to "
+            f"{advised} to weigh the elements of each mean, or to {weights.shape} to mask means."
         )
     return weights
 

@@ -8,6 +8,9 @@ These are the rules of Paddle's `squared_l2_distance` kernel, which also sums ea
 row of `y` stand for all. Paddle returns `x - y` as a second result and saves it for the gradient.
 This op takes the difference again instead, since XLA fuses that into the backward rule for nothing.
 `jaxnorms.paddle.squared_l2_distance` returns both results, in Paddle's shapes.
+
+Unlike there, a row whose `dout` is zero adds zero even if it holds NaN or infinity, which lets a
+loss be masked after it is taken.
 """
 
 import functools
@@ -18,7 +21,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Axis
-from jaxnorms._core.floats import times
+from jaxnorms._core.floats import chain
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.sums import difference, total_squares
 from jaxnorms._reductions.arguments import Reduction, distance_arguments
@@ -69,7 +72,7 @@ def _forward(reduction: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Arr
 
 def _backward(reduction: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[Array, Array]:
     x, y = saved
-    dx = times(difference(x, y).conj(), 2 * reduction.expand(dout))
+    dx = chain(difference(x, y).conj(), 2 * reduction.expand(dout))
     return cotangent(dx, x), -cotangent(dx, y)
 
 

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Axis
-from jaxnorms._core.floats import times
+from jaxnorms._core.floats import chain
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.sums import total_squares
 from jaxnorms._reductions.arguments import Reduction, norm_arguments
@@ -47,7 +47,7 @@ def _forward(reduction: Reduction, x: Array) -> tuple[Array, Array]:
 
 
 def _backward(reduction: Reduction, x: Array, dout: Array) -> tuple[Array]:
-    return (cotangent(times(x.conj(), 2 * reduction.expand(dout)), x),)
+    return (cotangent(chain(x.conj(), 2 * reduction.expand(dout)), x),)
 
 
 defvjp(_squared_l2_norm, _forward, _backward)

@@ -14,11 +14,7 @@ from jaxnorms._core.jaxprs import inline_jit
 from jaxnorms._core.norm import Norm, power_of_two
 from jaxnorms._core.rules import compiled, cotangent, defvjp, in_forward_mode
 from jaxnorms._reductions.arguments import Reduction
-from jaxnorms._reductions.weighted_mean_kernel import (
-    mean_and_weight,
-    relative_weights,
-    without_masked,
-)
+from jaxnorms._reductions.weighted_mean_kernel import mean_and_weight, relative_weights
 
 Names = tuple[Hashable, ...]
 
@@ -47,7 +43,10 @@ def _mean(
     result, total = compiled(_weighted_mean, twin)(axes, x, weights)
     if names:
         own, total = jnp.where(total == 0, 1, total), lax.psum(total, names)
-        result = lax.psum(floats.times(result, own / jnp.where(total == 0, 1, total)), names)
+        share, finite = own / jnp.where(total == 0, 1, total), jnp.isfinite(result)
+        # A mean that is not finite must stay out of the share's gradient, since it may be masked.
+        rest = floats.times(jnp.where(finite, 0, result), lax.stop_gradient(share))
+        result = lax.psum(floats.times(jnp.where(finite, result, 0), share) + rest, names)
     nothing = lax.expand_dims(total == 0, axes) if reduction.keepdims else total == 0
     if empty is None:
         empty = (0 / (~nothing).astype(dtype)).astype(reduction.dtype)
@@ -69,22 +68,22 @@ def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[
     x, weights, *per_slice = saved
     mean, count, unit, dout, dtotal = (lax.expand_dims(v, axes) for v in (*per_slice, *cotangents))
     # Where the weights cancel, the result was their plain weighted sum.
-    cancel = count == 0
+    cancel = floats.masked(count, dout) == 0
     mean, count, unit = (
         jnp.where(cancel, 0, mean),
         jnp.where(cancel, 1, count),
         jnp.where(cancel, 1, unit),
     )
     shares = floats.divide(Norm.of(unit).direction(weights), count)
-    dx = floats.times(without_masked(dout, shares), shares)
+    dx = floats.times(floats.masked(dout, shares), floats.masked(shares, dout))
 
     # This is `dout * (x - mean) / (count * unit)`. The factors below 1 come before `dout` and the
     # others after it, so that nothing overflows unless the result does.
     half = jnp.where(abs(mean) > power_of_two(100, count.dtype), 0.5, jnp.ones_like(count))
-    offsets = floats.times(without_masked(x, weights), half) - floats.times(mean, half)
+    offsets = floats.times(floats.masked(x, weights), half) - floats.times(mean, half)
     root = floats.times(lax.rsqrt(abs(count)), lax.rsqrt(unit)).astype(count.dtype)
     down, up = jnp.minimum(root, 1), jnp.maximum(root, 1)
-    dweights = floats.real_product(floats.times(offsets, down, down), dout)
+    dweights = floats.real_product(floats.times(floats.masked(offsets, dout), down, down), dout)
     dweights = floats.times(dweights, up, up * jnp.sign(count) / half)
     dweights += dtotal.astype(dweights.dtype)
     return cotangent(dx + jnp.zeros_like(x, dx.dtype), x), cotangent(dweights, weights)

@@ -26,11 +26,6 @@ def mean_and_weight(x: Array, weights: Array, axes: Axes) -> list[Array]:
     return kernel.bind(x, weights, axes=axes)
 
 
-def without_masked(x: Array, weights: Array) -> Array:
-    """Zeroes what is not finite and has weight 0. The weight's gradient needs a finite element."""
-    return jnp.where((weights == 0) & ~jnp.isfinite(x), 0, x)
-
-
 def relative_weights(weights: Array, top: Array, axes: Axes) -> tuple[Array, Array]:
     """The weights in a unit that brings `top`, the size of the largest, to about 1, and that unit.
 
@@ -55,7 +50,7 @@ def _reference(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
     count = _weight_sum(x, weights, axes)
     divisor = lax.stop_gradient(jnp.where(count == 0, 1, count))
     # The largest weight is now below 4, so a quarter of each keeps every product finite.
-    terms = floats.times(without_masked(x, weights), weights / 4)
+    terms = floats.times(floats.masked(x, weights), weights / 4)
     result = mean(terms, lax.expand_dims(divisor / 4, axes), axes, terms.dtype)
     # The factor is 1 unless the weights cancel. It carries the derivative of their sum.
     factor = jnp.where(count == 0, unit.astype(dtype), divisor / jnp.where(count == 0, 1, count))

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxnorms._core import meshes
 from jaxnorms._core.jaxprs import inline_jit
@@ -14,24 +15,43 @@ from jaxnorms._native import calls
 
 
 @functools.partial(inline_jit, static_argnames="add")
-def scatter_rows(table: Array, rows: Array, values: Array, *, add: bool) -> Array:
-    """Sets or adds to the distinct `rows` of `table`. Leading axes of `rows` are batch axes."""
+def scatter_rows(
+    table: Array, rows: Array, values: Array, *, add: bool, valid: Array | None = None
+) -> Array:
+    """Sets or adds to the distinct `rows` of `table`. Leading axes of `rows` are batch axes.
 
-    def scatter(*operands: Array) -> Array:
-        return kernel.bind(*meshes.vary_together(operands), add=add)[0]
+    If the scalar `valid` is false, the whole table becomes NaN.
+    """
 
-    placed = lambda table, *rest: meshes.auto_sharded(scatter, table)(table, *rest)
-    return meshes.around_reduced(placed, table, rows, values.astype(table.dtype))
+    def scatter(table: Array, rows: Array, values: Array, valid: Array | None) -> Array:
+        (table,) = kernel.bind(table, rows, values, add=add)
+        return table if valid is None else _nan_unless(valid, table)
+
+    def placed(table: Array, *others: Any) -> Array:
+        return meshes.auto_sharded(scatter, table)(*meshes.vary_together((table, *others)))
+
+    return meshes.around_reduced(placed, table, rows, values.astype(table.dtype), valid)
 
 
-@functools.partial(inline_jit, static_argnums=2)
-def fill_table(rows: Array, values: Array, shape: tuple[int, ...]) -> Array:
+@jax.custom_jvp
+def _nan_unless(valid: Array, table: Array) -> Array:
+    """A loop of one step or none costs a valid table nothing, where a branch may copy it."""
+    spoil = lambda state: (jnp.ones_like(state[0]), jnp.full_like(state[1], np.nan))
+    return lax.while_loop(lambda state: ~state[0], spoil, (valid, table))[1]
+
+
+_nan_unless.defjvps(None, lambda tangent, *_: tangent)
+
+
+@functools.partial(inline_jit, static_argnums=3)
+def fill_table(rows: Array, values: Array, valid: Array | None, shape: tuple[int, ...]) -> Array:
     """Adds the merged `rows` to zeros. The result is split over a mesh as `values` is."""
 
-    def fill(rows: Array, values: Array) -> Array:
-        return scatter_rows(jnp.zeros(shape, values.dtype), rows, values, add=True)
+    def fill(rows: Array, values: Array, valid: Array | None) -> Array:
+        return scatter_rows(jnp.zeros(shape, values.dtype), rows, values, add=True, valid=valid)
 
-    return meshes.around_reduced(lambda *xs: meshes.auto_sharded(fill, xs[1])(*xs), rows, values)
+    placed = lambda *xs: meshes.auto_sharded(fill, xs[1])(*xs)
+    return meshes.around_reduced(placed, rows, values, valid)
 
 
 def _reference(table: Array, rows: Array, values: Array, *, add: bool) -> list[Array]:

@@ -23,6 +23,9 @@ _check = Checks("SelectedRows")
 # The names and order of the leaves are part of every checkpoint that holds a SelectedRows.
 _LEAVES = ("values", "rows", "seal")
 
+# No id has this seal, since theirs are odd. It marks what was made from ids that were changed.
+_BROKEN_SEAL = 2
+
 
 class _Advising(abc.ABCMeta):  # A subclass may then still have an abstract base.
     """Has the class's name carry advice.
@@ -40,7 +43,7 @@ class SelectedRows(metaclass=_Advising):
 
     It is a pytree. Use its own operators for arithmetic: `a + b`, `a - b`, `a * s`, `a / s`, `-a`
     and `dense + a`. Arithmetic leaf by leaf, as with `jax.tree.map` or `jax.lax.psum`, would change
-    the ids, so the next use of such a result raises `TypeError` or gives NaN.
+    the ids, so the next use of such a result raises `TypeError` or gives NaN in every row.
 
     Args:
         rows: Integer ids of shape `(n,)`. They may repeat. An id outside `[0, height)` is padding,
@@ -56,9 +59,11 @@ class SelectedRows(metaclass=_Advising):
         Array([0, 2, 4], dtype=int32)
     """
 
-    # `_intact` and `_merged` only save work. They are not part of the pytree, whose structure must
-    # not depend on them, and so are false for anything that was rebuilt from leaves.
-    __slots__ = ("_height", "_intact", "_merged", "_rows", "_seal", "_values")
+    # `_checked`, `_valid` and `_merged` only save work. They are not part of the pytree, whose
+    # structure must not depend on them, and so are lost when it is rebuilt from leaves. Once the
+    # seals are `_checked`, `_valid` is the traced outcome, or None if there never was a doubt.
+    __slots__ = ("_checked", "_height", "_merged", "_rows", "_seal", "_valid", "_values")
+    _valid: Array | None
     __array_ufunc__ = None  # NumPy then leaves `array + a` and `scalar * a` to this class
 
     def __init__(self, rows: ArrayLike, values: ArrayLike, height: int) -> None:
@@ -75,7 +80,7 @@ class SelectedRows(metaclass=_Advising):
                 "them to (n,) and (n, ...), one id for each row of values."
             )
         self._values, self._rows, self._seal = values, rows, seal_of(rows)
-        self._height, self._intact, self._merged = height, True, False
+        self._height, self._checked, self._valid, self._merged = height, True, None, False
 
     @property
     def rows(self) -> Array:
@@ -120,7 +125,8 @@ class SelectedRows(metaclass=_Advising):
 
     def to_dense(self) -> Array:
         """The array that this stands for."""
-        return fill_table(*self.merge()._parts(), self.shape)
+        merged = self.merge()
+        return fill_table(*merged._parts(), merged._valid, self.shape)
 
     def astype(self, dtype: DTypeLike) -> "SelectedRows":
         """The same rows with values of another float or complex dtype."""
@@ -137,11 +143,10 @@ class SelectedRows(metaclass=_Advising):
             )
         if not is_sparse(other):
             return self._add_to(_check.array("dense", other))
-        axis = self._rows.ndim - 1
-        rows, values = (
-            jnp.concatenate(p, axis) for p in zip(self._parts(), other._parts(), strict=True)
-        )
-        return _assemble(rows, values, self._height, merged=False)
+        axis, a, b = self._rows.ndim - 1, _checked(self), _checked(other)
+        rows, values = (jnp.concatenate(p, axis) for p in zip(a._parts(), b._parts(), strict=True))
+        valid = None if a._valid is None and b._valid is None else is_intact(a) & is_intact(b)
+        return _assemble(rows, values, self._height, valid, merged=False)
 
     __radd__ = __add__
 
@@ -170,11 +175,11 @@ class SelectedRows(metaclass=_Advising):
 
     def __setstate__(self, state: tuple[Any, int]) -> None:
         (self._values, self._rows, self._seal), self._height = state
-        self._intact = self._merged = False
+        self._checked, self._valid, self._merged = False, None, False
 
     def _map(self, fun: Callable[[Array], Array]) -> "SelectedRows":
-        rows, values = self._parts()
-        return _assemble(rows, fun(values), self._height, merged=self._merged)
+        a = _checked(self)
+        return with_parts(a, a._rows, fun(a._values))
 
     def _scaled(self, op: Callable[[Array, Any], Array], scalar: Any) -> "SelectedRows":
         if shape := _check.numeric("scalar", scalar).shape:
@@ -187,21 +192,18 @@ class SelectedRows(metaclass=_Advising):
 
     def _add_to(self, dense: Array) -> Array:
         dtype = jnp.result_type(dense, self._values)  # An optimizer's updates are weakly typed.
-        dense, (rows, values) = dense.astype(dtype), merged_wide(self)._parts()
+        dense, merged = dense.astype(dtype), merged_wide(self)
+        rows, values = merged._parts()
         if dtype.itemsize == 2 < self.dtype.itemsize and rows.ndim == 1 and dense.size:
             # The sum is rounded once, as a dense one is.
             values += meshes.take_rows(dense, rows, mode="clip").astype(values.dtype)
-            return scatter_rows(dense, rows, values, add=False)
-        return scatter_rows(dense, rows, values, add=True)
+            return scatter_rows(dense, rows, values, add=False, valid=merged._valid)
+        return scatter_rows(dense, rows, values, add=True, valid=merged._valid)
 
     def _parts(self) -> tuple[Array, Array]:
         """The ids and values. If the ids were changed leaf by leaf, the values are all NaN."""
-        if self._intact:
-            return self._rows, self._values
-        blank, intact = self._inspect()
-        # Changed ids may all be out of range, where NaN would be dropped unseen.
-        rows = jnp.where(intact, jnp.where(blank, self._height, self._rows), 0)
-        return rows, floats.nan_unless(intact, jnp.asarray(self._values))
+        a = _checked(self)
+        return a._rows, a._values
 
     def _inspect(self) -> tuple[Array, Array]:
         """Which entries are blank, and whether all the others still match their seals."""
@@ -231,9 +233,21 @@ def is_sparse(leaf: Any) -> TypeGuard[SelectedRows]:
     return isinstance(leaf, SelectedRows)
 
 
+def _checked(a: SelectedRows) -> SelectedRows:
+    """`a` with its seals checked, and with padding for its blank entries."""
+    if a._checked:
+        return a
+    blank, valid = a._inspect()
+    # Changed ids may all be out of range, where a norm would not see their NaNs.
+    rows = jnp.where(valid, jnp.where(blank, a._height, a._rows), 0)
+    values = floats.nan_unless(valid, jnp.asarray(a._values))
+    return _assemble(rows, values, a._height, valid, merged=False)
+
+
 def is_intact(a: SelectedRows) -> Array:
     """Whether the ids are as they were made, and not changed leaf by leaf."""
-    return jnp.array(True) if a._intact else a._inspect()[1]
+    valid = _checked(a)._valid
+    return jnp.array(True) if valid is None else valid
 
 
 def sparse_leaf_name(path: Any) -> str:
@@ -245,40 +259,63 @@ def merged_wide(a: SelectedRows) -> SelectedRows:
     """`a.merge()`, with the values left in the dtype that they were summed in."""
     if a._merged:
         return a._map(floats.widen)
+    a = _checked(a)
     rows, values = merge_rows(*a._parts(), a.height)
-    return as_merged(rows, values, a.height)
+    return _assemble(rows, values, a.height, a._valid, merged=True)
 
 
 def with_values(a: SelectedRows, values: Array) -> SelectedRows:
     """The rows of `a` with new values. The padding of a merged `a` stays zero."""
+    a = _checked(a)
     rows = a.rows
     if a._merged:
         real = lax.expand_dims(rows < a.height, range(rows.ndim, values.ndim))
         values = meshes.around_reduced(lambda real, x: jnp.where(real, x, 0), real, values)
-    return _assemble(rows, values, a.height, merged=a._merged)
+    return with_parts(a, rows, values)
 
 
-def weakly_typed(update: SelectedRows) -> SelectedRows:
-    """Such an update takes on the dtype of its table, which would else be cast whole."""
+def weakly_typed(update: Any) -> Any:
+    """Such an update takes on the dtype of its parameter, which would else be cast whole."""
     if floats.real_dtype(update.dtype).itemsize < 4:
         return update
     options = {"new_dtype": update.dtype, "weak_type": True, "sharding": None}
-    return update._map(lambda values: lax.convert_element_type_p.bind(values, **options))
+    weaken = lambda values: lax.convert_element_type_p.bind(values, **options)
+    return update._map(weaken) if is_sparse(update) else weaken(update)
 
 
 def as_merged(rows: Array, values: Array, height: int) -> SelectedRows:
     """From what a kernel has merged."""
-    return _assemble(rows, values, height, merged=True)
+    return _assemble(rows, values, height, None, merged=True)
 
 
 def with_parts(a: SelectedRows, rows: Array, values: Array) -> SelectedRows:
-    """`a` with new arrays, which are merged if it is."""
-    return _assemble(rows, values, a.height, merged=a._merged)
+    """`a` with new arrays, which are merged if it is, and valid if it is."""
+    return _assemble(rows, values, a.height, _checked(a)._valid, merged=a._merged)
 
 
-def _assemble(rows: Array, values: Array, height: int, *, merged: bool) -> SelectedRows:
-    a = _unflatten(height, (values, rows, seal_of(rows)))
-    a._intact, a._merged = True, merged
+def added_up(examples: SelectedRows, values: Array) -> SelectedRows:
+    """The sum over the leading axis of a batch, with these values for its own."""
+    a = _checked(examples)
+    rows, values = (lax.collapse(x, 0, 2) for x in (a._rows, values))
+    return _assemble(rows, values, a.height, a._valid, merged=False).merge()
+
+
+def validity(a: SelectedRows) -> Array | None:
+    """As `is_intact`, but None where that is known while tracing."""
+    return _checked(a)._valid
+
+
+def with_validity(a: SelectedRows, rows: Array, values: Array, valid: Array | None) -> SelectedRows:
+    """As `with_parts`, for arrays and a `validity` that have been through a jaxpr."""
+    return _assemble(rows, values, a.height, valid, merged=a._merged)
+
+
+def _assemble(
+    rows: Array, values: Array, height: int, valid: Array | None, *, merged: bool
+) -> SelectedRows:
+    seal = seal_of(rows) if valid is None else jnp.where(valid, seal_of(rows), _BROKEN_SEAL)
+    a = _unflatten(height, (values, rows, seal))
+    a._checked, a._valid, a._merged = True, valid, merged
     return a
 
 
@@ -291,7 +328,19 @@ def _flatten_with_keys(a: SelectedRows) -> tuple[list[tuple[Any, Any]], int]:
     return list(zip(keys, _flatten(a)[0], strict=True)), a._height
 
 
+def _is_scalar(x: Any, kind: type) -> bool:
+    return isinstance(x, Array) and x.ndim == 0 and jnp.issubdtype(x.dtype, kind)
+
+
 def _unflatten(height: int, leaves: Any) -> SelectedRows:
+    values, rows, _ = leaves
+    # optax maps `jnp.sum` over a tree and then adds up the leaves, which no later use would show.
+    if _is_scalar(rows, jnp.integer) and _is_scalar(values, jnp.inexact):
+        raise _check.type_error(
+            "its leaves were each reduced to a number, as by optax.tree.norm or "
+            "optax.clip_by_global_norm, which counts its ids as values. Use jaxnorms.global_norm "
+            "or jaxnorms.optim.clip_by_global_norm, or reduce its .merge().values."
+        )
     a = object.__new__(SelectedRows)
     a.__setstate__((leaves, height))
     return a

@@ -1,6 +1,9 @@
 """Picks the leaves of a tree that count towards its norm, and puts new ones in their place."""
 
-from collections.abc import Callable, Mapping, Sequence
+import enum
+import inspect
+import types
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,9 +11,11 @@ import numpy as np
 from jax import Array
 
 from jaxnorms._core import floats
-from jaxnorms._core.checks import Checks, is_array, is_inexact
+from jaxnorms._core.checks import Checks, describe, is_array, is_inexact, is_numeric_array
 from jaxnorms._rows import bcoo
 from jaxnorms._rows.selected_rows import is_sparse, merged_wide, with_values
+
+_HOLD_NO_DATA = (str, bytes, range, type, types.ModuleType, enum.Enum, jax.ShapeDtypeStruct)
 
 
 def is_whole(node: Any) -> bool:
@@ -32,6 +37,54 @@ def _are_entries(treedef: Any, entry: bool = True) -> list[bool]:
         return [entry]
     entry = issubclass(node[0], (list, tuple, Mapping))
     return [flag for child in treedef.children() for flag in _are_entries(child, entry)]
+
+
+def _hides_floats(leaf: Any, numbers_count: bool, seen: tuple[int, ...] = ()) -> bool:
+    """Whether something that is neither an array nor a pytree has floats inside."""
+    if isinstance(leaf, _HOLD_NO_DATA) or inspect.isroutine(leaf) or id(leaf) in seen:
+        return False
+    if _is_number(leaf):
+        return numbers_count
+    if isinstance(leaf, jax.Ref) or is_array(leaf):
+        return is_inexact(leaf.dtype)
+    if hasattr(leaf, "__array__"):
+        found = np.asarray(leaf)
+        return is_inexact(found.dtype) or (
+            found.dtype == object and any(map(_is_number, found.flat))
+        )
+    if isinstance(leaf, Collection):
+        inside = list(leaf.values() if isinstance(leaf, Mapping) else leaf)
+    else:
+        names = [*getattr(leaf, "__dict__", ()), *getattr(leaf, "__slots__", ())]
+        inside = [getattr(leaf, name, None) for name in names]
+    # The numbers of something that is called, such as an activation, are its settings.
+    numbers_count &= not callable(leaf)
+    return any(_hides_floats(x, numbers_count, (*seen, id(leaf))) for x in jax.tree.leaves(inside))
+
+
+def check_tree(check: Checks, tree: Any) -> None:
+    """Refuses a tree whose numbers would silently be left out."""
+    treedef: Any
+    found, treedef = jax.tree.flatten_with_path(tree, is_leaf=is_whole)
+    if all(_is_inexact(leaf) for _, leaf in found):
+        return
+    has_floats = has_integers = False
+    for (path, leaf), is_entry in zip(found, _are_entries(treedef), strict=True):
+        if _is_inexact(leaf) or (is_entry and _is_number(leaf)):
+            has_floats = True
+        elif is_numeric_array(leaf) or bcoo.is_bcoo(leaf) or isinstance(leaf, int):
+            has_integers |= is_entry or not isinstance(leaf, int)
+        elif _hides_floats(leaf, is_entry):
+            raise check.type_error(
+                f"the leaf `tree{jax.tree_util.keystr(path)}` is {describe(leaf)}, which holds "
+                "floats but is neither an array nor a pytree. Convert it with jnp.asarray, or "
+                "register its class, as with jax.tree_util.register_dataclass."
+            )
+    if has_integers and not has_floats:
+        raise check.type_error(
+            "the tree's numbers are all integers or booleans, which do not count. Convert those "
+            "that should with .astype(float)."
+        )
 
 
 class Counted:

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxnorms._core import floats, meshes
-from jaxnorms._core.checks import Checks, describe, float_dtype
+from jaxnorms._core.checks import Checks, describe, float_dtype, is_inexact
 from jaxnorms._search.request import Filter
 
 BYTES = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
@@ -54,19 +54,17 @@ def point_arguments(
             f"the points are complex, and `metric` is {metric!r}. Use 'l2' or 'squared_l2'."
         )
 
+    wide = floats.wide_dtype(common, dtype)
+
     def real_points(points: Any) -> Array:
-        readable = jnp.issubdtype(points.dtype, jnp.floating) or (
-            not x_is_matrix and points.dtype in BYTES
-        )
-        keep = readable and not floats.is_complex(common)
-        points = meshes.unshard(jnp.asarray(points, None if keep else common), -1)
         if floats.is_complex(common):
+            points = meshes.unshard(jnp.asarray(points, np.result_type(wide, 1j)), -1)
             return jnp.concatenate([points.real, points.imag], -1)
-        return points
+        readable = is_inexact(points.dtype) or (not x_is_matrix and points.dtype in BYTES)
+        return meshes.unshard(jnp.asarray(points, None if readable else wide), -1)
 
     # Some gradients jump where two points are equal, so a 16-bit point must not skip its rounding.
-    x = floats.rounded(real_points(x)).astype(floats.wide_dtype(common, dtype))
-    return dtype, x, real_points(y)
+    return dtype, floats.rounded(real_points(x)).astype(wide), real_points(y)
 
 
 def with_labels(check: Checks, pairs: Filter, exclude: Any, x: Array, points: Array) -> Filter:

@@ -7,10 +7,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxnorms._core.axes import is_static
 from jaxnorms._core.checks import Checks
 from jaxnorms._search.arguments import is_exact, point_arguments, with_labels
 from jaxnorms._search.neighbours_rule import neighbours
 from jaxnorms._search.request import Filter, Search
+
+# A `k` above both this and the number of points is taken for a mistake.
+MOST_PLACES = 2**16
 
 
 def k_nearest(
@@ -36,7 +40,7 @@ def k_nearest(
     Args:
         x: Queries of shape `(..., D)`.
         points: An array of shape `(M, D)`. An 8-bit or 16-bit one is widened a tile at a time.
-        k: A static int of 1 or more.
+        k: A static int of 1 or more. It may be above `M`, up to 65,536.
         metric: As for `pairwise_distance`, or `"inner_product"` for the products, largest first.
         where: Booleans that broadcast to `(..., M)`. False leaves a point out for that query.
         exclude: Integer labels of the queries and of the points, of shapes `(...)` and `(M,)`. A
@@ -57,6 +61,11 @@ def k_nearest(
     check.choice("metric", metric, ("squared_l2", "l2", "l1", "cosine", "inner_product"))
     search = Search(check.count("k", k), metric, is_exact(check, method, metric))
     dtype, x, points = point_arguments(check, x, points, dtype, metric, "points", False)
+    if is_static(points) and search.k > max(points.shape[0], MOST_PLACES):
+        raise check.value_error(
+            f"`k` is {k}, but there are {points.shape[0]} points, and each query would be padded "
+            "to `k` places. Pass `min(k, len(points))`."
+        )
     pairs = Filter.none(x.ndim)
     if exclude is not None:
         pairs = with_labels(check, pairs, exclude, x, points)

@@ -106,9 +106,8 @@ def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array | None
 
     def gradients(indices: Array, dout: Array) -> list[Array]:
         dout = jnp.where(indices < 0, 0, dout)[..., None]
-        # A pair that the loss leaves out adds nothing, even if it is not finite.
         on_x, on_points = (
-            floats.times(jnp.where((dout == 0) & ~jnp.isfinite(slope), 0, slope), dout)
+            floats.chain(slope, dout)
             for slope in _slopes(search.metric, x[..., None, :], _rows(points, indices, x.dtype))
         )
         if not is_inexact(points.dtype):

@@ -58,8 +58,9 @@ def _distances(x: Array, y: Array, *, metric: str) -> list[Array]:
     return [_term(_differences(x, y), metric).sum(-1)]
 
 
-def _slope(offsets: Array, metric: str) -> Array:
-    return lax.sign(offsets) if metric == "l1" else offsets if metric == "l2" else 2 * offsets
+def _pulls(weights: Array, offsets: Array, metric: str) -> Array:
+    slopes = lax.sign(offsets) if metric == "l1" else offsets if metric == "l2" else 2 * offsets
+    return weights * floats.masked(slopes, weights)
 
 
 def _backward(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> list[Array]:
@@ -69,7 +70,7 @@ def _backward(weights: Array, x: Array, y: Array, *, metric: str, transposed: bo
         offsets = subtract(x[..., None, :, :], y[..., None, :])
     else:
         offsets = subtract(x[..., None, :], y[..., None, :, :])
-    return [(weights[..., None] * _slope(offsets, metric)).sum(-3 if transposed else -2)]
+    return [_pulls(weights[..., None], offsets, metric).sum(-3 if transposed else -2)]
 
 
 # A GPU or TPU fuses the forms above into one loop. The CPU would write out all (n, m, d)
@@ -141,8 +142,8 @@ def _backward_by_feature(
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def one(feature: list[Array]) -> Array:
         if transposed:
-            return (weights * _slope(feature[0].mT - feature[1], metric)).sum(-2)
-        return (weights * _slope(feature[0] - feature[1].mT, metric)).sum(-1)
+            return _pulls(weights, feature[0].mT - feature[1], metric).sum(-2)
+        return _pulls(weights, feature[0] - feature[1].mT, metric).sum(-1)
 
     return [jnp.moveaxis(lax.map(one, stored(_features(x, y))), 0, -1)]
 

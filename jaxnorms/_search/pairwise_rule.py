@@ -62,14 +62,28 @@ def _forward(distance: Distance, x: Array, y: Array) -> tuple[Array, Any]:
 def _backward(distance: Distance, saved: Any, dout: Array) -> tuple[Array, Array]:
     x, narrow, distances = saved
     y = floats.rounded(narrow).astype(x.dtype)
-    weights = dout if distances is None else dout * floats.inverse_or_zero(distances)
+    weights = dout
+    if distances is not None:
+        # An infinite distance would give a weight of zero, as if the pair were masked.
+        inverse = floats.inverse_or_zero(distances) + floats.nan_if_infinite(distances)
+        weights = dout * floats.masked(inverse, dout)
     if distance.exact:
         dx, dy = pairs.exact_gradients(weights, x, y, metric=distance.metric)
     else:
-        dx = x * weights.sum(1)[:, None] - meshes.auto_sharded(matmul, x)(weights, y)
-        dy = y * weights.sum(0)[:, None] - meshes.auto_sharded(matmul, y)(weights.T, x)
+        dx, dy = _matmul_gradients(weights, x, y)
         dx, dy = (2 * dx, 2 * dy) if distance.metric == "squared_l2" else (dx, dy)
     return cotangent(dx, x), cotangent(dy, narrow)
+
+
+def _matmul_gradients(weights: Array, x: Array, y: Array) -> tuple[Array, Array]:
+    """A product cannot leave out pairs, so a point's NaN moves to the weights that are not zero."""
+    x_nans, y_nans = (floats.nan_if_infinite(points).sum(1) for points in (x, y))
+    weights += floats.masked(x_nans[:, None] + y_nans[None], weights)
+    x, y = floats.finite_part(x), floats.finite_part(y)
+    return (
+        x * weights.sum(1)[:, None] - meshes.auto_sharded(matmul, x)(weights, y),
+        y * weights.sum(0)[:, None] - meshes.auto_sharded(matmul, y)(weights.T, x),
+    )
 
 
 defvjp(_pairwise, _forward, _backward)

@@ -3,7 +3,6 @@
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxnorms._core import floats
@@ -20,9 +19,8 @@ def accumulate(total: Tree, grads: Any, scale: ArrayLike = 1.0) -> Tree:
     has. More distinct ids than that give NaN values, and never a dropped row.
 
     Args:
-        total: A pytree of float or complex arrays and `SelectedRows`. `jnp.zeros_like` of each
-            array of a gradient makes a zero. Make its floats float32 or wider, since a bfloat16
-            total stops growing at 256 times what is added to it.
+        total: A pytree of arrays and `SelectedRows`, of float32 or wider. Zeros in place of each
+            array of a gradient make a zero.
         grads: A pytree of that structure. It may be sparse where `total` is dense.
         scale: A real scalar.
 
@@ -47,19 +45,17 @@ def accumulate(total: Tree, grads: Any, scale: ArrayLike = 1.0) -> Tree:
                 f"the gradient of {sparse_leaf_name(path)} is dense. Start from a dense total."
             )
         old, new = (x if is_sparse(x) else check.array("total", x) for x in (old, new))
-        if not is_inexact(old.dtype):
-            raise check.type_error(f"{name} has dtype {old.dtype}. Start from float zeros.")
+        if not is_inexact(old.dtype) or old.dtype.itemsize < 4:
+            raise check.type_error(
+                f"{name} has dtype {old.dtype}, in which small terms would be lost. Start from "
+                "zeros of float32 or wider, as with .astype(jnp.float32)."
+            )
         if old.shape != new.shape:
             raise check.value_error(
                 f"{name} has shape {old.shape} and its gradient {new.shape}. Make them alike."
             )
-        wide = floats.widen(jnp.zeros((), old.dtype)).dtype
-        scaled = lambda x: floats.times(x.astype(wide), factor.astype(floats.real_dtype(wide)))
-        if not is_sparse(new):
-            return (old.astype(wide) + scaled(new)).astype(old.dtype)
-        new = with_values(new, scaled(new.values))
-        if not is_sparse(old):
-            return old + new.merge().astype(old.dtype)
-        return (old.astype(wide) + new).merge(old.rows.shape[-1]).astype(old.dtype)
+        scaled = lambda x: floats.times(x.astype(old.dtype), factor).astype(old.dtype)
+        total = old + (with_values(new, scaled(new.values)) if is_sparse(new) else scaled(new))
+        return total.merge(old.rows.shape[-1]) if is_sparse(old) else total
 
     return jax.tree.map_with_path(add, total, grads, is_leaf=is_sparse)

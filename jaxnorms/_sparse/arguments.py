@@ -1,7 +1,7 @@
 """The arguments that the transforms share: positions, and the choice of sparse tables."""
 
+import collections
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -57,21 +57,20 @@ def check_function(check: Checks, fun: Any) -> None:
 
 def call_pure(check: Checks, fun: Callable[[Any], Any], argument: Any, advice: str = "") -> Any:
     """`fun(argument)`. The argument is a copy, so any change to it would be lost unseen."""
-    before = jax.tree.leaves(argument)
+    before: dict[Any, list[Any]] = collections.defaultdict(list)  # Paths need not be distinct.
+    for path, leaf in jax.tree.leaves_with_path(argument):
+        before[path] += [leaf] if is_array(leaf) else []
     result = fun(argument)
-    after = jax.tree.leaves_with_path(argument)
-    for old, (path, new) in zip(before, after, strict=True) if len(before) == len(after) else ():
+    for path, new in jax.tree.leaves_with_path(argument):
+        changed = before[path] and all(new is not old for old in before[path])
         # People do replace an entry of a dict for the call alone, as with a cast.
-        if new is old or not (is_array(old) and isinstance(path[-1], jax.tree_util.GetAttrKey)):
-            continue
-        error = check.value_error(
-            f"`fun` changes `{jax.tree_util.keystr(path)}` in place, which is lost. Pass the "
-            "parameters alone, and return other state with `has_aux`. For Flax NNX, use nnx.split "
-            f"and nnx.merge.{advice}"
-        )
-        if not is_inexact(old.dtype):
-            raise error
-        warnings.warn(str(error), stacklevel=2)
+        if changed and isinstance(path[-1], jax.tree_util.GetAttrKey):
+            raise check.value_error(
+                f"`fun` changes `{jax.tree_util.keystr(path)}` in place, which would be lost. Pass "
+                "the parameters alone, and return other state with `has_aux`. For Flax NNX, write "
+                "`graph, params, rest = nnx.split(model, nnx.Param, ...)`, and in the loss "
+                f"`nnx.merge(graph, params, rest, copy=True)`.{advice}"
+            )
     return result
 
 

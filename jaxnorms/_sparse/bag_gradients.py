@@ -1,7 +1,8 @@
 """The gradient of a table from that of its bags: whole, or merged into the rows that are hit.
 
 Ids and their wide, real weights are `(..., L)`, and values are `(..., *row)`. An id outside the
-table is padding, and its weight must be finite.
+table is padding, and its weight must be finite. The gradient of a lookup has no weights, and its
+ids have no axis `L`.
 """
 
 import functools
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, meshes
+from jaxnorms._core import cpu_costs, floats, meshes
 from jaxnorms._core.axes import BatchAxes, is_static
 from jaxnorms._core.jaxprs import inline_jit
 from jaxnorms._core.kernel import Call, Form, Kernel, batch_in_front
@@ -46,10 +47,21 @@ def _outweighs(table: Any, operands: Sequence[Any]) -> bool:
     return is_static(table, *operands) and table.size > sum(x.size for x in operands)
 
 
+def _as_bags(ids: Array, values: Array, weights: Array | None = None) -> tuple[Array, Array, Array]:
+    """Takes each id of a lookup for a bag of its own."""
+    if weights is None:
+        ids, weights = (
+            ids[..., None],
+            jnp.ones_like(ids[..., None], floats.wide_dtype(values.dtype)),
+        )
+    return ids, values, weights
+
+
 def _summed_by(add: row_sums.Add, at_least: Any = np.float32) -> Form:
     """Makes a route that adds to a whole table of wide sums."""
 
-    def route(like: Array, ids: Array, values: Array, weights: Array, *, dtype: Any) -> list[Array]:
+    def route(like: Array, *operands: Array, dtype: Any) -> list[Array]:
+        ids, values, weights = _as_bags(*operands)
         zeros = floats.widen(
             jnp.zeros_like(like, dtype), floats.wide_dtype(weights.dtype, at_least)
         )
@@ -58,10 +70,8 @@ def _summed_by(add: row_sums.Add, at_least: Any = np.float32) -> Form:
     return route
 
 
-def _in_chunks(
-    like: Array, ids: Array, values: Array, weights: Array, *, dtype: Any
-) -> list[Array]:
-    return [row_sums.rounded_in_chunks(jnp.zeros_like(like, dtype), ids, values, weights)]
+def _in_chunks(like: Array, *operands: Array, dtype: Any) -> list[Array]:
+    return [row_sums.rounded_in_chunks(jnp.zeros_like(like, dtype), *_as_bags(*operands))]
 
 
 def _merge(ids: Array, values: Array, weights: Array, *, height: int, size: int) -> list[Array]:
@@ -78,32 +88,33 @@ def _merge(ids: Array, values: Array, weights: Array, *, height: int, size: int)
 
 
 def _batch_backward(args: Sequence[Array], dims: BatchAxes, *, dtype: Any) -> Any:
-    like, ids, values, weights = batch_in_front(args, dims)
+    like, ids, *others = batch_in_front(args, dims)
     if not (stacked := bags.stacked(like, ids)):
         return None
-    return [table_gradient(*stacked, values, weights, dtype).reshape(like.shape)], [0]
+    return [backward_kernel.bind(*stacked, *others, dtype=dtype)[0].reshape(like.shape)], [0]
 
 
 def _batch_merge(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
     return merge_kernel.bind(*batch_in_front(args, dims), **params), [0, 0]
 
 
-def _needs_float64(table: Any, ids: Any) -> bool:
-    """Whether a row could drift. A table far taller than its list of ids would cost too much."""
-    most = row_sums.SAFE_ADDITIONS
-    return not is_static(table, ids) or ids.size > max(most, table.shape[0] // 8)
+def _cpu_route(call: Call, like: Any, ids: Any, values: Any, *weights: Any, **_: Any) -> str:
+    """A CPU sorts slowly, so XLA keeps a row from drifting there by adding in float64.
 
-
-def _cpu_route(call: Call, like: Any, ids: Any, values: Any, weights: Any, **_: Any) -> str:
-    """A CPU sorts slowly, so it keeps a row from drifting by adding in float64."""
-    if bags.reads_few_rows(like, ids) and not _needs_float64(like, ids):
+    That would cost too much for a table that is far taller than its list of ids.
+    """
+    cannot_drift = is_static(ids) and ids.size <= row_sums.SAFE_ADDITIONS
+    # For a 16-bit table, XLA would fill one of float32 and then round all of it.
+    rounds_much = like.dtype.itemsize < 4 and not cpu_costs.is_tiny([like])
+    if cannot_drift and bags.reads_few_rows(like, ids) and not rounds_much:
         return "reference"
-    if bags.is_native(call, values, weights):
+    if bags.is_native(call, ids, values, *weights):
         return "native"
-    return "float64" if _needs_float64(like, ids) else "by_slot"
+    is_tall = is_static(like, ids) and like.shape[0] > 8 * ids.size
+    return "in_blocks_by_slot" if cannot_drift or is_tall else "float64"
 
 
-def accelerator_route(call: Call, like: Any, ids: Any, *others: Any, dtype: Any) -> str:
+def _accelerator_route(call: Call, like: Any, ids: Any, *others: Any, dtype: Any) -> str:
     """Chunks spare a 16-bit table its float32 copy, unless that is no larger than a chunk's sums.
 
     Devices that each have a share of many ids must add up float32 tables in any case.
@@ -116,7 +127,7 @@ def accelerator_route(call: Call, like: Any, ids: Any, *others: Any, dtype: Any)
 
 
 def _merge_cpu_route(call: Call, ids: Any, values: Any, weights: Any, **_: Any) -> str:
-    return "native" if bags.is_native(call, values, weights) else "reference"
+    return "native" if bags.is_native(call, ids, values, weights) else "reference"
 
 
 merge_kernel = Kernel("bag_merge", _merge, batch=_batch_merge, cpu=_merge_cpu_route)
@@ -126,9 +137,8 @@ backward_kernel = Kernel(
     batch=_batch_backward,
     linear=True,
     cpu=_cpu_route,
-    accelerator=accelerator_route,
+    accelerator=_accelerator_route,
     routes={
-        "by_slot": _summed_by(row_sums.add_by_slot),
         "float64": jax.enable_x64(True)(_summed_by(row_sums.add_by_slot, np.float64)),
         "in_blocks": _summed_by(row_sums.add_in_blocks),
         "in_blocks_by_slot": _summed_by(
@@ -140,9 +150,11 @@ backward_kernel = Kernel(
 
 
 @backward_kernel.route("native")
-def _native(like: Array, ids: Array, values: Array, weights: Array, *, dtype: Any) -> list[Array]:
-    sums = jax.ShapeDtypeStruct(like.shape, weights.dtype)
-    return [calls.call("bag_backward", [sums], ids, values, weights)[0].astype(dtype)]
+def _native(like: Array, ids: Array, values: Array, *weights: Array, dtype: Any) -> list[Array]:
+    """The handler can round its sums only to the dtype of the values."""
+    own = dtype if dtype == values.dtype else floats.wide_dtype(values.dtype)
+    sums = jax.ShapeDtypeStruct(like.shape, own)
+    return [calls.call("bag_backward", [sums], ids, values, *weights)[0].astype(dtype)]
 
 
 @merge_kernel.route("native")

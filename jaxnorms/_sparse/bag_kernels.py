@@ -41,7 +41,8 @@ def _sum(table: Array, ids: Array, weights: Array, *, shards: int = 1) -> list[A
 
 
 def _dot(table: Array, ids: Array, values: Array, *, shards: int = 1) -> list[Array]:
-    products = floats.real_product(_rows(table, ids), jnp.expand_dims(values, ids.ndim - 1))
+    values = jnp.expand_dims(values, ids.ndim - 1)
+    products = floats.real_product(floats.masked(_rows(table, ids), values), values)
     return [products.sum(range(ids.ndim, products.ndim))]
 
 
@@ -121,8 +122,9 @@ def _spares_table(origin: Origin, table: Any, ids: Any) -> bool:
     return large and ids.size * margin < table.shape[0]
 
 
-def is_native(call: Call, rows: Any, weights: Any) -> bool:
-    return call.native and cpu_costs.native_in_precision_of(weights, [rows]) and weights.size > 0
+def is_native(call: Call, ids: Any, rows: Any, *weights: Any) -> bool:
+    alike = all(cpu_costs.native_in_precision_of(x, [rows]) for x in weights)
+    return call.native and rows.dtype in calls.DTYPES and alike and ids.size > 0
 
 
 def _dot_cpu_route(call: Call, table: Any, ids: Any, other: Any, *, shards: int) -> str:
@@ -132,7 +134,7 @@ def _dot_cpu_route(call: Call, table: Any, ids: Any, other: Any, *, shards: int)
 
 def _sum_cpu_route(call: Call, table: Any, ids: Any, weights: Any, *, shards: int) -> str:
     route = _dot_cpu_route(call, table, ids, weights, shards=shards)
-    return "native" if route == "by_slot" and is_native(call, table, weights) else route
+    return "native" if route == "by_slot" and is_native(call, ids, table, weights) else route
 
 
 sum_kernel = _define("bag", _sum, _sum_by_slot, _sum_cpu_route)

@@ -70,9 +70,16 @@ def embedding_bag(
     shares = meshes.around_reduced(functools.partial(_shares, mode, dtype), real, given)
     if table.shape[0] == 0:
         return jnp.zeros(ids.shape[:-1] + table.shape[1:], table.dtype)
-    return meshes.placed(
-        call_foldable(kernel, _bag, None, table, ids, shares)[0].astype(table.dtype), out_sharding
-    )
+    (sums,) = call_foldable(kernel, _bag, None, table, ids, shares)
+    if given is not None:
+        sums = meshes.around_reduced(_with_nans, sums, real, given)
+    return meshes.placed(sums.astype(table.dtype), out_sharding)
+
+
+def _with_nans(sums: Array, real: Array, weights: Array) -> Array:
+    """A weight that is not finite makes its bag NaN, but here, where it reaches no gradient."""
+    nans = floats.nan_if_infinite(jnp.where(real, weights, 0)).sum(-1)
+    return sums + lax.expand_dims(nans, range(nans.ndim, sums.ndim)).astype(sums.dtype)
 
 
 def _shares(mode: str, dtype: Any, real: Array, weights: Array | None) -> Array:
@@ -81,7 +88,7 @@ def _shares(mode: str, dtype: Any, real: Array, weights: Array | None) -> Array:
         shares = real.astype(dtype)
         count = jnp.maximum(shares.sum(-1, keepdims=True), 1)
         return shares if mode == "sum" else shares / (count if mode == "mean" else jnp.sqrt(count))
-    shares = jnp.where(real, weights.astype(dtype), 0)
+    shares = jnp.where(real, floats.finite_part(weights).astype(dtype), 0)
     if mode == "sum":
         return shares
     if mode == "sqrtn":

@@ -15,7 +15,7 @@ from jaxnorms._sparse.lookup_kernel import read_rows
 def embedding_lookup(table: ArrayLike, ids: ArrayLike, *, out_sharding: Any = None) -> Array:
     """Computes `table[ids]`, where an id outside `[0, len(table))` reads zeros and never wraps.
 
-    The gradient of a 16-bit table is summed in float32.
+    The gradient is summed in float32 or wider, and does not drift however often an id repeats.
 
     Args:
         table: An array of shape `(height, ...)`.

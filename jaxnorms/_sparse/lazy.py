@@ -6,11 +6,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array
+from jax.extend.core import Literal
 
 from jaxnorms._clipping.skipping import droppable, row_update
 from jaxnorms._core import meshes
 from jaxnorms._core.checks import Checks
+from jaxnorms._core.jaxprs import inner_jaxprs
 from jaxnorms._rows.scatter import scatter_rows
 from jaxnorms._rows.selected_rows import (
     SelectedRows,
@@ -23,6 +27,9 @@ from jaxnorms._sparse import lazy_shards as sharded
 from jaxnorms._sparse.mixing import first_mixing
 
 check = Checks("optim.lazy")
+
+# A large prime, so that no other size in the optimizer's program comes to a made-up height.
+_UNLIKELY_SIZE = 1_000_003
 
 _WAY_OUT = (
     "Use an optimizer that keeps rows apart for this leaf, put whole-tree steps such as clipping "
@@ -63,21 +70,30 @@ def lazy_update(
     # take on that height are the table's.
     heights = _unused_sizes([*leaves, *slots], tables)
 
-    def resized(xs: list[Any], owners: Any) -> list[Any]:
+    def resized(xs: list[Any], owners: Any, heights: dict[int, int]) -> list[Any]:
         return [
             jax.ShapeDtypeStruct((heights[i], *x.shape[1:]), x.dtype) if i in tables else x
             for x, i in zip(xs, owners, strict=True)
         ]
 
     everyone = range(len(leaves))
-    marked = jax.eval_shape(init, treedef.unflatten(resized(weights or leaves, everyone)))
+    marked = jax.eval_shape(init, treedef.unflatten(resized(weights or leaves, everyone, heights)))
     owners = _owners(slots, jax.tree.leaves(marked), tables, heights, names)
-    abstract = (
-        resized(leaves, everyone),
-        resized(slots, owners),
-        weights and resized(weights, everyone),
-    )
-    _check_rows_apart(step, abstract, {heights[i]: names[i] for i in tables})
+    by_height = {heights[i]: names[i] for i in tables}
+    _refuse_revisits(marked, by_height)
+
+    def arguments(sizes: dict[int, int]) -> Any:
+        lists = (leaves, everyone), (slots, owners), (weights, everyone)
+        return [xs and resized(xs, whose, sizes) for xs, whose in lists]
+
+    traced = _trace_rows_apart(step, arguments(heights), by_height)
+    few_rows = jax.make_jaxpr(step)(*arguments({i: max(2, len(tables[i].rows)) for i in tables}))
+    if _numbers_in(traced) != _numbers_in(few_rows):
+        raise check.value_error(
+            f"the optimizer computes with the height of {names[min(tables)]}, or of another table, "
+            "but sees only the rows that were hit. Work that number out beforehand, or give the "
+            "leaf a dense gradient."
+        )
 
     rows = {i: droppable(table.rows, table.height) for i, table in tables.items()}
     values = [tables[i].values if i in tables else leaves[i] for i in everyone]
@@ -125,7 +141,7 @@ def lazy_update(
 def _unused_sizes(arrays: list[Any], tables: dict[int, SelectedRows]) -> dict[int, int]:
     """For each table, a size that no axis of `arrays` has, nor is likely to be made from them."""
     largest = max(size for x in arrays for size in (1, *getattr(x, "shape", ())))
-    return {i: largest + 1_000_003 + n for n, i in enumerate(tables)}
+    return {i: largest + _UNLIKELY_SIZE + n for n, i in enumerate(tables)}
 
 
 def _owners(
@@ -158,11 +174,25 @@ def _owners(
     return owners
 
 
-def _check_rows_apart(step: Callable[..., Any], args: Any, names: dict[int, str]) -> None:
+def _refuse_revisits(state: Any, names: dict[int, str]) -> None:
+    """Some optimizers keep rows apart, but must later visit rows that are not hit."""
+    revisits = lambda x: isinstance(x, (optax.contrib.SAMState, optax.contrib.ScheduleFreeState))
+    own = jax.tree.leaves(list(filter(revisits, jax.tree.leaves(state, revisits))))
+    for height in (size for x in own for size in x.shape if size in names):
+        raise check.value_error(
+            f"sam and the schedule-free optimizers must visit every row of {names[height]} again. "
+            "Use another optimizer for this leaf, with optax.partition, or give it a dense "
+            "gradient."
+        )
+
+
+def _trace_rows_apart(step: Callable[..., Any], args: Any, names: dict[int, str]) -> Any:
     """Traces `step` on tables of the made-up heights, which `names` is keyed by."""
     try:
-        mixing = first_mixing(jax.make_jaxpr(step)(*args), names)
+        jaxpr = jax.make_jaxpr(step)(*args)
+        mixing = first_mixing(jaxpr, names)
     except (TypeError, ValueError) as error:
+        # JAX's message about shapes that do not fit has those shapes in it.
         mixing = next(((h, "broadcast") for h in names if str(h) in str(error)), None)
         if mixing is None:
             raise
@@ -171,3 +201,13 @@ def _check_rows_apart(step: Callable[..., Any], args: Any, names: dict[int, str]
             f"the optimizer applies `{mixing[1]}` to all of {names[mixing[0]]}, which "
             f"mixes rows and so cannot be done on some rows alone. {_WAY_OUT}"
         )
+    return jaxpr
+
+
+def _numbers_in(jaxpr: Any) -> set[bytes]:
+    """The numbers that are written into a jaxpr, at any depth."""
+    found = set()
+    for eqn in jaxpr.eqns:
+        found |= {np.asarray(x.val).tobytes() for x in eqn.invars if isinstance(x, Literal)}
+        found = found.union(*map(_numbers_in, inner_jaxprs(eqn)))
+    return found

@@ -1,4 +1,7 @@
-"""Reads rows of a 16-bit table, with a derivative whose transpose sums in float32."""
+"""Reads rows of a table, with a derivative whose transpose does not drift.
+
+JAX's own would add the gradients of equal ids one by one, in the table's dtype.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -9,16 +12,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from jaxnorms._core import cpu_costs, meshes
+from jaxnorms._core import floats, meshes
 from jaxnorms._core.axes import BatchAxes
-from jaxnorms._core.kernel import Call, Form, Kernel, batch_in_front
-from jaxnorms._native import calls
-from jaxnorms._sparse import bag_gradients, bag_kernels
+from jaxnorms._core.checks import is_inexact
+from jaxnorms._core.kernel import Kernel, batch_in_front
+from jaxnorms._sparse import bag_gradients
 
 
 def read_rows(table: Array, ids: Array) -> Array:
     """`table[ids]`, and zeros for an id out of range."""
-    if table.dtype.itemsize < 4 and jnp.issubdtype(table.dtype, jnp.floating):
+    if is_inexact(table.dtype) and floats.below_float64(table):
         return kernel.bind(*meshes.vary_together((table, ids)), batched=0)[0]
     return _plain(table, ids, batched=0)[0]
 
@@ -47,44 +50,10 @@ def _jvp(
 
 def _transpose(douts: Sequence[Array], table: Any, ids: Array, *, batched: int) -> list[Any]:
     like = ad.zeros_like_aval(table.aval)
-    backward = backward_kernel.bind
+    backward = functools.partial(bag_gradients.backward_kernel.bind, dtype=like.dtype)
     for _ in range(batched):
         backward = jax.vmap(backward)
     return [*backward(like, ids, *douts), None]
-
-
-def _backward(like: Array, ids: Array, dout: Array) -> list[Array]:
-    """A table like `like`, in which each row is the sum of the rows of `dout` that read it."""
-    read = lambda table: _plain(table.astype(jnp.float32), ids, batched=0)[0]
-    return list(jax.linear_transpose(lambda table: read(table).astype(like.dtype), like)(dout))
-
-
-def _as_bags(route: str) -> Form:
-    """Makes a route that takes each id for a bag of its own."""
-
-    def form(like: Array, ids: Array, dout: Array) -> Sequence[Array]:
-        bags = ids[..., None], dout, jnp.ones((*ids.shape, 1), jnp.float32)
-        return bag_gradients.backward_kernel.routes[route](like, *bags, dtype=like.dtype)
-
-    return form
-
-
-def _batch_backward(args: Sequence[Array], dims: BatchAxes) -> Any:
-    like, ids, dout = batch_in_front(args, dims)
-    if not (joined := bag_kernels.stacked(like, ids)):
-        return None
-    return [backward_kernel.bind(*joined, dout)[0].reshape(like.shape)], [0]
-
-
-def _backward_accelerator_route(call: Call, like: Any, ids: Any, dout: Any) -> str:
-    route = bag_gradients.accelerator_route(call, like, ids, dout, dtype=like.dtype)
-    return "in_chunks" if route == "in_chunks" else "in_blocks"
-
-
-def _backward_cpu_route(call: Call, like: Any, ids: Any, dout: Any) -> str:
-    """XLA would fill a float32 table, and then round all of it."""
-    fits = call.native and like.dtype in calls.DTYPES and dout.size > 0
-    return "native" if fits and not cpu_costs.is_tiny([like]) else "reference"
 
 
 kernel = Kernel(
@@ -95,17 +64,3 @@ kernel = Kernel(
     transpose=_transpose,
     mixes=lambda table, ids, batched: [table[batched]],
 )
-backward_kernel = Kernel(
-    "lookup_backward",
-    _backward,
-    batch=_batch_backward,
-    linear=True,
-    cpu=_backward_cpu_route,
-    accelerator=_backward_accelerator_route,
-    routes={name: _as_bags(name) for name in ("in_blocks", "in_chunks")},
-)
-
-
-@backward_kernel.route("native")
-def _native_backward(like: Array, ids: Array, dout: Array) -> list[Array]:
-    return calls.call("bag_backward", [like], ids, dout)

@@ -8,23 +8,8 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from jaxnorms._core.jaxprs import inner_jaxprs, name_of
+from jaxnorms._core.jaxprs import CALLS, CUSTOM_CALLS, ELEMENTWISE, inner_jaxprs, name_of
 from jaxnorms._core.kernel import Kernel, KernelPrimitive
-
-_ELEMENTWISE = {
-    "abs", "add", "add_any", "and", "atan2", "cbrt", "ceil", "clamp", "complex", "conj",
-    "convert_element_type", "copy", "cos", "cosh", "div", "eq", "erf", "erf_inv", "erfc", "exp",
-    "exp2", "expm1", "floor", "ge", "gt", "imag", "integer_pow", "le", "log", "log1p", "logistic",
-    "lt", "max", "min", "mul", "name", "ne", "neg", "nextafter", "not", "or", "pow", "pvary",
-    "real", "reduce_precision", "rem", "reshard", "round", "rsqrt", "select_n",
-    "sharding_constraint", "sign", "sin", "sinh", "sqrt", "square", "stop_gradient", "sub", "tan",
-    "tanh", "xor", "is_finite", "optimization_barrier", "bitcast_convert_type",
-    "shift_left", "shift_right_arithmetic", "shift_right_logical",
-}  # fmt: skip
-_CALLS = frozenset(
-    {"checkpoint", "closed_call", "cond", "custom_jvp_call", "custom_vjp_call", "jit"}
-)
-
 
 # These keep each row apart if their results still have the rows' axis.
 _RESHAPING = {
@@ -53,7 +38,7 @@ def first_mixing(jaxpr: Any, heights: Collection[int]) -> tuple[int, str] | None
         height = next((size for size in sizes if size in heights), None)
         if name == "is_finite":
             finite_flags.add(id(eqn.outvars[0]))
-        if name in _CALLS:
+        if name in CALLS | CUSTOM_CALLS or name == "cond":
             for inner in inner_jaxprs(eqn):
                 if found := first_mixing(inner, heights):
                     return found
@@ -85,7 +70,7 @@ def _shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
 def _keeps_rows(eqn: JaxprEqn, height: int) -> bool:
     name, params = name_of(eqn), eqn.params
     operands, results = _shapes(eqn.invars), _shapes(eqn.outvars)
-    if name in _ELEMENTWISE:
+    if name in ELEMENTWISE:
         return True
     if any(shape.count(height) != 1 for shape in results):
         return False

@@ -1,7 +1,6 @@
 """The optax transformations for embedding tables."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from jaxnorms._rows.bcoo import is_bcoo
 from jaxnorms._rows.selected_rows import is_sparse, sparse_leaf_name
 from jaxnorms._rows.trees import is_whole
 from jaxnorms._sparse import lazy as _lazy
+from jaxnorms._sparse.widening import in_float32
 
 
 def lazy(
@@ -28,10 +28,13 @@ def lazy(
     Such a gradient gives a `SelectedRows` update, which `optax.apply_updates` applies. Dense leaves
     get exactly what `inner` gives. Step counts are global, and weight decay reaches only the rows
     that were hit. An optimizer that mixes rows, such as `optax.lamb`, is an error.
-    One that must visit every row again, such as `optax.contrib.sam`, gets a warning.
+    So is one that must visit every row again, such as `optax.contrib.sam`.
+
+    For a 16-bit leaf, dense or sparse, `inner` gets float32 parameters and gradients, and its state
+    is made in float32. Put every step that scales or decays inside, schedules too.
 
     Args:
-        inner: The optimizer. Its state is kept unchanged, and extra arguments are passed on to it.
+        inner: The optimizer. Its state keeps its structure, and it gets any extra arguments.
         shards: On an Auto mesh, how many ways the tables are split by rows, so that their state can
             stay on its device. An Explicit mesh says so itself. It changes no result.
 
@@ -45,7 +48,7 @@ def lazy(
         >>> optax.apply_updates(table, update)
         Array([ 0.,  0., -2.], dtype=float32)
     """
-    inner = check_inner(_lazy.check, inner)
+    inner = in_float32(check_inner(_lazy.check, inner))
     shards = None if shards is None else _lazy.check.count("shards", shards)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
@@ -97,7 +100,7 @@ def rowwise_adagrad(
 
     def scaled(g: Array, total: Array) -> Array:
         inverse = floats.inverse_or_zero(safe_sqrt(total) + jnp.asarray(eps, total.dtype))
-        return floats.times(g, lax.expand_dims(inverse, range(1, jnp.ndim(g)))).astype(g.dtype)
+        return floats.times(g, lax.expand_dims(inverse, range(1, jnp.ndim(g))))
 
     def init(params: Any) -> optax.ScaleByRssState:
         def start(x: Array) -> Array:
@@ -114,7 +117,7 @@ def rowwise_adagrad(
         return jax.tree.map(scaled, updates, totals), optax.ScaleByRssState(totals)
 
     rate = optax.scale_by_learning_rate(learning_rate)
-    return optax.chain(optax.GradientTransformation(init, update), rate)
+    return in_float32(optax.chain(optax.GradientTransformation(init, update), rate))
 
 
 def _check_state(state: Any, leaf: str) -> None:
@@ -133,11 +136,4 @@ def _check_state(state: Any, leaf: str) -> None:
         raise _lazy.check.value_error(
             f"lookahead moves every row of {leaf} when it synchronises. Use its fast optimizer "
             "alone, or give the leaf a dense gradient."
-        )
-    if holds(optax.contrib.SAMState, optax.contrib.ScheduleFreeState):
-        warnings.warn(
-            f"optim.lazy: sam and the schedule-free optimizers must visit every row of {leaf} "
-            "again, so they will not train it as they should. Use another optimizer for this "
-            "leaf, with optax.partition, or give it a dense gradient.",
-            stacklevel=3,
         )

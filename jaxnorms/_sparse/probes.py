@@ -20,8 +20,8 @@ from jax.extend.core import JaxprEqn, Var
 from jax.typing import DTypeLike
 
 from jaxnorms._core.checks import Checks, is_inexact
-from jaxnorms._core.jaxprs import name_of, params_of, split_scan
-from jaxnorms._core.walker import MOVES, bind, reaching, walk
+from jaxnorms._core.jaxprs import MOVES, name_of, params_of, split_scan
+from jaxnorms._core.walker import bind, reaching, walk
 from jaxnorms._sparse.reads import rows_read
 
 

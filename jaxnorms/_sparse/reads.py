@@ -25,9 +25,9 @@ def rows_read(eqn: Any, indices: list[Array]) -> Rows | None:
     """The rows that `eqn` reads of its first operand, or None if it is no read of whole rows."""
     name, params = eqn.primitive.name, eqn.params
     if lookup_kernel.kernel.made(eqn) and not params["batched"]:
-        return Rows(_signed(indices[0]), tuple(range(1 - eqn.invars[0].aval.ndim, 0)))
+        return Rows(signed(indices[0]), tuple(range(1 - eqn.invars[0].aval.ndim, 0)))
     if embedding_bag.kernel.made(eqn):
-        return Rows(_signed(indices[0]), tuple(range(1 - eqn.invars[0].aval.ndim, 0)), indices[1])
+        return Rows(signed(indices[0]), tuple(range(1 - eqn.invars[0].aval.ndim, 0)), indices[1])
     if name not in ("gather", "dynamic_slice", "slice"):
         return None
     shape = eqn.invars[0].aval.shape
@@ -39,7 +39,7 @@ def rows_read(eqn: Any, indices: list[Array]) -> Rows | None:
     if name == "slice":
         start, stride = params["start_indices"][0], (params["strides"] or [1])[0]
     else:
-        start, stride = jnp.clip(_signed(indices[0]), 0, shape[0] - count), 1
+        start, stride = jnp.clip(signed(indices[0]), 0, shape[0] - count), 1
     return Rows(
         start + stride * lax.iota(jnp.result_type(int), count), tuple(range(1 - len(shape), 0))
     )
@@ -58,7 +58,7 @@ def window_rows(height: int, indices: Array, axes: Sequence[int], mode: Any) -> 
     """The rows of a gather's or scatter's windows, which start at `indices` along `axes`."""
     if 0 not in axes or mode == lax.GatherScatterMode.ONE_HOT:
         return None
-    starts = dict(zip(axes, jnp.unstack(_signed(indices), axis=-1), strict=True))
+    starts = dict(zip(axes, jnp.unstack(signed(indices), axis=-1), strict=True))
     ids = starts.pop(0)
     if mode == lax.GatherScatterMode.CLIP:
         return jnp.clip(ids, 0, height - 1)
@@ -68,7 +68,7 @@ def window_rows(height: int, indices: Array, axes: Sequence[int], mode: Any) -> 
     return ids
 
 
-def _signed(indices: Array) -> Array:
+def signed(indices: Array) -> Array:
     """Indices in JAX's default integer dtype, to which unsigned ones saturate."""
     indices, dtype = jnp.asarray(indices), jax.dtypes.canonicalize_dtype(int)
     if np.iinfo(indices.dtype).max > np.iinfo(dtype).max:

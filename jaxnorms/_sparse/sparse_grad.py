@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.walker import trace
-from jaxnorms._rows.trees import Counted
+from jaxnorms._rows.trees import Counted, check_tree
 from jaxnorms._sparse.arguments import Positions, call_pure, check_function, split_aux, table_names
 from jaxnorms._sparse.probes import Interpreter, Table, is_read, plain, probes_for
 from jaxnorms._sparse.table_gradient import Size, finished, rows_of
@@ -145,6 +145,7 @@ def _differentiate(options: _Options, fun: Callable[[Any], Any], argument: Any) 
     check, has_aux = options.check, options.has_aux
     counted = Counted(check, argument, merge=False)
     names = table_names(check, argument, options.sparse)
+    check_tree(check, argument)
     size_of = options.sizes(argument)
     leaves = list(enumerate(zip(counted.arrays, (names[i] for i in counted.places), strict=True)))
     tables = {i: Table(x, i, name) for i, (x, name) in leaves if name}

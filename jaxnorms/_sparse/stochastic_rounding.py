@@ -32,11 +32,12 @@ RoundingState.__module__ = "jaxnorms.optim"  # This is the name that pickles sto
 
 
 def stochastic_rounding(seed: Any) -> optax.GradientTransformation:
-    """Has `optax.apply_updates` round each 16-bit weight up or down at random, without bias.
+    """Has adding the updates round each 16-bit weight up or down at random, without bias.
 
     An update below half of a weight's last place otherwise rounds away, and training stalls. Put
     this last in a chain, and pass `params` to `update`. A weight then lands on one of the two
-    neighbours of its exact sum, with that sum as the mean. Wider leaves pass through, a zero update
+    nearest values that it can reach, with the exact sum as the mean. Those are the sum's
+    neighbours, unless the update outweighs the sum. Wider leaves pass through, a zero update
     changes nothing, and a sparse update costs only its rows.
 
     Leaves, elements, steps and shards draw different bits. Replicas draw the same, and so does a
@@ -46,13 +47,14 @@ def stochastic_rounding(seed: Any) -> optax.GradientTransformation:
         seed: An int or a random key.
 
     Returns:
-        A gradient transformation, whose state is a `RoundingState`. Its updates are float32.
+        A gradient transformation, whose state is a `RoundingState`. Under a plain `p + u`, its
+        updates leave each parameter's dtype as it is.
 
     Examples:
         >>> rounding, weights = jaxnorms.optim.stochastic_rounding(0), jnp.ones(9999, jnp.bfloat16)
         >>> updates, _ = rounding.update(weights / 512, rounding.init(weights), weights)
-        >>> jnp.unique(abs(updates)), (updates.mean() * 512).round(1)
-        (Array([0.       , 0.0078125], dtype=float32), Array(1., dtype=float32))
+        >>> jnp.unique(weights + updates), (updates.astype(float).mean() * 512).round(1)
+        (Array([1, 1.00781], dtype=bfloat16), Array(1., dtype=float32))
     """
     key = _key_of(seed)
 
@@ -105,15 +107,25 @@ def _for_leaf(update: Any, param: Any, word: Array) -> Any:
     param = jnp.asarray(param)
     for axis in sorted(meshes.varying_axes(param), key=str):
         word = _mixed(word, lax.axis_index(axis).astype(np.uint32))
+    dtype = _update_dtype(update, param)
     if not is_sparse(update):
         table = jnp.atleast_1d(param)
         draws = _draws(word, lax.iota(np.uint32, len(table)), table.shape).reshape(param.shape)
-        return _landing(param, jnp.asarray(update, np.float32), draws)
+        change = _landing(param, jnp.asarray(update, np.float32), draws, param.dtype)
+        return weakly_typed(change.astype(dtype))
     update = merged_wide(update)
     weights = meshes.take_rows(param, update.rows, mode="clip")
     draws = _draws(word, update.rows.astype(np.uint32), weights.shape)
-    values = _landing(weights, update.values.astype(np.float32), draws)
-    return weakly_typed(with_values(update, values))
+    # Unlike a dense update, a sparse one of float32 is not rounded before it is added.
+    change = _landing(weights, update.values.astype(np.float32), draws, dtype)
+    return weakly_typed(with_values(update, change.astype(dtype)))
+
+
+def _update_dtype(update: Any, param: Array) -> Any:
+    """optax.apply_if_finite needs the gradient's, which `lazy` widens only if it is float16."""
+    values = update.values if is_sparse(update) else update
+    widened = param.dtype == np.float16 and jax.typeof(values).weak_type
+    return param.dtype if widened or update.dtype.itemsize < 4 else np.float32
 
 
 def _draws(word: Array, rows: Array, shape: tuple[int, ...]) -> Array:
@@ -123,17 +135,33 @@ def _draws(word: Array, rows: Array, shape: tuple[int, ...]) -> Array:
     return (_mixed(starts, columns) >> 8).astype(np.int32).astype(np.float32) * 2.0**-24
 
 
-def _landing(weights: Array, update: Array, draws: Array) -> Array:
-    """The float32 update that takes each weight exactly to the neighbour that it has drawn."""
-    narrow, weights = weights.dtype, floats.rounded(weights).astype(np.float32)
-    bits = lax.bitcast_convert_type((weights + update).astype(narrow), np.uint16)
-    value = lambda bits: lax.bitcast_convert_type(bits, narrow).astype(np.float32)
-    nearest = value(bits)
+def _landing(weights: Array, update: Array, draws: Array, dtype: Any) -> Array:
+    """The change, exact in `dtype`, that takes each weight to the value that it has drawn."""
+    narrow, weights = weights.dtype, _rounded(weights, weights.dtype)
+    change = _rounded(_rounded(weights + update, narrow) - weights, dtype)
+    nearest = _rounded(weights + change, narrow)
     # This keeps the digits of an update that is too small to change even the float32 sum.
     rest = floats.pin(weights - nearest) + update
-    other = value(jnp.where((rest < 0) == jnp.signbit(nearest), bits + 1, bits - 1))
+    other = _next_to(nearest, rest, narrow)
+    further = other - weights
+    if dtype == narrow:
+        # A change that outweighs the sum is too coarse to reach its neighbour, and passes over it.
+        further = _rounded(further, narrow)
+        further = jnp.where(further == change, _next_to(change, rest, narrow), further)
+        other = _rounded(weights + further, narrow)
     # Past the largest number the gap is infinite, so no weight overflows by chance.
-    landed = jnp.where(draws * abs(other - nearest) < abs(rest), other, nearest)
-    change = landed - weights
+    change = jnp.where(draws * abs(other - nearest) < abs(rest), further, change)
     # Adding a negative zero changes no bit of a weight.
     return jnp.where(update == 0, -0.0, jnp.where(jnp.isfinite(change), change, update))
+
+
+def _rounded(x: Array, dtype: Any) -> Array:
+    """`x` in float32, with only the digits of `dtype`. A GPU would skip the two casts alone."""
+    return floats.rounded(x.astype(dtype)).astype(np.float32)
+
+
+def _next_to(x: Array, direction: Array, dtype: Any) -> Array:
+    """The neighbour in a 16-bit `dtype` of an `x` that is exact in it."""
+    bits = lax.bitcast_convert_type(x.astype(dtype), np.uint16)
+    bits = jnp.where((direction < 0) == jnp.signbit(x), bits + 1, bits - 1)
+    return lax.bitcast_convert_type(bits, dtype).astype(np.float32)

@@ -176,7 +176,7 @@ def test_many_clips_in_one_program(rng, x64, shape, dtype):
 
 
 def test_empty_trees_and_leaves():
-    for tree in ({}, None, [np.arange(2)], [jnp.zeros((0, 3))]):
+    for tree in ({}, None, [np.arange(2), jnp.zeros((0, 3))]):
         clipped, norm = jaxnorms.clip_by_global_norm(tree, 1.0)
         assert norm == jaxnorms.global_norm(tree) == 0
         for out in (clipped, jaxnorms.clip_gradient(tree, 1.0)):

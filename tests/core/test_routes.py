@@ -101,7 +101,6 @@ ROUTES = {
     "bag_backward": dict.fromkeys(
         [
             "reference",
-            "by_slot",
             "float64",
             "in_blocks",
             "in_blocks_by_slot",
@@ -110,8 +109,6 @@ ROUTES = {
         ],
         ("embedding_bag", "nearest"),
     ),
-    # Only a 16-bit table has this kernel, so the tests in sparse/ take it through its routes.
-    "lookup_backward": dict.fromkeys(["reference", "in_blocks", "in_chunks", "native"], ()),
     # Only `clipped_grad` has this kernel, so test_at_scale.py takes it through its routes.
     "few_at_a_time": dict.fromkeys(["reference", "in_steps"], ()),
     "merge": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),

@@ -236,3 +236,122 @@ def test_a_reshaped_box_has_the_same_elements():
                 np.testing.assert_array_equal(*elements)
             else:
                 assert old != new and box.shape != old
+
+
+def summed(loss, w, *batch):
+    places = tuple(range(1, len(batch) + 1))
+    return jax.jit(clipped_grad(loss, np.inf, batch_argnums=places))(w, *batch)[0]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint32])
+def test_an_index_does_not_wrap_in_its_own_dtype(dtype):
+    for read in (lax.dynamic_index_in_dim, lambda w, i: w[i]):
+        loss = lambda w, i, read=read: read(w, i).sum()
+        found = summed(loss, np.ones((300, 2), np.float32), np.array([5, 100, 200], dtype))
+        assert np.flatnonzero(found[:, 0]).tolist() == [5, 100, 200]
+
+
+def with_backward_step(step, shape):
+    """A loss whose gradient is `step` of the outer product of two vectors."""
+
+    @jax.custom_vjp
+    def loss(w, a, b):
+        return w.sum()
+
+    backward = lambda saved, g: (step((g * saved[0]).T @ saved[1]).reshape(shape), None, None)
+    loss.defvjp(lambda w, a, b: (w.sum(), (a, b)), backward)
+    return loss
+
+
+def test_a_broadcast_that_transposes():
+    loss = with_backward_step(lambda g: lax.broadcast_in_dim(g, (4, 2), (1, 0)), (8,))
+    found = summed(loss, np.ones(8, np.float32), np.ones((1, 1, 2), "f4"), np.float32([[range(4)]]))
+    assert_close(found, np.array([0, 0, 1, 1, 2, 2, 3, 3]))
+
+
+def drawn_step(rng, shape):
+    """A linear step in one of its forms, for an array of this shape."""
+    order, axis = rng.permutation(len(shape)).tolist(), int(rng.integers(len(shape)))
+    cut = int(rng.integers(shape[axis]))
+    edges = [(1, -cut, 0) if i == axis else (0, 0, 0) for i in range(len(shape))]
+    factor = normal(rng, [n if i == axis else 1 for i, n in enumerate(shape)])
+    spread = [shape[order.index(i)] for i in range(len(shape))]
+    return rng.choice([
+        lambda x: x.transpose(order),
+        lambda x: lax.broadcast_in_dim(x, (*spread, 1), order),
+        lambda x: lax.reshape(x, (x.size // shape[axis], shape[axis]), order),
+        lambda x: x.reshape(2, -1) if x.size % 2 == 0 else x[None],
+        lambda x: lax.slice_in_dim(x, cut, None, axis=axis),
+        lambda x: lax.dynamic_slice_in_dim(x, np.uint8(200), cut + 1, axis),
+        lambda x: lax.pad(x, np.float32(0), edges),
+        lambda x: jnp.concatenate([x, -x], axis),
+        lambda x: jnp.stack([x, x / 2], axis),
+        lambda x: x * factor,
+    ])  # fmt: skip
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_drawn_linear_steps(seed):
+    rng, steps, like = np.random.default_rng(seed), [], jax.ShapeDtypeStruct((6, 8), np.float32)
+    for _ in range(4):
+        steps.append(drawn_step(rng, like.shape))
+        like = jax.eval_shape(steps[-1], like)
+    chain = lambda g: functools.reduce(lambda x, step: step(x), steps, g)
+    a, b = normal(rng, (3, 1, 6)), normal(rng, (3, 1, 8))
+    found = summed(with_backward_step(chain, like.shape), np.ones(like.shape, np.float32), a, b)
+    assert_close(found, chain(np.float32(products(a, b).sum(0))), 1e-5)
+
+
+def test_a_bfloat16_matrix_beside_a_float64_scalar(x64, rng):
+    loss = lambda p, a, b: bilinear(p[0], a, b) + 3 * p[1]
+    a, b = normal(rng, (2, 5, 2, 16), jnp.bfloat16)
+    found = summed(loss, [jnp.zeros((16, 16), jnp.bfloat16), np.float64(1)], a, b)
+    assert_close(found, [products(a, b).sum(0), 15], 1e-4)
+
+
+LONG_PROGRAMS = {
+    "taps": (lambda w, x: lax.conv(x[None], w, (1,), "VALID"), (8, 2, 1024), (2, 1030)),
+    "widths": (
+        lambda w, x: jnp.concatenate([x[:, :k] @ w[:k, :k] for k in range(8, 104, 8)], 1),
+        (96, 96),
+        (2, 96),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LONG_PROGRAMS)
+def test_the_program_stays_near_that_of_materialising(name, rng):
+    use, *shapes = LONG_PROGRAMS[name]
+    loss = lambda w, x: jnp.sin(use(w, x)).sum()
+    w, x = normal(rng, shapes[0]) / 32, normal(rng, (4, *shapes[1]))
+    plain = lambda w, x: jaxnorms.clipped_sum(jax.vmap(jax.grad(loss), (None, 0))(w, x), np.inf)[0]
+    lines = lambda fun: jax.jit(fun).lower(w, x).as_text().count("\n")
+    assert lines(clipped_grad(loss, 1.0)) < 3 * lines(plain)
+    assert_close(summed(loss, w, x), jax.jit(plain)(w, x), 1e-5)
+
+
+@pytest.mark.parametrize("groups", [1, 32])
+def test_an_accelerator_holds_no_patches_of_a_small_kernel(groups, rng):
+    def loss(w, x):
+        return jnp.sin(
+            lax.conv_general_dilated(x[None], w, (1, 1), "SAME", None, None, None, groups)
+        ).sum()
+
+    w, x = (
+        normal(rng, (32 if groups > 1 else 2, 32 // groups, 7, 7)) / 9,
+        normal(rng, (3, 32, 6, 6)),
+    )
+    ours = jax.jit(clipped_grad(loss, np.inf))
+    text = jax.export.export(ours, platforms=["cuda"])(w, x).mlir_module()
+    sizes = [np.prod([*map(int, s.split("x"))]) for s in re.findall(r"tensor<([\dx]+)xf32>", text)]
+    assert max(sizes) <= 3 * max(w.size, x[0].size)
+    right = jax.grad(lambda w: jax.vmap(loss, (None, 0))(w, x).sum())(w)
+    assert_close(accelerator_form(ours)(w, x)[0], right, 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "most"), [(np.float32, 1.005), (jnp.bfloat16, 1.02)])
+@pytest.mark.parametrize("width", [768, 2048])
+def test_the_margin_of_512_independent_positions(width, dtype, most, rng):
+    a, b = normal(rng, (2, 1, 512, width), dtype)
+    (norm,) = jax.jit(private)(jnp.zeros((width, width), dtype), a, b)[1].norms
+    assert 1 <= norm / np.linalg.norm(wide(a[0]).T @ wide(b[0])) <= most

@@ -4,6 +4,7 @@ The models are drawn from a seed. `JAXNORMS_TEST_ALL=1` draws more of them.
 """
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from helpers import (
     wide,
 )
 from jax import lax
+from jax.experimental import io_callback
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from manual import nnx_recipe
@@ -41,12 +43,85 @@ COLLECTIVES = {
     name: (W, lambda w, x, i, mix=mix: mix(x, "data") @ w)
     for name, mix in {"all_gather": lax.all_gather, "pmax": lax.pmax, "psum": lax.psum}.items()
 }
-LAYERS = {name: use[:2] for name, use in (USES | UNSTABLE | COLLECTIVES).items()}
+
+
+def _frozen_convolution(x):
+    image, kernel = jnp.resize(x, (1, 4, 4, 8)), BASE[:4, :8].reshape(2, 2, 1, 8).astype(x.dtype)
+    layout = "NHWC", "HWIO", "NHWC"
+    # The kernel is an operand of the control flow, which `vmap` may batch.
+    kernel = lax.optimization_barrier(jnp.asarray(kernel))
+    return image, lambda v: lax.conv_general_dilated(
+        v, kernel, (1, 1), "SAME", None, None, layout, 8
+    )
+
+
+def _in_control_flow(flow):
+    def layer(w, x, i):
+        image, convolve = _frozen_convolution(lax.stop_gradient(x))
+        return jnp.resize(flow(convolve, image, i.astype(int)), x.shape) @ w
+
+    return W, layer
+
+
+CONVOLUTIONS = {
+    "convolution_in_cond": _in_control_flow(lambda f, v, i: lax.cond(i[0] < 4, f, jnp.sin, v)),
+    "convolution_in_while": _in_control_flow(
+        lambda f, v, i: lax.fori_loop(0, i[0] % 3, lambda _, u: f(u), v)
+    ),
+    "convolution_in_scan": _in_control_flow(
+        lambda f, v, i: lax.fori_loop(0, 2, lambda _, u: f(u), v)
+    ),
+}
+
+
+def _running_maximum(make_ref):
+    def layer(w, x, i):
+        ref, x = make_ref(), lax.stop_gradient(x)
+
+        def raise_it():
+            ref[...] = jnp.fmax(ref[...], abs(x).max().astype(np.float32))
+
+        lax.cond(i[0] < 99, raise_it, lambda: None)
+        return (x * jnp.sin(ref[...]).astype(x.dtype)) @ w
+
+    return W, layer
+
+
+@functools.cache
+def _outer_ref():
+    with jax.core.eval_context():
+        return jax.new_ref(np.float32(1))
+
+
+REFS = {
+    "own_ref": _running_maximum(lambda: jax.new_ref(np.float32(1))),
+    "outer_ref_read": (W, lambda w, x, i: (x * _outer_ref()[...].astype(x.dtype)) @ w),
+    "outer_ref_written": _running_maximum(_outer_ref),
+}
+REFUSED = {name: f"`{name}`" for name in COLLECTIVES} | {"outer_ref_written": "WriteEffect"}
+LAYERS = {
+    name: use[:2] for name, use in (USES | UNSTABLE | COLLECTIVES | CONVOLUTIONS | REFS).items()
+}
+
+# JAX promotes no 8-bit float, so those go only with layers that mix in no other array.
+EIGHT_BITS = [
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "float8_e4m3",
+    "float8_e3m4",
+    "float8_e4m3b11fnuz",
+]
+PLAIN_USES = ["dense", "embedding", "tied", "convolution", "fused", "experts"]
+FLOATS = ["float32", "bfloat16", "float16", "float32", "float64"]
+INDICES = ["int32", "int8", "uint8", "int16", "uint16", "uint32"]
+KEYS = [None, "threefry2x32", "rbg", "unsafe_rbg"]
 
 
 def _in_shard_map(fun):
     local = lambda *args: lax.psum(fun(*args), "data")
-    specs = P(), P("data"), P("data"), P("data")
+    specs = P(), *[P("data")] * 4
     return jax.jit(jax.shard_map(local, mesh=make_mesh(), in_specs=specs, out_specs=P()))
 
 
@@ -58,20 +133,34 @@ def _on_an_auto_mesh(fun):
 PLACES = {"one_device": jax.jit, "shard_map": _in_shard_map, "auto_mesh": _on_an_auto_mesh}
 
 
+def model(layers, dtype="float32", place="one_device", plan="tiny", indices="int32", key=None):
+    drawn = dtype, indices, key, place, plan
+    return pytest.param(layers, *drawn, id="-".join(map(str, [*layers, *drawn])))
+
+
 def models():
     """Each round deals all the layers out, three to a model."""
     for number in range(6 if TEST_ALL else 1):
         rng = seeded("models", number)
-        names = list(rng.permutation([*USES, *UNSTABLE]))
+        names = list(rng.permutation([*USES, *UNSTABLE, *CONVOLUTIONS]))
         for k in range(0, len(names), 3):
             layers, turn = names[k : k + 3], k // 3 + number
             place = "one_device" if NOT_IN_SHARD_MAP & {*layers} else list(PLACES)[turn % 3]
-            drawn = ["float32", "bfloat16"][turn % 2], place, rng.choice(["tiny", "cached", "long"])
-            yield pytest.param(layers, *drawn, id="-".join([*layers, *drawn]))
-    yield pytest.param(["offset"], "bfloat16", "one_device", "long", id="offset")
-    yield pytest.param(["small_groups"], "float32", "one_device", "tiny", id="small_groups")
-    for name in COLLECTIVES:
-        yield pytest.param([name], "float32", "shard_map", "tiny", id=name)
+            plan, key = (
+                rng.choice(["tiny", "cached", "long"]),
+                rng.choice(KEYS, p=[0.4, 0.4, 0.1, 0.1]),
+            )
+            indices = "int32" if "ragged" in layers else rng.choice(INDICES)
+            yield model(layers, FLOATS[turn % 5], place, plan, indices, key)
+        for dtype in EIGHT_BITS if TEST_ALL else EIGHT_BITS[:2]:
+            yield model([rng.choice(PLAIN_USES), "vector"], dtype, indices=rng.choice(INDICES))
+    # Alone, a layer has the whole bound to itself, so that a small excess shows.
+    yield from (model(["vector"], dtype) for dtype in EIGHT_BITS[:2] + FLOATS[1:3])
+    yield from (model(["dense"], key=key) for key in KEYS[1:])
+    yield from (model([name], "float64") for name in CONVOLUTIONS)
+    yield from (model([name]) for name in [*REFS, "small_groups"])
+    yield from (model([name], place="shard_map") for name in COLLECTIVES)
+    yield model(["offset"], "bfloat16", plan="long")
 
 
 def distance(a, b):
@@ -79,46 +168,109 @@ def distance(a, b):
 
 
 @pytest.mark.parametrize(
-    ("layers", "dtype", "place", "planned_as"), list(models()), indirect=["planned_as"]
+    ("layers", "dtype", "indices", "key", "place", "planned_as"),
+    list(models()),
+    indirect=["planned_as"],
 )
-def test_one_example_moves_the_sum_by_at_most_the_bound(layers, dtype, place, planned_as):
-    rng = seeded(*layers, dtype)
+def test_one_example_moves_the_sum_by_at_most_the_bound(
+    layers, dtype, indices, key, place, planned_as, request
+):
+    if dtype == "float64":
+        request.getfixturevalue("x64")
+    rng, dtype = seeded(*layers, dtype), jnp.dtype(getattr(jnp, dtype))
     params = [(normal(rng, LAYERS[name][0]) / 4).astype(dtype) for name in layers]
+    between = dtype if dtype.itemsize > 1 else np.float32
 
-    def loss(params, x, i):
+    def loss(params, x, i, key_data):
+        if key:
+            kept = jax.random.bernoulli(jax.random.wrap_key_data(key_data, impl=key), 0.5, x.shape)
+            x = jnp.where(kept, 2 * x, 0)
         # The input is added to each layer's, so that a huge one reaches them all.
         h = x
         for w, name in zip(params, layers, strict=True):
-            h = x + jnp.sin(jnp.resize(LAYERS[name][1](w, h, i), x.shape)).astype(dtype)
+            out = LAYERS[name][1](w, h.astype(dtype), i).astype(between)
+            h = x + jnp.sin(jnp.resize(out, x.shape))
         return jnp.sum(h.astype(np.float32) ** 2)
 
     size = [None, 2][rng.integers(2)]
-    private = clipped_grad(loss, 1.0, batch_argnums=(1, 2), microbatch_size=size)
-    program = PLACES[place](lambda params, x, i, where: private(params, x, i, where=where)[0])
+    private = clipped_grad(loss, 1.0, batch_argnums=(1, 2, 3), microbatch_size=size)
+    program = PLACES[place](lambda params, *batch: private(params, *batch[:3], where=batch[3])[0])
     x, ids = batch_of(rng, EXAMPLES)
-    x, everyone = x.astype(dtype), np.ones(EXAMPLES, bool)
+    x, ids, everyone = x.astype(between), ids.astype(indices), np.ones(EXAMPLES, bool)
+    keys = rng.integers(2**32, size=(EXAMPLES, 4 if "rbg" in str(key) else 2), dtype=np.uint32)
     try:
-        whole = program(params, x, ids, everyone)
+        whole = program(params, x, ids, keys, everyone)
     except ValueError as error:
-        assert layers[0] in COLLECTIVES and f"`{layers[0]}`" in str(error)
+        assert REFUSED[layers[0]] in str(error)
         return
     assert distance(whole, jax.tree.map(np.zeros_like, whole)) > 1
 
     for value in (0, 1e-30, 9, 1e15, 3e38, np.inf, np.nan):
         index = rng.integers(EXAMPLES)
         others = np.arange(EXAMPLES) != index
-        without = program(params, x, ids, others)
+        without = program(params, x, ids, keys, others)
         assert distance(whole, without) <= BOUND
         for part in [(index,), (index, 0, 0)]:
             changed = x.copy()
-            changed[part] = value
-            assert distance(program(params, changed, ids, everyone), without) <= BOUND, value
-            assert distance(program(params, changed, ids, others), without) == 0, value
+            with np.errstate(over="ignore"):
+                changed[part] = value
+            assert distance(program(params, changed, ids, keys, everyone), without) <= BOUND, value
+            assert distance(program(params, changed, ids, keys, others), without) == 0, value
 
     # An example that is removed moves the others to other places, and perhaps to other devices.
     moved = np.roll(np.arange(EXAMPLES), -1)
-    removed = program(params, x[moved], ids[moved], moved != 0)
+    removed = program(params, x[moved], ids[moved], keys[moved], moved != 0)
     assert distance(whole, removed) <= BOUND
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
+@pytest.mark.parametrize("size", [14, 50])
+def test_a_row_of_ones_in_8_bits(size, dtype):
+    loss = lambda w, x: (x.astype(dtype) @ w.astype(dtype)).astype(np.float32).sum()
+    sums, _ = jax.jit(clipped_grad(loss, 1.0))(jnp.zeros((size, size)), jnp.ones((1, 1, size)))
+    assert_close(sums, np.full((size, size), 1 / size))
+
+
+def test_forgotten_examples_are_an_error():
+    loss = lambda w, x, y: (w @ x - y) ** 2
+    w, x, y = np.zeros(2, np.float32), np.ones((64, 2), np.float32), np.ones(64, np.float32)
+    for args, kwargs in [((w, x, y), {}), ((w, x), {"y": y}), ((w, x, {"y": [y]}), {})]:
+        with pytest.raises(
+            ValueError, match=r"^clipped_grad: `(args\[2\]|y)` .*\(64,\).*=\(1, 2\)"
+        ):
+            clipped_grad(loss, 1.0)(*args, **kwargs)
+    assert_values(clipped_grad(loss, 2**0.5, batch_argnums=(1, 2))(w, x, y)[0], [-64, -64])
+    shared = lambda w, x, y: (w @ x - y.mean()) ** 2
+    assert_values(clipped_grad(shared, 2**0.5, batch_argnums=1)(w, x, y)[0], [-64, -64])
+    assert_values(clipped_grad(shared, 2**0.5)(w, x, y[:3])[0], [-64, -64])
+
+
+def test_effects_that_outlive_an_example_are_errors():
+    w, x, total = jnp.ones(1), jnp.array([[3.0], [4.0]]), jax.new_ref(jnp.zeros(1))
+    writes = [lambda x: jax.ref.addupdate(total, ..., x), lambda x: io_callback(len, None, x)]
+    for write in writes:
+        loss = lambda w, x, write=write: (jax.jit(write)(x), w @ x)[1]
+        with pytest.raises(ValueError, match=r"^clipped_grad: .*outlives an example.*`has_aux`"):
+            clipped_grad(loss, 1.0)(w, x)
+    sums, examples = clipped_grad(lambda w, x: (w @ x, x), 1.0, has_aux=True)(w, x)
+    writes[0](examples.aux.sum(0))
+    assert sums == 2 and total[...] == 7
+
+
+def test_a_rule_of_custom_vmap_is_never_used():
+    same = jax.custom_batching.custom_vmap(lambda x: x)
+    same.def_vmap(lambda size, batched, x: (x + lax.psum(x, "data") - x, True))
+    assert_values(over_devices("unchecked", lambda w, x: w @ same(x)), [1])
+
+
+@pytest.mark.parametrize(("platform", "narrow"), [("cuda", True), ("rocm", False), ("tpu", False)])
+def test_only_nvidia_multiplies_float16(platform, narrow):
+    """The sums do not need the model's own product, so any that is left is of the factors."""
+    loss = lambda w, a, b: jnp.sum((a @ w) * b)
+    args = jnp.zeros((600, 40), np.float16), *(jnp.ones((3, 2, n), np.float16) for n in (600, 40))
+    program = jax.jit(lambda *xs: clipped_grad(loss, 1.0, batch_argnums=(1, 2))(*xs)[0])
+    text = jax.export.export(program, platforms=[platform])(*args).mlir_module()
+    assert bool(re.search(r"dot_general.* : \(tensor<\S*xf16>", text)) == narrow
 
 
 @pytest.mark.parametrize("pixel", [np.nan, 3e38])
@@ -268,14 +420,14 @@ def test_a_model_that_changes_its_own_state():
     exec(nnx_recipe("private.md"), names)
     assert len({*names["examples"].values.tolist()}) == 3
 
-    with pytest.warns(UserWarning, match="changes .*in place"):
+    with pytest.raises(ValueError, match=r"changes .*mean.* in place.*nnx.split"):
         clipped_grad(lambda model, x: model(x).sum(), 1.0)(nnx.BatchNorm(8, rngs=rngs), x)
 
 
 def test_explain_shows_what_is_not_split():
     loss = lambda w, x, y, scale, frozen: scale * jnp.mean((w @ x - y) ** 2)
     args = np.ones(2), np.ones((32, 2)), np.ones(32), 2.0
-    text = clipped_grad(loss, 1.0).explain(*args, frozen=[np.ones(3)] * 2)
+    text = clipped_grad(loss, 1.0, batch_argnums=1).explain(*args, frozen=[np.ones(3)] * 2)
     assert text.endswith("not private: args[2] of shape (32,), frozen of 2 arrays")
     split = clipped_grad(loss, 1.0, batch_argnums=(1, 2))
     assert "not private" not in split.explain(*args, frozen=None)

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -135,7 +134,9 @@ def test_shards_count_once_and_share_their_ties(op, order, rng):
 def test_stages_clip_by_the_whole_norm(rng):
     tree = tree_of(rng) | {"a": normal(rng, (4, 3))}
     right, norm = jn.clip_by_global_norm(tree, 0.5)
-    stages = {key: jn.clip_by_global_norm(x, 0.5, norm=norm)[0] for key, x in tree.items()}
+    stages = {
+        key: jn.clip_by_global_norm([x, 0.0], 0.5, norm=norm)[0][0] for key, x in tree.items()
+    }
     assert_close(stages, right, 1e-3)
     found, norms = jn.clip_by_global_norm([6.0, 6.0], [1, 2], norm=[3, 1])
     assert_close((found, norms), [2, 6, 3, 1])
@@ -256,14 +257,22 @@ def test_the_gradient_of_weights_near_overflow(run):
     assert_values(gradient(np.float32([3e-9, 1e-9]), np.float32(0)), [0, 0])
 
 
-def test_weights_that_cancel_get_a_warning():
+def test_a_vector_of_weights_lies_along_the_reduced_axis(rng):
     x, weights = np.float32([[1, 2], [3, 4]]), np.float32([1, 3])
-    with pytest.warns(UserWarning, match=r"so they cancel.* Reshape them to \(2, 1\)"):
-        assert_values(jn.reduce_mean(x, 0, weights=weights), [2, 3])
-    with warnings.catch_warnings(action="error"):
-        assert_values(jn.reduce_mean(x, 0, weights=weights.reshape(2, 1)), [2.5, 3.5])
-        assert_values(jn.reduce_mean(x, 0, weights=2.0), [2, 3])
-        assert_values(jn.reduce_mean(x[:1], 0, weights=weights[None]), [1, 2])
+    assert_values(jn.reduce_mean(x, 0, weights=weights), [2.5, 3.5])
+    assert_values(jn.reduce_mean(x, 0, weights=weights.reshape(2, 1)), [2.5, 3.5])
+    assert_values(jn.reduce_mean(x, 0, weights=2.0), [2, 3])
+    assert_values(jn.reduce_mean(x[:1], 0, weights=weights), [1, 2])
+    cube = normal(rng, (3, 2, 4))
+    assert_close(jn.reduce_mean(cube, -2, weights=weights), np.average(wide(cube), 1, weights))
+
+
+def test_weights_that_would_cancel_are_an_error():
+    x = np.float32([[1, 2], [3, 4], [5, 9]])
+    with pytest.raises(ValueError, match=r"would cancel.* Reshape them to \(3, 1\).* \(1, 2\)"):
+        jn.reduce_mean(x, 0, weights=np.float32([1, 0]))
+    assert_values(jn.reduce_mean(x, 0, weights=np.float32([[1], [0], [1]])), [3, 5.5])
+    assert_values(jn.reduce_mean(x, 0, weights=np.float32([[1, 0]]), empty=0.0), [3, 0])
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import accelerator_form, isas, wide
+from helpers import accelerator_form, isas, normal, wide
 from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 from searches import HARD_DATA, METRICS, assert_nearest, hard_data, searcher
@@ -124,3 +124,17 @@ def test_a_set_too_large_for_one_tree(rng, native_only):
     indices, found = jn.k_nearest(x, y, 3, metric="l2")
     np.testing.assert_allclose(found, distances, rtol=1e-6)
     np.testing.assert_array_equal(indices[:40], jn.k_nearest(x[:40], y, 3, metric="l2")[0])
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e-12, 1e17, 1e36])
+@pytest.mark.parametrize(("queries", "features"), [(1100, 3), (70, 32), (5, 2)])
+def test_a_set_that_is_tiny_or_huge_throughout(queries, features, size, rng):
+    """Some queries and points are of other sizes, which the set's scale would not fit."""
+    x, y = (np.float32(size) * normal(rng, (count, features)) for count in (queries, 3000))
+    x[0], x[1], y[7], y[8], y[9] = 3e38, 1e-37, 3e38, 0, 1
+    indices, distances = jax.jit(lambda x, y: jn.k_nearest(x, y, 2, metric="l2"))(x, y)
+    exact = cdist(wide(x), wide(y))
+    right = np.sort(exact, 1)[:, :2]
+    np.testing.assert_allclose(np.take_along_axis(exact, np.asarray(indices), 1), right, rtol=1e-6)
+    fits = right < 3e38
+    np.testing.assert_allclose(distances[fits], right[fits], rtol=1e-6)

@@ -166,7 +166,11 @@ def test_gradients_accumulate_in_a_scan(rng):
     right = jax.grad(loss)(params, ids)
     total = jax.lax.scan(add, zero, ids)[0]
     assert_close(total | {"table": total["table"].to_dense()}, right, 1e-2)
-    assert_close(jax.lax.scan(add, jax.tree.map(jnp.zeros_like, right), ids)[0], right, 3e-2)
+    dense_zero = jax.tree.map(jnp.zeros_like, right)
+    with pytest.raises(TypeError, match=r"^accumulate: `total\['table'\]` has dtype bfloat16"):
+        jax.lax.scan(add, dense_zero, ids)
+    dense_zero["table"] = dense_zero["table"].astype(jnp.float32)
+    assert_close(jax.lax.scan(add, dense_zero, ids)[0], right, 1e-2)
     ids[0, 0, 0] = 1  # an eighth id
     assert np.isnan(jax.lax.scan(add, zero, ids)[0]["table"].to_dense()).any()
 
@@ -254,7 +258,7 @@ def test_flax_nnx_with_dropout_and_batch_statistics():
     assert_close(*(nnx.state(m, nnx.Not(nnx.RngKey)) for m in (ours[0], model)), 1e-5)
     with pytest.raises(ValueError, match=r"changes .*count.* in place.*nnx.split"):
         jn.sparse_grad(loss, is_table)(make("dropout")[0])
-    with pytest.warns(UserWarning, match="changes .* in place"):
+    with pytest.raises(ValueError, match=r"changes .*mean.* in place.*nnx.split"):
         jn.sparse_grad(loss, is_table)(make("norm")[0])
 
 
@@ -271,7 +275,8 @@ def test_export_with_a_symbolic_height(dtype):
 @pytest.mark.parametrize("tiny", [True, False])
 def test_the_gradient_of_a_16_bit_lookup_is_rounded_once(dtype, tiny, backend, monkeypatch, rng):
     monkeypatch.setattr(cpu_costs, "CALL_OPERATIONS", 10_000 if tiny else 0)
-    table, ids = normal(rng, (9, 2, 19), dtype), rng.integers(-1, 10, (40, 50))
+    table = normal(rng, (9, 2, 19), dtype)
+    ids = rng.integers(-1, 10, (4, 50) if tiny else (40, 50))
     dout = normal(rng, (*ids.shape, 2, 19), dtype) + dtype(1)
     right = np.stack([wide(dout)[ids == row].sum(0) for row in range(9)])
     gradient = lambda table, ids, dout: jax.vjp(lambda t: jn.embedding_lookup(t, ids), table)[1](

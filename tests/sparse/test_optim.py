@@ -368,9 +368,8 @@ def test_lazy_with_a_bfloat16_table(rng):
     grads = [gradient(rng, [0, 1, 2, 3, 4, -1])["table"].astype(jnp.bfloat16) for _ in range(3)]
     inner = optax.sgd(0.5, 0.5)
     before = np.array(table)
-    assert_close(
-        train(optim.lazy(inner), table, grads), train(inner, table, [g.to_dense() for g in grads])
-    )
+    right = train(inner, table.astype(np.float32), [g.astype(np.float32).to_dense() for g in grads])
+    assert_close(train(optim.lazy(inner), table, grads), right)
     np.testing.assert_array_equal(table, before)  # it was not donated
 
 

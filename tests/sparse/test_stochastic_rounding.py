@@ -3,12 +3,13 @@
 import pickle
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from helpers import make_mesh, normal, wide
+from helpers import assert_close, make_mesh, normal, wide
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -41,9 +42,77 @@ def test_the_mean_is_the_exact_sum(form, dtype):
     every = np.unique(every[np.isfinite(every)])
     low = every[np.searchsorted(every, exact, "right") - 1]
     high = every[np.searchsorted(every, exact, "left")]
-    assert np.all((found == low[:, None]) | (found == high[:, None]))
-    deviation = np.sqrt((exact - low) * (high - exact) / 40_000)
-    assert np.all(abs(found.mean(1) - exact) <= 4.5 * deviation + (high - low) / 20_000)
+    # A dense update is rounded to 16 bits as it is added, so it is coarse if it outweighs the sum.
+    steps = abs(wide(updates[:, 0]))
+    coarse = (steps > abs(exact) / 2) & (form is np.asarray)
+    assert np.all((found == low[:, None]) | (found == high[:, None]) | coarse[:, None])
+    assert np.all(
+        2 * steps * float(jnp.finfo(dtype).eps) + high - low >= abs(found - exact[:, None]).T
+    )
+    low, high = np.where(coarse, found.min(1), low), np.where(coarse, found.max(1), high)
+    deviation = np.sqrt(abs((exact - low) * (high - exact)) / 40_000)
+    gap = np.maximum(high - low, coarse * steps * float(jnp.finfo(dtype).eps))
+    assert np.all(abs(found.mean(1) - exact) <= 4.5 * deviation + gap / 20_000)
+
+
+@NARROW
+@pytest.mark.parametrize("wrap", [lambda x: x, optim.lazy], ids=["plain", "lazy"])
+@pytest.mark.parametrize(
+    "inner", [optax.sgd(2**-9), optax.adam(2**-9, eps=1e-4)], ids=["sgd", "adam"]
+)
+def test_a_plain_sum_keeps_the_dtype_also_inside_apply_if_finite(inner, wrap, dtype):
+    weights = jnp.full(8192, 8, dtype)
+    chain = optax.chain(wrap(inner), ROUNDING)
+    for optimizer in (chain, optax.apply_if_finite(chain, 3)):
+        update = jax.jit(optimizer.update)(
+            -jnp.ones_like(weights), optimizer.init(weights), weights
+        )
+        for found in (weights + update[0], eqx.apply_updates(weights, update[0])):
+            assert found.dtype == dtype
+            assert abs(wide(found - weights).mean() * 2**9 - 1) < 0.25
+
+
+@NARROW
+def test_a_float32_update_keeps_the_dtype(dtype):
+    weights = jnp.ones(4, dtype)
+    update, _ = ROUNDING.update(jnp.full(4, 0.5, np.float32), ROUNDING.init(weights), weights)
+    chex.assert_trees_all_equal(weights + update, 1.5 * weights, strict=True)
+
+
+def mean_after(inner, table, gradient, steps=1000):
+    optimizer = optax.chain(optim.lazy(inner), ROUNDING)
+    grads = all_rows(jnp.full_like(table, gradient))
+
+    def step(_, carry):
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    found, _ = jax.jit(lambda x: jax.lax.fori_loop(0, steps, step, (x, optimizer.init(x))))(table)
+    assert found.dtype == table.dtype
+    return wide(found).mean()
+
+
+def test_small_steps_of_a_float16_table_add_up():
+    table, inner = jnp.full((256, 16), 2**-10, np.float16), optim.rowwise_adagrad(2**-10, initial=1)
+    assert abs(mean_after(inner, table, 2**-16) - (2**-10 - 1000 * 2**-26)) < 3e-7
+    decay = optax.adamw(0.5, weight_decay=1e-4)
+    assert abs(mean_after(decay, table / 4, 0) - 2**-12 * (1 - 5e-5) ** 1000) < 2e-7
+
+
+def test_the_sums_of_adagrad_do_not_stall():
+    right = 1 - np.sum(0.01 / np.sqrt(0.1 + np.arange(1, 1001)))
+    assert abs(mean_after(optax.adagrad(0.01), jnp.ones((256, 16), jnp.bfloat16), 1) - right) < 3e-3
+
+
+@pytest.mark.parametrize("inner", [optax.adam(0.1), optax.apply_if_finite(optax.sgd(0.1, 0.9), 3)])
+def test_a_state_that_was_stored_in_16_bits_trains_on(inner):
+    params = {"dense": jnp.ones(3, jnp.bfloat16), "table": jnp.ones((4, 2), jnp.bfloat16)}
+    grads = params | {"table": jn.SelectedRows(np.array([2]), params["table"][:1], 4)}
+    stored = pickle.loads(pickle.dumps(inner.init(params)))
+    updates, state = jax.jit(optim.lazy(inner).update)(grads, stored, params)
+    chex.assert_trees_all_equal_dtypes(state, stored)
+    trained = optax.apply_updates(params, updates)
+    assert_close(trained, [np.full(3, 0.9), np.repeat([[1], [1], [0.9], [1]], 2, 1)])
 
 
 def test_leaves_steps_and_shards_differ_and_replicas_agree():

@@ -37,17 +37,20 @@ JAXNORMS_INLINE auto StepOf(const Patch& patch, const PartOf& part) {
     } else if constexpr (kSweep == Sweep::kSumGradient) {
       return [=](auto width, int64_t i) {
         const auto g = width.Load(dout + i);
-        return Pair<decltype(+g)>{deviation(width.Load(x + i)) * inverse * g, g};
+        return Pair<decltype(+g)>{UnlessZero(g, deviation(width.Load(x + i)) * inverse) * g, g};
       };
     } else {
       constexpr float root = kRootStep<float>;
       const auto half = scale < one ? one / root : scale > one ? one * root : one;
-      return [=, factor = inverse * half, weight = part(kWeight), along = part(kAlong),
-              common = part(kCommon), slope = part(kSlope),
-              shift = part(kShift)](auto width, int64_t i) {
-        const auto offset = deviation(width.Load(x + i));
-        const auto across = width.Load(dout + i) * weight - offset * inverse * along - common;
-        Store(across * factor * half + (offset * slope + shift), out + i);
+      const auto along = part(kAlong), common = part(kCommon), slope = part(kSlope),
+                 shift = part(kShift);
+      // This is zero for a channel that gets no gradient through its statistics.
+      const auto shared = Abs(along) + Abs(common) + Abs(slope) + Abs(shift);
+      return [=, factor = inverse * half, weight = part(kWeight)](auto width, int64_t i) {
+        const auto offset = deviation(width.Load(x + i)), g = width.Load(dout + i);
+        const auto across = g * weight - offset * inverse * along - common;
+        const auto dx = across * factor * half + (offset * slope + shift);
+        Store(UnlessZero(Abs(g) + shared, dx), out + i);
       };
     }
   }

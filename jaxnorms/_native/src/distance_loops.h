@@ -187,7 +187,9 @@ JAXNORMS_HOT void Least(const T* tile, int64_t rows, int64_t first, T* least, T*
   }
 }
 
-template <Term kTerm, int kFeatures, class T>
+// A pair whose weight is zero adds nothing, even if it is not finite. Leaving such pairs out costs a
+// step for each, so that is done only `kAgain`, for sums that came to NaN.
+template <Term kTerm, int kFeatures, bool kAgain = false, class T>
 JAXNORMS_INLINE void PullFeatures(const T* panel, const T* others, const T* weights, int64_t rows,
                                   int64_t stride, T* out) {
   Vector<T> points[kFeatures][2], sums[kFeatures][2] = {};
@@ -201,8 +203,15 @@ JAXNORMS_INLINE void PullFeatures(const T* panel, const T* others, const T* weig
         const Vector<T> weight = Many::Load(weights + (2 * i + k) * kLanes<T>);
         Vector<T> slope = points[d][k] - others[i * stride + d];
         if constexpr (kTerm == Term::kAbs) slope = slope > 0 ? 1 : slope < 0 ? -1 : slope;
-        sums[d][k] += weight * slope;
+        sums[d][k] += weight * (kAgain ? UnlessZero(weight, slope) : slope);
       }
+    }
+  }
+  if constexpr (!kAgain) {
+    Vector<T> all{};
+    for (int d = 0; d < kFeatures; ++d) all += sums[d][0] + sums[d][1];
+    if (Lanes(all != all)) {
+      return PullFeatures<kTerm, kFeatures, true>(panel, others, weights, rows, stride, out);
     }
   }
   for (int d = 0; d < kFeatures; ++d) {

@@ -165,6 +165,15 @@ JAXNORMS_HOT void ForwardRows(const Forward& f) {
   }
 }
 
+// Whether a row's cotangent is all zeros. Such a row adds nothing, even if it holds NaN.
+template <class T>
+JAXNORMS_HOT bool IsMasked(const T* dout, int64_t columns) {
+  return SumPairs<Wide<T>>(columns, [&](auto width, int64_t i) {
+           const auto size = Abs(width.Load(dout + i));
+           return Pair<decltype(+size)>{size, {}};
+         }).first == 0;
+}
+
 template <class T, bool kCentred, bool kLayer>
 JAXNORMS_HOT void BackwardRows(const Backward& b) {
   using S = Wide<T>;
@@ -198,6 +207,7 @@ JAXNORMS_HOT void BackwardRows(const Backward& b) {
           return Pair<decltype(+g)>{kCentred ? g : decltype(g){}, read(width, i) * row.inverse * g};
         });
       });
+      if (__builtin_isnan(sums[k].second) && IsMasked(dout, columns)) sums[k] = {};
     }
     if (b.steps == Steps::kSum) return Write(b.sums, sums[0]);
     for (int64_t k = 0, r = first; k < count; ++k, ++r) {
@@ -205,6 +215,10 @@ JAXNORMS_HOT void BackwardRows(const Backward& b) {
       const T* dout = static_cast<const T*>(b.dout) + r * columns;
       T* dx = static_cast<T*>(b.dx) + r * columns;
       const S mean = sums[k].first * share, along = At<S>(b.along, r) = sums[k].second * share;
+      if (mean == 0 && along == 0 && IsMasked(dout, columns)) {
+        __builtin_memset(dx, 0, columns * sizeof(T));
+        continue;
+      }
       const S half = row.scale < 1 ? 1 / kRootStep<S> : row.scale > 1 ? kRootStep<S> : 1;
       const S factor = kLayer ? row.inverse * half : At<S>(b.a, r),
               last = kLayer ? half : At<S>(b.b, r);

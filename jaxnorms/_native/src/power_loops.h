@@ -82,7 +82,7 @@ JAXNORMS_INLINE void EachSlope(const Slopes& run, Width width, int64_t lanes) {
     const auto value = width.Load(x + i), zero = decltype(value){};
     const auto slope = power.Of(Abs(value), kOwnFactors ? width.Load(units + i) : zero + unit);
     const auto by = kOwnFactors ? width.Load(factors + i) : zero + factor;
-    Store((value < 0 ? -slope : slope) * by, out + i);
+    Store(UnlessZero(by, value < 0 ? -slope : slope) * by, out + i);
   }
 }
 

@@ -75,10 +75,21 @@ void DotWithDirection(Pool pool, ffi::AnyBuffer scales, ffi::RemainingArgs args,
   const Reduction reduction(args, Term::kProduct, view);
   const Type type = TypeOf(*out);
   RequireArray(*out, type, reduction.results());
+  const double* const all_scales = Checked<double>(scales, reduction.results());
+  const auto measure = [&](const Slab& slab, double* sums, double* sizes) {
+    const int64_t count = slab.tile.size();
+    reduction.Sum(slab, {Term::kProduct, all_scales + slab.first_result}, sums);
+    std::fill_n(sizes, count, 1.0);
+    if (std::none_of(sums, sums + count, [](double sum) { return std::isnan(sum); })) return;
+    // Where the cotangent y is all zeros, x adds nothing, even if it holds NaN.
+    reduction.Sum(slab, {Term::kAbs, nullptr, 0, true}, sizes);
+    for (int64_t i = 0; i < count; ++i) sums[i] = sizes[i] == 0 ? 0 : sums[i];
+  };
+  const auto join = [](double& sum, double&, double more, double) { sum += more; };
   const auto write = [&](int64_t at, int64_t count, const double* sums, const double*) {
     ActiveLoops().store(type, sums, nullptr, count, 1, Advance(out->untyped_data(), type, at));
   };
-  reduction.Run(pool, false, write, Checked<double>(scales, reduction.results()));
+  reduction.RunPairs(pool, measure, join, write);
 }
 
 // The results are the sums of x * y, and those of y, which is read again while it is in cache.

@@ -131,12 +131,12 @@ class Reduction {
   int64_t results() const { return outer_ * inner_; }
 
   // Calls write(first result, count, sums, scales) for runs that cover the results. With `rescale`,
-  // sums that leave the range are taken again with scaled terms. Products take `given` scales.
+  // sums that leave the range are taken again with scaled terms.
   template <class Write>
-  void Run(Pool pool, bool rescale, const Write& write, const double* given = nullptr) const {
+  void Run(Pool pool, bool rescale, const Write& write) const {
     const Range range(wide_, term_);
     const auto measure = [&](const Slab& slab, double* sums, double* scales) {
-      Sum(slab, {term_, given ? given + slab.first_result : nullptr}, sums);
+      Sum(slab, {term_}, sums);
       if (!rescale) std::fill_n(scales, slab.tile.size(), 1.0);
       else if (ChooseScales(sums, slab.tile.size(), scales)) SumAgain(slab, scales, sums);
     };

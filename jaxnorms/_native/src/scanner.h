@@ -48,6 +48,8 @@ class Scanner {
   void Scan(const SearchSet<T>& set, int64_t first, int64_t count, int64_t begin, int64_t end,
             Entry* heaps) {
     set_ = set, first_ = first, count_ = count, heaps_ = heaps, begin_ = begin, end_ = end;
+    if (set.scale != 1 && !scaled_) scaled_ = Scratch<T>((padded_ + tile_rows_) * depth_);
+    queries_ = set.Scaled(set.queries + first * depth_, count * depth_, scaled_.get());
     if (!in_registers_ || !ScanForOne()) ScanForMany();
   }
 
@@ -65,7 +67,7 @@ class Scanner {
     int64_t query, row;  // in the block and in the tile
   };
 
-  const T* Query(int64_t j) const { return set_.queries + (first_ + j) * depth_; }
+  const T* Query(int64_t j) const { return queries_ + j * depth_; }
   Entry* Heap(int64_t j) const { return heaps_ + j * p_.k; }
   int64_t Lanes(int64_t panel) const { return std::min(width_, count_ - panel); }
   uint32_t RealLanes(int64_t panel) const { return ~uint32_t{0} >> (32 - Lanes(panel)); }
@@ -128,6 +130,7 @@ class Scanner {
       return false;
     }
     tile_ = p_.y.Read(set_.first_point + point_, rows_, points_.get());
+    if (scaled_) tile_ = set_.Scaled(tile_, rows_ * depth_, scaled_.get() + padded_ * depth_);
     std::fill_n(extra_, rows_, T{0});
     if (p_.unit) MakeUnits();
     return true;
@@ -267,7 +270,9 @@ class Scanner {
   // The block of queries. A bound is the worst distance of a heap, or NaN until that is full.
   SearchSet<T> set_;
   int64_t first_, count_, begin_, end_;
+  const T* queries_;
   Entry* heaps_;
+  ScratchArray<T> scaled_;  // for a set with a scale, its queries and then its tile
   const ScratchArray<T> panels_, points_, bounds_;
   const ScratchArray<T> beaten_;  // with k = 1, the best distance before the present one
   const ScratchArray<int32_t> found_;

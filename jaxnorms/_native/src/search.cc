@@ -58,8 +58,9 @@ void SearchByScanning(Pool pool, const SearchProblem<T>& p) {
   ParallelFor(pool, p.sets * blocks, p.sets * n * stretches * k * 256, [&](int64_t item) {
     SearchResults<T> results(p);
     const int64_t b = item / blocks, first = item % blocks * block;
+    const SearchSet<T> set = p.SetAt(b);
     for (int64_t i = first; i < std::min(n, first + block); ++i) {
-      results.Finish(p.SetAt(b), i, &parts[(b * n + i) * stretches * k], stretches * k);
+      results.Finish(set, i, &parts[(b * n + i) * stretches * k], stretches * k);
     }
   });
 }
@@ -100,9 +101,9 @@ void SearchByTrees(Pool pool, const SearchProblem<T>& p) {
   // Many small sets take a thread each. Otherwise the threads share one tree at a time.
   const bool apart = p.sets >= Threads(pool) && p.m * Threads(pool) <= Tree<T>::MostPoints(p);
   ParallelFor(apart ? pool : nullptr, p.sets, p.sets * p.n * 4096, [&](int64_t b) {
+    const SearchSet<T> set = p.SetAt(b);
     for (int64_t part = 0; part < parts; ++part) {
-      SearchOneTree(apart ? nullptr : pool, p, p.SetAt(b), p.m * part / parts,
-                    p.m * (part + 1) / parts);
+      SearchOneTree(apart ? nullptr : pool, p, set, p.m * part / parts, p.m * (part + 1) / parts);
     }
   });
 }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <limits>
 
 #include "candidates.h"
 #include "points.h"
@@ -36,6 +37,14 @@ struct SearchSet {
   const bool* own_masks;    // null unless each has its own, of `mask_size` booleans
   int64_t mask_size;
   const int64_t *query_labels, *point_labels;  // or null
+  T scale;  // a power of two, by which the scan and the tree multiply queries and points
+
+  // `size` values times the scale, which are in `room` unless that is 1.
+  const T* Scaled(const T* values, int64_t size, T* room) const {
+    if (scale == 1) return values;
+    std::transform(values, values + size, room, [this](T value) { return value * scale; });
+    return room;
+  }
 
   bool Usable(int64_t point) const { return !shared_mask || shared_mask[point]; }
   bool OwnMask(int64_t query, int64_t point) const {
@@ -83,7 +92,8 @@ class SearchProblem : public SearchArguments {
             own_masks ? mask : nullptr,
             m,
             labelled ? Matrix<int64_t>(query_labels, b) : nullptr,
-            labelled ? Matrix<int64_t>(point_labels, b) : nullptr};
+            labelled ? Matrix<int64_t>(point_labels, b) : nullptr,
+            ScaleOf(SetOf(points, b) * m)};
   }
 
   // Two sums of squares can have the same root, and must then tie. The square of the root is one
@@ -105,6 +115,26 @@ class SearchProblem : public SearchArguments {
  private:
   static int64_t Rows(const ffi::AnyBuffer& v) { return Extent(v, Rank(v) - 2, Rank(v) - 1); }
   static int64_t Columns(const ffi::AnyBuffer& v) { return Extent(v, Rank(v) - 1, Rank(v)); }
+
+  // A query whose squares leave the range is searched again, point by point. So a set that is tiny
+  // or huge throughout, going by a sample, is brought to a size near 1 first. The sample is of the
+  // points alone, so that no query can change how another is rounded.
+  T ScaleOf(int64_t first_point) const {
+    constexpr int64_t kSamples = 8, kFeatures = 16;
+    constexpr int kRange = std::numeric_limits<T>::max_exponent;
+    if (term != Term::kSquare || unit || m < kSamples) return 1;
+    const int64_t features = std::min(depth, kFeatures);
+    int least = kRange, most = -kRange;
+    for (int64_t i = 0; i < kSamples; ++i) {
+      T row[kFeatures], size = 0;
+      y.Read(first_point + i * m / kSamples, 1, 0, features, row);
+      for (int64_t d = 0; d < features; ++d) size = std::max(size, std::abs(row[d]));
+      if (!std::isnormal(size)) continue;
+      least = std::min(least, std::ilogb(size)), most = std::max(most, std::ilogb(size));
+    }
+    const bool extreme = least <= most && (most < -kRange / 8 || least > kRange / 3);
+    return extreme ? std::ldexp(T{1}, -std::min(most, kRange - 2)) : 1;
+  }
 
   // The matrix of `v` that goes with set `b` of the results. Any leading axis may be broadcast.
   int64_t SetOf(const ffi::AnyBuffer& v, int64_t b) const {

@@ -31,11 +31,13 @@ class SearchResults {
     const auto doubtful = [&](const Entry& entry) {
       return Outside(entry) && !std::equal(x, x + depth_, Point(set, entry.index));
     };
-    if (p_.term != Term::kSquare || p_.unit || std::none_of(entries, entries + k_, doubtful) ||
-        !IsFinite(x)) {
-      return Write(set.first_result + query, entries);
+    // A query that its set's scale has made infinite can have missed any point.
+    const bool lost = set.scale > 1 && !IsFinite(x, set.scale);
+    if (p_.term == Term::kSquare && !p_.unit &&
+        (lost || std::any_of(entries, entries + k_, doubtful)) && IsFinite(x)) {
+      return SearchAgain(set, query, entries, lost);
     }
-    SearchAgain(set, query, entries);
+    Write(set.first_result + query, entries, set.scale);
   }
 
   // Between the parts of a search, a query's heap waits where its results will be.
@@ -57,7 +59,7 @@ class SearchResults {
   }
 
   // Writes the best k of a query, some of whose `entries` have squares that left the range.
-  void SearchAgain(const SearchSet<T>& set, int64_t query, Entry* entries) {
+  void SearchAgain(const SearchSet<T>& set, int64_t query, Entry* entries, bool lost) {
     const auto heap = Scratch<Candidate<Unbounded>>(k_);
     std::fill_n(heap.get(), k_, Candidate<Unbounded>::None());
     const auto measure = [&](int32_t i) {
@@ -68,12 +70,12 @@ class SearchResults {
     int64_t finite = 0;
     for (const Entry* entry = entries; entry < entries + k_ && entry->Taken(); ++entry) {
       if (Outside(*entry)) measure(entry->index);
-      else Offer(heap.get(), k_, {Unbounded(entry->key), entry->index});
+      else Offer(heap.get(), k_, {Unbounded(entry->key, set.scale), entry->index});
       finite += IsFinite(Point(set, entry->index));
     }
     // A point that was not chosen may have tied with the last entry, if that is out of range. It
     // cannot win if it is only padding, so a set of few finite points is not read again.
-    if (Outside(entries[k_ - 1]) && (finite == k_ || finite < FinitePoints(set))) {
+    if (lost || (Outside(entries[k_ - 1]) && (finite == k_ || finite < FinitePoints(set)))) {
       std::sort(entries, entries + k_, [](Entry a, Entry b) { return a.index < b.index; });
       for (int32_t i = 0, chosen = 0; i < p_.m; ++i) {
         if (chosen < k_ && entries[chosen].index == i) ++chosen;
@@ -88,8 +90,8 @@ class SearchResults {
     return entry.Taken() && Range(kTypeOf<T>).Outside(entry.key);
   }
 
-  bool IsFinite(const T* point) const {
-    return std::all_of(point, point + depth_, [](T value) { return std::isfinite(value); });
+  bool IsFinite(const T* point, T scale = 1) const {
+    return std::all_of(point, point + depth_, [=](T v) { return std::isfinite(v * scale); });
   }
 
   // How many of a set's points are finite, and not masked for all of its queries.
@@ -100,11 +102,13 @@ class SearchResults {
     return finite_points_;
   }
 
+  // The keys are of points that were multiplied by `scale`.
   template <class AnyKey>
-  void Write(int64_t row, const Candidate<AnyKey>* sorted) const {
+  void Write(int64_t row, const Candidate<AnyKey>* sorted, T scale = 1) const {
+    const double back = 1 / double{scale}, again = p_.root ? 1 : back;
     for (int64_t i = 0; i < k_; ++i) {
       Data<int32_t>(p_.indices)[row * k_ + i] = sorted[i].Taken() ? sorted[i].index : -1;
-      Data<T>(p_.distances)[row * k_ + i] = Distance(sorted[i].key);
+      Data<T>(p_.distances)[row * k_ + i] = Distance(sorted[i].key) * back * again;
     }
   }
 

@@ -136,18 +136,21 @@ JAXNORMS_HOT void BackwardShortRows(const Backward& b) {
     Columns<T> out, g;
     out.Load(static_cast<const T*>(b.x) + first * columns, count, columns);
     g.Load(static_cast<const T*>(b.dout) + first * columns, count, columns);
-    V g_mean{}, along{};
+    // A row whose cotangent is all zeros adds nothing, even if it holds NaN.
+    V size{}, g_mean{}, along{};
+    for (int64_t c = 0; c < columns; ++c) size += Abs(g.at[c]);
+    const auto unless_masked = [&](V value) { return size == 0 ? V{} : value; };
     for (int64_t c = 0; c < columns; ++c) {
-      out.at[c] = ((out.at[c] * down - pivot * down) * up - mean) * inverse;
+      out.at[c] = unless_masked(((out.at[c] * down - pivot * down) * up - mean) * inverse);
       dweights[c] += g.at[c] * out.at[c];
       if constexpr (kCentred) dbias[c] += g.at[c];
       g.at[c] *= weights[c];
       if constexpr (kCentred) g_mean += g.at[c];
       along += out.at[c] * g.at[c];
     }
-    g_mean *= share, along *= share;
+    g_mean *= share, along = unless_masked(along * share);
     for (int64_t c = 0; c < columns; ++c) {
-      g.at[c] = (g.at[c] - out.at[c] * along - g_mean) * (inverse * half) * half;
+      g.at[c] = unless_masked((g.at[c] - out.at[c] * along - g_mean) * (inverse * half) * half);
     }
     g.Save(static_cast<T*>(b.dx) + first * columns, count, columns);
     SaveLanes<S>(along, b.along, first, count);

@@ -246,6 +246,12 @@ JAXNORMS_INLINE Vector<double> Abs(Vector<double> x) {
   return BitCast<Vector<double>>(BitCast<Vector<int64_t>>(x) & INT64_MAX);
 }
 
+// Zero where the cotangent is, so that a masked NaN or infinity adds nothing to a gradient.
+template <class V>
+JAXNORMS_INLINE V UnlessZero(V cotangent, V value) {
+  return cotangent == 0 ? V{} : value;
+}
+
 template <class V>
 JAXNORMS_INLINE V Sqrt(V x) {
 #if defined(__AVX512F__)

@@ -22,8 +22,9 @@ class Tree {
   // Each feature about doubles the panels that a query visits, and building takes about as long as
   // some hundreds of queries would without a tree.
   static bool Pays(const SearchProblem<T>& p) {
-    return p.term != Term::kProduct && !p.unit && !p.own_masks && 1 <= p.depth && p.depth <= 8 &&
-           p.n >= 1024 && p.m >= std::max<int64_t>(2048, (16 + p.k) << (p.depth + 2));
+    return p.term != Term::kProduct && !p.unit && !p.own_masks && 1 <= p.depth &&
+           p.depth <= kMostDepth && p.n >= 1024 &&
+           p.m >= std::max<int64_t>(2048, (16 + p.k) << (p.depth + 2));
   }
 
   // A tree takes about 32 MB at most, so a larger set is searched a part at a time.
@@ -35,9 +36,11 @@ class Tree {
   Tree(Pool pool, const SearchProblem<T>& problem, const SearchSet<T>& set, int64_t begin,
        int64_t end)
       : p_(problem), set_(set) {
-    const auto room = p_.y.Room((end - begin) * depth_);
+    const int64_t size = (end - begin) * depth_;
+    const auto room = set.scale == 1 ? p_.y.Room(size) : Scratch<T>(size);
     const auto order = Scratch<Entry>(end - begin);
-    const Rows rows{p_.y.Read(set.first_point + begin, end - begin, room.get()), begin, depth_};
+    const T* const points = p_.y.Read(set.first_point + begin, end - begin, room.get());
+    const Rows rows{set.Scaled(points, size, room.get()), begin, depth_};
     int64_t count = 0;
     for (int64_t i = begin; i < end; ++i) {
       order[count].index = i;
@@ -50,8 +53,10 @@ class Tree {
 
   // Offers the points to a query's heap, and returns how many panels it measured.
   int64_t Search(int64_t query, Entry* heap) const {
-    if (levels_[0].count == 0 || HasNan(set_.queries + query * depth_, depth_)) return 0;
-    return Visit(query, heap, levels_.size() - 1, 0);
+    T room[kMostDepth];
+    const T* const x = set_.Scaled(set_.queries + query * depth_, depth_, room);
+    if (levels_[0].count == 0 || HasNan(x, depth_)) return 0;
+    return Visit(query, x, heap, levels_.size() - 1, 0);
   }
 
  private:
@@ -165,14 +170,13 @@ class Tree {
 
   // The distance to a box is that to its nearest point, by the same arithmetic as any distance.
   // Rounding keeps order, so no point in the box comes out nearer, and no margin is needed.
-  int64_t Visit(int64_t query, Entry* heap, int64_t height, int64_t first) const {
+  int64_t Visit(int64_t query, const T* x, Entry* heap, int64_t height, int64_t first) const {
     const Level& level = levels_[height];
     alignas(64) T sums[kMaxPanelWidth];
     // A sum a little above a key can have the same root.
     const T bound = heap->key * (1 + 8 * std::numeric_limits<T>::epsilon());
-    uint32_t lanes =
-        p_.loops.boxes(p_.term, set_.queries + query * depth_, &level.low[first * depth_],
-                       level.High() + first * depth_, depth_, bound, sums);
+    uint32_t lanes = p_.loops.boxes(p_.term, x, &level.low[first * depth_],
+                                    level.High() + first * depth_, depth_, bound, sums);
     lanes &= ~uint32_t{0} >> (32 - std::min(width_, level.count - first));
     const int32_t* const indices = &level.least_index[first];
     if (height == 0) {
@@ -188,7 +192,7 @@ class Tree {
       lanes &= ~(uint32_t{1} << j);
       // Only an infinite query gives NaN, which says nothing about the box's other points.
       const Entry box{std::isnan(sums[j]) ? 0 : p_.Key(sums[j]), indices[j]};
-      if (box < *heap) visited += Visit(query, heap, height - 1, (first + j) * width_);
+      if (box < *heap) visited += Visit(query, x, heap, height - 1, (first + j) * width_);
       else if (box.key > heap->key) break;
     }
     return visited;
@@ -206,6 +210,7 @@ class Tree {
     return nearest;
   }
 
+  static constexpr int64_t kMostDepth = 8;
   static constexpr T kInfinity = std::numeric_limits<T>::infinity();
 
   const SearchProblem<T>& p_;
