@@ -1,6 +1,6 @@
 """Compiles the ops for an H100, with no GPU, and counts kernels and bytes. Nothing is timed.
 
-It fails if an op moves more bytes than its plain formula. It needs `jax[cuda13]` and Flax:
+It fails if an op moves more bytes than its plain formula. It needs the `h100` extra:
 
     python benchmarks/h100.py [--out results.json]
 """
@@ -14,18 +14,19 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import accelerator
 import images
 import jax
 import jax.numpy as jnp
 import models
+import numpy as np
 import private
 import shapes
+from cards import compiled, cost, launched, product_seconds
 from flax import linen
-from formulas import ROW_OPS, plain_bag, wide, with_vjp
-from jax.experimental import topologies
+from formulas import ROW_OPS, log_uniform, plain_bag, wide, with_vjp
 from report import store
 from timing import Row, table
 from training import GUARDS
@@ -37,120 +38,53 @@ SHAPE = (8192, 4096)
 SLACK = 1.01  # a safe norm keeps a few more numbers for each row
 # These miss that limit, and are held to what they move today.
 EXCEPTIONS = {
-    "pairwise_distance": 2.5,  # the sums at three scales are written out
-    "pairwise_distance and VJP": 1.6,
+    "pairwise_distance": 1.35,  # each pair's scale is written out, as a byte
+    "pairwise_distance and VJP": 1.2,
     "group_norm": 1.02,  # a sample of the image is read first
     "embedding_bag and VJP": 1.5,  # the sums of rows that are hit often take a second scatter
 }
-PEAKS = {"16 bits": 800e12, "TF32": 400e12, "float32": 60e12}  # operations a second
-MOST_LAUNCHES = {"retrieval": 300, "vector quantisation": 100, "Chamfer": 30}
-_NAME = re.compile(r"%[\w.-]+")
-_INSTRUCTION = re.compile(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)")
-_NOT_KERNELS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast"}
+MOST_LAUNCHES = {"retrieval": 300, "vector": 100, "Chamfer": 30}
 
 
-class Cost(NamedTuple):
-    kernels: int
-    megabytes: float
-    branches: int
-
-    def __str__(self) -> str:
-        return f"{self.kernels} / {self.megabytes:.0f}"
-
-
-@functools.cache
-def _sharding() -> Any:
-    config = Path(__file__).with_name("h100.txtpb").read_text()
-    topology = topologies.get_topology_desc(platform="cuda", topology="1x1x1", target_config=config)
-    return jax.NamedSharding(jax.sharding.Mesh(topology.devices, "gpu"), jax.P())
-
-
-def _bytes(types: str) -> int:
-    return sum(
-        math.prod(map(int, re.findall(r"\d+", shape))) * int(bits or 8) // 8
-        for bits, shape in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types)
-    )
-
-
-def _sliced_bytes(module: str, attributes: str) -> dict[int, float]:
-    """What a fusion reads of each operand, by position. That is infinite unless it only slices."""
-    steps = _body(module, _called(attributes, "calls"))
-
-    def read(name: str) -> float:
-        users = [step for step in steps if name in _NAME.findall(step[3])]
-        each = (
-            _bytes(types) if kind == "slice" else read(user) if kind == "bitcast" else math.inf
-            for user, types, kind, *_ in users
-        )
-        return sum(each) if users else math.inf
-
-    return {int(number): read(name) for name, _, kind, number, _ in steps if kind == "parameter"}
-
-
-def compiled(fun: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    abstract = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding()), args
-    )
-    return jax.jit(fun, **options).lower(*abstract).compile()
-
-
-def _body(module: str, name: str) -> list[tuple[str, ...]]:
-    start = re.search(rf"\n(ENTRY )?{re.escape(name)} \(", module).start()
-    return _INSTRUCTION.findall(module[start : module.index("\n}", start)])
-
-
-def _called(attributes: str, key: str) -> str:
-    return _NAME.findall(attributes.partition(f"{key}=")[2])[0]
-
-
-def launched(module: str, name: str | None = None) -> Iterator[tuple[int, tuple[str, ...]]]:
-    """Each kernel of the usual path, after the number of times that it runs.
-
-    That path takes a branch's shortest side, and no trip of a loop whose length depends on data.
-    """
-    for step in _body(module, name or _NAME.findall(module.partition("\nENTRY")[2])[0]):
-        kind, rest = step[2], step[4]
-        if kind == "while":
-            trips = re.search(r'known_trip_count":\{"n":"(\d+)', rest)
-            inner = launched(module, _called(rest, "body" if trips else "condition"))
-            yield from ((count * int(trips[1] if trips else 1), x) for count, x in inner)
-        elif kind == "conditional":
-            sides = _NAME.findall(rest)
-            yield from min((list(launched(module, side)) for side in sides), key=len)
-        elif kind == "call":
-            yield from launched(module, _called(rest, "to_apply"))
-        elif kind not in _NOT_KERNELS:
-            yield 1, step
-
-
-def cost(fun: Callable[..., Any], *args: Any) -> Cost:
-    """A kernel is taken to move all of its results, and of each operand all or a fixed slice."""
-    text = compiled(fun, *args).as_text()
-    # A library call's last result is its workspace.
-    sizes = {
-        name: _bytes(re.sub(r"s8\[\d+\]", "", types) if kind == "custom-call" else types)
-        for name, types, kind, *_ in _INSTRUCTION.findall(text)
-    }
-    kernels, moved = 0, 0
-    for count, (name, _, kind, operands, rest) in launched(text):
-        sliced = _sliced_bytes(text, rest) if kind == "fusion" else {}
-        reads = {x: sliced.get(i, sizes[x]) for i, x in enumerate(_NAME.findall(operands))}
-        kernels += count
-        moved += count * (sizes[name] + sum(min(read, sizes[x]) for x, read in reads.items()))
-    return Cost(kernels, moved / 1e6, len(re.findall(r" (?:conditional|while)\(", text)))
+def _drawn_retrievals() -> Iterator[tuple[str, tuple[Any, ...], Any]]:
+    """The largest one that the limits are for, and others that are drawn below it."""
+    rng, metrics = np.random.default_rng(0), ["cosine", "l2", "squared_l2"]
+    drawn = [(1024, 1_200_000, 1024, 100, "cosine", "bfloat16")]
+    for metric, dtype in itertools.product(metrics, ["bfloat16", "float32"]):
+        sizes = (16, 2048), (800_000, 1_200_000), (64, 1024), (1, 100)
+        drawn.append((*(log_uniform(rng, *limits) for limits in sizes), metric, dtype))
+    for queries, points, features, k, metric, dtype in drawn:
+        search = functools.partial(jaxnorms.k_nearest, k=k, metric=metric)
+        name = f"retrieval of {k} by {metric}, {queries} x {points} x {features} in {dtype}"
+        yield name, (search, (queries, features), (points, features)), dtype
 
 
 def _searches() -> Iterator[tuple[Row, bool]]:
     """Each search's launches, with every trip of a loop, and whether it is within its limits."""
-    for name, (search, *sets) in accelerator.SEARCHES.items():
-        program = compiled(search, *(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in sets))
+    named = ((name, search, "float32") for name, search in accelerator.SEARCHES.items())
+    for name, (search, *sets), dtype in itertools.chain(named, _drawn_retrievals()):
+        program = compiled(search, *(jax.ShapeDtypeStruct(shape, dtype) for shape in sets))
         kernels = list(launched(program.as_text()))
         launches = sum(count for count, _ in kernels)
         products = sum(count for count, step in kernels if re.search("cublas|gemm", step[4]))
         megabytes = program.memory_analysis().temp_size_in_bytes / 1e6
         row = {"search": name, "launches": launches, "products": products, "MB": megabytes}
-        fits = launches <= MOST_LAUNCHES.get(name, math.inf) and megabytes <= 1200
+        fits = launches <= MOST_LAUNCHES[name.split()[0]] and megabytes <= 1200
         yield row, fits and (products > 0 or sets[0][-1] < 8 or sets[0][0] < 8)
+
+
+def _drawn_distances() -> Iterator[Row]:
+    """The bytes that `pairwise_distance` moves, over those of the plain formula."""
+    rng = np.random.default_rng(0)
+    for _ in range(5):
+        n, m, features = (log_uniform(rng, *limits) for limits in [(999, 9999)] * 2 + [(2, 999)])
+        sets = [jax.ShapeDtypeStruct((count, features), jnp.float32) for count in (n, m)]
+        ours, plain = (cost(f, *sets) for f in (jaxnorms.pairwise_distance, _plain_distances))
+        yield {"points": f"{n} x {m} x {features}", "over plain": ours.megabytes / plain.megabytes}
+
+
+def _plain_distances(x: Any, y: Any) -> Any:
+    return jnp.sum(jnp.square(x[:, None] - y), -1) ** 0.5
 
 
 def _table_gradients() -> Iterator[Row]:
@@ -174,23 +108,6 @@ def _table_gradients() -> Iterator[Row]:
         }
 
 
-def product_seconds(module: str) -> float:
-    """How long the matrix products would take at the card's peak for their operands."""
-    types = {name: kind for name, kind, *_ in _INSTRUCTION.findall(module)}
-    shape = lambda kind: list(map(int, re.findall(r"\d+", re.search(r"\[(.*?)\]", kind)[1])))
-    seconds = 0.0
-    for count, step in launched(module):
-        inner = _body(module, _called(step[4], "calls")) if step[2] == "fusion" else [step]
-        for _, result, _, operands, rest in inner:
-            if summed := re.search(r'lhs_contracting_dim\w*(?:=\{|":\[)(.*?)[}\]]', rest):
-                left = types[_NAME.findall(operands)[0]]
-                depth = math.prod(shape(left)[int(axis)] for axis in re.findall(r"\d+", summed[1]))
-                exact = "highest" in rest.lower()
-                peak = PEAKS["16 bits" if "16[" in left else "float32" if exact else "TF32"]
-                seconds += count * 2 * math.prod(shape(result)) * depth / peak
-    return seconds
-
-
 def _private_row(name: str, model: Callable[[], models.Model]) -> Row:
     """The limit on temporaries is the ordinary ones and one and a half times the factors."""
     losses = []
@@ -202,7 +119,7 @@ def _private_row(name: str, model: Callable[[], models.Model]) -> Row:
         seconds = time.perf_counter() - start
         held = program.memory_analysis().temp_size_in_bytes / 1e6
         figures.append((product_seconds(program.as_text()), held, seconds))
-    text = jaxnorms.clipped_grad(losses[0], 1.0).explain(params, *batch)
+    text = jaxnorms.clipped_grad(losses[0], 1.0, batch_argnums=1).explain(params, *batch)
     factors = int(re.search(r"([\d,]+) bytes$", text)[1].replace(",", "")) / 1e6
     (products, held, seconds), ordinary = figures
     return {
@@ -235,12 +152,7 @@ def _programs() -> Iterator[Program]:
     vector_norm = lambda x, ord: jnp.linalg.vector_norm(wide(x), ord=ord).astype(x.dtype)
     for name, ours, plain, args in [
         ("pairwise", jaxnorms.pairwise_squared_l2_distance, distances, points),
-        (
-            "pairwise_distance",
-            jaxnorms.pairwise_distance,
-            lambda *xs: distances(*xs) ** 0.5,
-            points,
-        ),
+        ("pairwise_distance", jaxnorms.pairwise_distance, _plain_distances, points),
         ("embedding_bag", jaxnorms.embedding_bag, plain_bag, bags),
         *(
             (
@@ -311,6 +223,7 @@ def main() -> None:
         "h100_search": [row for row, _ in searches],
         "h100_private": gradients,
         "h100_tables": dense,
+        "h100_distances": list(_drawn_distances()),
     }
     for name, found in tables.items():
         print(table(found), end="\n\n")

@@ -156,6 +156,7 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
         "few_features": results["few_features"],
         "h100_private": results["h100_private"],
         "h100_search": results["h100_search"],
+        "h100_distances": results["h100_distances"],
         "h100_tables": results["h100_tables"],
         "rounded_step": results["rounded_step"],
         "h100": [row for row in results["h100"] if H100_ROWS.search(row["program"])],

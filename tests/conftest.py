@@ -5,10 +5,12 @@ import contextlib
 import gc
 import os
 import zlib
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from outcomes import Outcomes
 
 from jaxnorms._core import cpu_costs
 from jaxnorms._native import library
@@ -26,8 +28,21 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--outcomes",
+        type=Path,
+        help="a file to add each test's outcome to as it ends. Tests that it has are left out.",
+    )
+
+
+def pytest_configure(config):
+    if path := config.getoption("outcomes"):
+        config.pluginmanager.register(Outcomes(path, getattr(config, "workerinput", None)))
+
+
 def pytest_report_header():
-    return f"JAX {jax.__version__}, CPU backend: {library.status}"
+    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, CPU backend: {library.status}"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -91,9 +106,10 @@ def native_only(backend):
 
 
 @pytest.fixture
-def cpu_only():
-    if jax.default_backend() != "cpu":
-        pytest.skip("a test of the CPU's routes")
+def on_cpu():
+    """For a test of the CPU's routes, on a machine whose default device may be a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture

@@ -20,6 +20,11 @@ FLOATS = [jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
 DTYPES = [*FLOATS, jnp.complex64, jnp.complex128]
 
 
+def search_memory():
+    """The most bytes that a search may hold, whatever its size. A GPU has larger blocks."""
+    return 64e6 if jax.default_backend() == "cpu" else 1.2e9
+
+
 def wide(x):
     """A NumPy array of float64 or complex128."""
     x = np.asarray(x)

@@ -5,7 +5,6 @@ import re
 
 import jax
 import jax.numpy as jnp
-import movielens
 import numpy as np
 import optax
 import pytest
@@ -43,6 +42,7 @@ def test_the_quickstart_follows_plain_jax(backend):
 
 @pytest.mark.slow
 def test_sparse_training_on_movielens():
+    movielens = pytest.importorskip("movielens")
     runs = {name: movielens.train(*run, steps=300) for name, run in movielens.RUNS.items()}
     dense, lazy = (runs[f"{kind} row-wise Adagrad"][1] for kind in ("dense", "lazy"))
     np.testing.assert_allclose(lazy, dense, rtol=1e-4)
@@ -59,9 +59,10 @@ PUBLIC = {
 
 def run_examples(text, name, names):
     test = doctest.DocTestParser().get_doctest(text, names, name, name, 0)
-    result = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(
-        test, clear_globs=False
-    )
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)
+    # A GPU's division and root may be off in the last bit, which the examples do not show.
+    with np.printoptions(precision=8 if jax.default_backend() == "cpu" else 5):
+        result = runner.run(test, clear_globs=False)
     assert result.attempted > 0
     assert result.failed == 0
     return test.globs
@@ -89,6 +90,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_pages(page):
     """A page's blocks share their names. What a `pycon` block shows is checked."""
     names = {}
+    if "import dp_accounting" in page.read_text():
+        pytest.importorskip("dp_accounting")
     for kind, code in re.findall(r"```(python|pycon)\n(.*?)```", page.read_text(), re.DOTALL):
         if kind == "pycon":
             names = run_examples(code, page.name, names)

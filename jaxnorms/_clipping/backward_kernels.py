@@ -18,6 +18,7 @@ from jaxnorms._core.axes import (
 )
 from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._core.norm import Norm, scale_power
+from jaxnorms._core.stored import unfused
 from jaxnorms._core.sums import sum_axis_by_axis
 from jaxnorms._native import calls
 from jaxnorms._reductions import safe_squares
@@ -55,9 +56,7 @@ def _backward(x: Array, dout: Array, *parts: Array, axes: Axes) -> list[Array]:
     # Of a slice that is not finite, `dot` is zero only if it is masked. It then does not read `x`.
     gone = (dot == 0) & ~jnp.isfinite(norm.root)
     linear, factors = linear | gone, [jnp.where(gone, 0, factor) for factor in factors]
-    # Without the barrier, XLA fuses these into the elementwise loop and recomputes them for each
-    # element.
-    inverse, linear, factors = lax.optimization_barrier((norm.inverse(), linear, factors))
+    inverse, linear, factors = unfused((norm.inverse(), linear, factors))
     dx = floats.times(across_direction(x, dout, inverse, dot, linear), *factors)
     return [dx.astype(x.dtype), dot]
 

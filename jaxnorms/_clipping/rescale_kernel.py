@@ -174,8 +174,10 @@ def _one_kernel(threshold: Array, x: Array, *, axes: Axes, unit: bool, saved: bo
     its sum of squares fits, and is above 1 exactly if its norm is above the threshold.
     """
     wide, info = floats.pin(floats.widen(x)), jnp.finfo(threshold.dtype)
-    quarter = jnp.clip(abs(wide).max(axes, keepdims=True) / 4, info.tiny, 1 / info.tiny)
-    half = lax.rsqrt(jnp.maximum(quarter, threshold))
+    quarter = jnp.minimum(abs(wide).max(axes, keepdims=True) / 4, 1 / info.tiny)
+    # The limit is finite for a row of zeros, and still takes the least subnormal above 1.
+    limit = 2.0 ** ((info.nmant - info.minexp + 4) // 2)
+    half = jnp.minimum(lax.rsqrt(jnp.maximum(quarter, threshold)), limit)
     scaled = floats.times(wide, half, half)
 
     def shortened(v: Array) -> Array:
@@ -183,7 +185,7 @@ def _one_kernel(threshold: Array, x: Array, *, axes: Axes, unit: bool, saved: bo
 
     if unit:
         return [shortened(scaled).astype(x.dtype)]
-    # A second use of the row's factor would split the kernel, so it is read off what it scaled.
+    # Recover the factor as after / before. Using it again makes XLA emit two kernels.
     before = jnp.maximum(abs(scaled), 2.0**-40)
     after = shortened(before)
     half = floats.pin(jnp.broadcast_to(half, x.shape)) * jnp.sqrt(threshold)

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxnorms._clipping.backward_kernels import across_direction, dot_with_direction
 from jaxnorms._clipping.rescale_kernel import clip_arrays, rescale, valid_bound
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import cotangent, defvjp
+from jaxnorms._core.stored import unfused
 from jaxnorms._reductions.shards import Shards
 
 Results = tuple[list[Array], Array]
@@ -42,10 +43,8 @@ def clip_backward(
     (xs, bound, norm), (douts, dnorm) = saved, cotangents
     used = lambda dout: dout if counts is None else jnp.where(counts, dout, 0)
     dot = used(joint_dot_with_direction(shards, xs, douts, norm))
-    # Without the barrier, XLA fuses these scalars into the elementwise loops and recomputes them
-    # for each element.
     scalars = norm.at_most(bound), norm.clip_factors(bound), norm.inverse()
-    unclipped, factors, inverse = lax.optimization_barrier(scalars)
+    unclipped, factors, inverse = unfused(scalars)
 
     def gradient(x: Array, dout: Array) -> Array:
         through_clip = floats.times(

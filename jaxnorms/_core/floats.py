@@ -9,6 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+# Each product of two 16-bit floats is exact in float32, but a tensor core may truncate where it
+# adds. It aligns four products or more, and the sum so far, to the largest of them, and each of
+# those and the result may then lose a whole unit. That is at most this many roundings a product.
+TENSOR_CORE_ROUNDINGS = 3
+
 
 @functools.cache
 def is_complex(dtype: np.dtype) -> bool:
@@ -119,8 +124,10 @@ def divide(x: Array, divisor: Array) -> Array:
 
 
 def inverse_or_zero(x: Array) -> Array:
+    """A subnormal, which a GPU keeps, is taken for zero, since its inverse may not fit."""
+    is_zero = abs(x) < jnp.finfo(x.dtype).tiny
     # The inner `where` keeps the derivative finite at zero.
-    return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
+    return jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, x))
 
 
 def masked(x: Array, weight: Array) -> Array:

@@ -38,6 +38,8 @@ class Call:
         platform: "cpu", "gpu" or "other".
         local: Whether XLA will leave the call on one device, with shapes that are known.
         native: Whether the native library can be called.
+        replicated: Whether several devices may compute the same result, and so need the same bits.
+        devices: How many devices XLA may split the call over.
     """
 
     operands: Sequence[jax.core.ShapedArray]
@@ -47,6 +49,8 @@ class Call:
     platform: str
     local: bool
     native: bool
+    replicated: bool
+    devices: int
 
 
 def _is_local(module: mlir.ModuleContext) -> bool:
@@ -58,6 +62,20 @@ def _is_local(module: mlir.ModuleContext) -> bool:
     return all(
         size == 1 or name in context.manual_axes for name, size in context.mesh.shape.items()
     )
+
+
+def _devices(module: mlir.ModuleContext) -> int:
+    context = module.axis_context
+    return context.num_devices if isinstance(context, mlir.ShardingContext) else context.mesh.size
+
+
+def _may_be_replicated(ctx: Any) -> bool:
+    if not _is_local(ctx.module_context):
+        return True
+    context = ctx.module_context.axis_context
+    sizes = {} if isinstance(context, mlir.ShardingContext) else context.mesh.shape
+    varying = {name for x in ctx.avals_in for name in x.manual_axis_type.varying}
+    return any(size > 1 and name not in varying for name, size in sizes.items())
 
 
 def _needs_x64(x: Any) -> bool:
@@ -106,6 +124,7 @@ class Kernel:
             function. By default that is "reference".
         accelerator: The same for a GPU or TPU.
         routes: Other ways to compute `reference`, by name.
+        counting_devices: The routes that also take the `devices` of their `Call`.
     """
 
     name: str
@@ -121,6 +140,7 @@ class Kernel:
     cpu: Callable[..., str] | None = None
     accelerator: Callable[..., str] | None = None
     routes: dict[str, Form] = dataclasses.field(default_factory=dict)
+    counting_devices: Sequence[str] = ()
 
     def route(self, name: str) -> Callable[[Form], Form]:
         """A decorator that adds a route."""
@@ -165,6 +185,8 @@ class Kernel:
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
         has_64_bits = any(map(_needs_x64, (*ctx.avals_in, *ctx.avals_out)))
 
+        spread = _may_be_replicated(ctx), 1 if local else _devices(ctx.module_context)
+
         def form(name: str) -> Form:
             platform = _PLATFORMS.get(name, "other")
             native = platform == "cpu" and local and library.loaded is not None
@@ -172,7 +194,7 @@ class Kernel:
             if platform == "cpu":
                 origins = list(map(Program(ctx.module_context).origin, values))
             borrowed = [native and is_borrowed(value) for value in values]
-            call = Call(operands, origins, borrowed, params, platform, local, native)
+            call = Call(operands, origins, borrowed, params, platform, local, native, *spread)
             route = route_of(self, call)
             chosen = self.reference if route == "reference" else self.routes[route]
             # A CPU route may sum in float64, whatever the program's own setting. On other platforms
@@ -180,7 +202,8 @@ class Kernel:
             # lower a symbolic size to both int32 and int64 in one program.
             if has_64_bits or (platform == "cpu" and is_static(*operands)):
                 chosen = jax.enable_x64(True)(chosen)
-            return lambda *arrays: list(chosen(*arrays, **params))
+            extra = {"devices": call.devices} if route in self.counting_devices else {}
+            return lambda *arrays: list(chosen(*arrays, **params, **extra))
 
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to
         # a platform and not cacheable.

@@ -23,6 +23,18 @@ def stored(tree: T) -> T:
     return jax.tree.unflatten(structure, kernel.bind(*arrays) if arrays else ())
 
 
+@jax.custom_jvp
+def unfused(tree: T) -> T:
+    """Keeps XLA from computing small arrays again for each element of a loop that reads them.
+
+    Their tangents go round the barrier, since JAX 0.12.1 cannot transpose it.
+    """
+    return lax.optimization_barrier(tree)
+
+
+unfused.defjvp(lambda trees, tangents: (unfused(*trees), *tangents))
+
+
 def _behind_barriers(*arrays: Array) -> list[Array]:
     # One barrier for them all would make every array vary over the mesh as any other does.
     return [lax.optimization_barrier(x) for x in arrays]

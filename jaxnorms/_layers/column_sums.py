@@ -32,13 +32,15 @@ def column_sums(
     `terms` works on each element alone, and may add axes at the end. XLA fits two into a kernel.
     """
     kept = kept_shape(arrays[0].shape, axes, keepdims=True)
-    runs = runs_of(arrays[0].shape, axes)
+    runs, parts = runs_of(arrays[0].shape, axes), 1
     # XLA itself cuts a sum over the leading axis, along which a mesh may also split the batch.
     if len(runs) > 2 and not runs[-1][1]:
         rows = runs[-2][0]
         most = min(-(-GPU_SUMS // math.prod(kept)), rows // GPU_SHORTEST_PART)
         parts = max((n for n in range(1, most + 1) if rows % n == 0), default=1)
         runs[-2:-1] = [(parts, True), (rows // parts, True)]
+    if parts == 1:  # Joining axes that a mesh splits would gather the images.
+        runs = [(size, axis in axes) for axis, size in enumerate(arrays[0].shape)]
     shape, summed = [size for size, _ in runs], [i for i, run in enumerate(runs) if run[1]]
     small = kept_shape(shape, tuple(summed), keepdims=True)
     # The barrier keeps XLA from sharing terms with the forward rule, and so from saving them.
@@ -46,7 +48,7 @@ def column_sums(
 
     def total(term: Array) -> Array:
         # Without the pins, XLA would join each sum with the next.
-        for some in (summed[-1:], summed[:-1]):
+        for some in (summed[-1:], summed[:-1]) if parts > 1 else [summed]:
             term = floats.pin(term.sum(some, keepdims=True))
         return term.reshape(*kept, *term.shape[len(shape) :])
 

@@ -71,7 +71,7 @@ def at_three_scales(x: Array, eps: Array, axes: Axes, centred: bool) -> Statisti
     return _at_best_scale(found[3:], eps, pivot, found[:3])
 
 
-def in_one_read(x: Array, eps: Array, axes: Axes, centred: bool) -> Statistics:
+def in_one_read(x: Array, eps: Array, axes: Axes, centred: bool, devices: int) -> Statistics:
     """The form for images on a GPU or TPU, which finds the pivot from a sample of each slice.
 
     The mean of one element in `n` is within `sqrt(n)` deviations of the whole one, so the variance
@@ -90,7 +90,7 @@ def in_one_read(x: Array, eps: Array, axes: Axes, centred: bool) -> Statistics:
         totals = (v.sum(axes, keepdims=True) for v in column_sums(terms, [x], [pivot], pixels))
         return [list(jnp.unstack(v * inverse_length(x, axes), axis=-1)) for v in totals]
 
-    sample = _leading_part(x, axes, GPU_SAMPLING)
+    sample = _sample_of(x, axes, devices)
     first = _first_element(sample, axes)
     if not centred:
         return _at_best_scale(averages(x, jnp.zeros_like(first))[1], eps)
@@ -154,12 +154,19 @@ def _with_inverse(
     return Moments(scale, inverse, pivot, mean), variance
 
 
-def _leading_part(x: Array, axes: Axes, sampling: float) -> Array:
-    """At least one in `sampling` of each slice's elements, from as few places as can be."""
-    for axis in sorted(axes, key=lambda axis: axis == 0):  # A mesh may split the first axis.
-        kept = math.ceil(x.shape[axis] / sampling)
-        sampling *= kept / x.shape[axis]
-        x = lax.slice_in_dim(x, 0, kept, axis=axis)
+def _sample_of(x: Array, axes: Axes, devices: int) -> Array:
+    """At least one in `GPU_SAMPLING` of each slice's elements, from as few places as can be.
+
+    A mesh may split any axis, so each device's stretch of it gives the same share, and none moves.
+    """
+    sampling: float = GPU_SAMPLING
+    for axis in sorted(axes, key=lambda axis: axis == 0):
+        shape, stretches = x.shape, math.gcd(x.shape[axis], devices)
+        length = shape[axis] // stretches
+        kept = math.ceil(length / sampling)
+        sampling *= kept / length
+        x = x.reshape(*shape[:axis], stretches, length, *shape[axis + 1 :])
+        x = lax.collapse(lax.slice_in_dim(x, 0, kept, axis=axis + 1), axis, axis + 2)
     return x
 
 

@@ -22,9 +22,9 @@ def statistics(x: Array, eps: Array, axes: Axes, centred: bool) -> Statistics:
     return Moments(*parts), variance
 
 
-def _route_from(find: Callable[[Array, Array, Axes, bool], Statistics]) -> Form:
-    def route(eps: Array, x: Array, *, axes: Axes, centred: bool) -> list[Array]:
-        moments, variance = find(x, eps, axes, centred)
+def _route_from(find: Callable[..., Statistics]) -> Form:
+    def route(eps: Array, x: Array, *, axes: Axes, centred: bool, **options: int) -> list[Array]:
+        moments, variance = find(x, eps, axes, centred, **options)
         return [variance, *moments.parts()]
 
     return route
@@ -56,6 +56,7 @@ kernel = Kernel(
         "three_scales": _route_from(at_three_scales),
         "one_read": _route_from(in_one_read),
     },
+    counting_devices=["one_read"],
 )
 
 

@@ -12,6 +12,8 @@ from jax import Array, lax
 
 from jaxnorms._core import floats, meshes
 from jaxnorms._private.boxes import Shape
+from jaxnorms._rows.merge import merge_rows
+from jaxnorms._rows.scatter import fill_table
 
 # The array's flat index, from its slowest digit to its fastest. Each digit has a size, and is part
 # of the index into `a` ("i"), into `b` ("j"), or into both ("g").
@@ -175,10 +177,10 @@ class Rows:
         return tidy(digits[::-1] if self.flipped else digits)
 
     def dense(self, shape: Shape) -> Array:
-        values = floats.widen(self.values)
-        zeros = jnp.zeros_like(values, shape=(self.height, values.shape[-1]))
-        add = lambda zeros, ids, values: zeros.at[ids].add(values, mode="drop")
-        table = meshes.auto_sharded(add, zeros)(zeros, self.ids, values)
+        # Merging first leaves no sum to a GPU's atomic additions, whose order changes.
+        ids, values = (lax.collapse(whole(x), 0, self.ids.ndim) for x in (self.ids, self.values))
+        ids, values = merge_rows(ids, values, self.height)
+        table = fill_table(ids, values, None, (self.height, values.shape[-1]))
         return (table.T if self.flipped else table).reshape(shape)
 
     def transposed(self, shape: Shape, permutation: Sequence[int]) -> "Rows | None":

@@ -18,6 +18,7 @@ from jax import Array, lax
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.jaxprs import inline_jit
 from jaxnorms._core.norm import Norm
+from jaxnorms._core.stored import unfused
 from jaxnorms._private import narrow
 from jaxnorms._private.clipped_sum_kernel import clipped_examples
 from jaxnorms._private.factors import Outer, Rows, Term, lay_out
@@ -76,10 +77,7 @@ def _unit(x: Array) -> tuple[Array, Array, Array]:
         divisor = Norm(floats.power_of_two_below(norm.root), norm.scale)
         inverses = divisor.root / jnp.where(finite & (norm.root > 0), norm.root, 1)
         inverses = jnp.where(finite, inverses, 0)
-    # Without the barrier, XLA would recompute these factors for each element.
-    finite, *factors = (
-        v[..., None] for v in lax.optimization_barrier((finite, *divisor.inverse()))
-    )
+    finite, *factors = (v[..., None] for v in unfused((finite, *divisor.inverse())))
     units = jnp.where(finite, floats.times(x, *factors), 0).astype(x.dtype)
     return floats.rounded(units), norm.value(), inverses
 
@@ -102,7 +100,7 @@ def _dots(x: Array, y: Array) -> tuple[Array, int]:
     # XLA's CPU backend copies each factor twice to bring the runs to the front.
     in_steps = functools.partial(few_at_a_time, of_example, 2 * math.prod(x.shape[1:]))
     dots = jax.vmap(in_steps)(*([x] if x is y else [x, y]))
-    return dots, (narrow.ROUNDINGS if on_tensor_cores else 1) * length + runs
+    return dots, (floats.TENSOR_CORE_ROUNDINGS if on_tensor_cores else 1) * length + runs
 
 
 def _a_dots(x: Term, y: Term) -> tuple[Array, int]:

@@ -143,12 +143,13 @@ def convolve_apart(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
     """Convolves finite numbers alone, and gives NaN for an example that had any other."""
     if not is_inexact(jnp.result_type(operands[0])):
         return bind(eqn, operands)
-    finite = [jnp.isfinite(x) for x in operands]
-    cleaned = [jnp.where(flags, x, 0) for flags, x in zip(finite, operands, strict=True)]
+    # With one flag for each operand, a GPU holds no more copies than the plain convolution does.
+    finite = [jnp.isfinite(x).all() for x in operands]
+    cleaned = [jnp.where(flag, x, 0) for flag, x in zip(finite, operands, strict=True)]
     # On an Explicit mesh, JAX refuses to guess the sharding of the examples as groups.
     out: Any = eqn.outvars[0].aval
     like = meshes.typed_like(jnp.zeros(out.shape, out.dtype), out)
     unplaced = eqn.replace(params=eqn.params | {"out_sharding": None})
     result = meshes.auto_sharded(lambda *xs: bind(unplaced, xs)[0], like)(*cleaned)
     # A NaN that is made only where it is needed does not set off `jax_debug_nans`.
-    return [result + 0 / (finite[0].all() & finite[1].all()).astype(result.dtype)]
+    return [result + 0 / (finite[0] & finite[1]).astype(result.dtype)]

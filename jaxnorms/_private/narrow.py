@@ -9,11 +9,6 @@ from jax import Array, lax
 from jaxnorms._core import floats
 from jaxnorms._private.factors import einsum
 
-# Each product of two 16-bit floats is exact in float32, but a tensor core may truncate where it
-# adds. It aligns four products or more, and the sum so far, to the largest of them, and each of
-# those and the result may then lose a whole unit. That is at most this many roundings a product.
-ROUNDINGS = 3
-
 # `split_product` is off by at most this share of each product's size.
 SPLIT_ERROR = 2.0**-15 * 1.01
 

@@ -57,8 +57,10 @@ def fill_table(rows: Array, values: Array, valid: Array | None, shape: tuple[int
 def _reference(table: Array, rows: Array, values: Array, *, add: bool) -> list[Array]:
     if rows.ndim > 1:
         return jax.vmap(functools.partial(_reference, add=add))(table, rows, values)
+    # With ids of its own for the padding, all are distinct, and a GPU needs no atomic additions.
+    rows = jnp.where(rows < table.shape[0], rows, -1 - lax.iota(rows.dtype, rows.size))
     write = table.at[rows].add if add else table.at[rows].set
-    return [write(values, mode="drop")]
+    return [write(values, mode="drop", unique_indices=True, wrap_negative_indices=False)]
 
 
 def _cpu_route(call: Call, table: Any, rows: Any, values: Any, *, add: bool) -> str:

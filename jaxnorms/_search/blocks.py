@@ -20,15 +20,13 @@ class Plan(NamedTuple):
     Attributes:
         values: About how many a block holds, whatever the number of points.
         queries: How many a block should have, to pay for reading its points.
-        unroll: How many features one step of an exact distance adds. A GPU would cut a far
-            longer step into several kernels.
-        narrow_products: Whether products of bfloat16 are far faster than those of float32.
+        accelerator: Whether launches are what costs, casts are fused, and products of bfloat16 are
+            far faster than those of float32.
     """
 
     values: int
     queries: int
-    unroll: int
-    narrow_products: bool
+    accelerator: bool
 
     def length(self, values: Any, least: int = 1) -> int:
         """How many items of that many values make a block."""
@@ -40,8 +38,11 @@ class Plan(NamedTuple):
     def block_points(self, queries: Any, shape: tuple[Any, ...], k: int) -> Any:
         """How many points of a matrix of this shape a block has. All blocks are about as full."""
         points, features = shape
-        queries = min(queries, self.queries) if isinstance(queries, int) else queries
-        size = self.length(queries + 2 * features, least=max(k, GROUP))
+        held = queries + 2 * features
+        if self.accelerator and isinstance(held, int):
+            # Each point has three bfloat16 parts, and its products take the place of its direction.
+            held = max(queries, features) + 3 * features // 2
+        size = self.length(held, least=max(k, GROUP))
         if isinstance(points, int):
             size = _even_share(points, size)
         return jax.core.min_dim(-(-size // GROUP) * GROUP, points)
@@ -53,8 +54,8 @@ def _even_share(count: int, most: int) -> int:
 
 
 # A CPU's block stays in its cache. An accelerator's is large, so that there are few launches.
-CPU_PLAN = Plan(values=1 << 22, queries=512, unroll=8, narrow_products=False)
-ACCELERATOR_PLAN = Plan(values=7 << 25, queries=1024, unroll=32, narrow_products=True)
+CPU_PLAN = Plan(values=1 << 22, queries=512, accelerator=False)
+ACCELERATOR_PLAN = Plan(values=8 << 25, queries=2048, accelerator=True)
 
 # Maps the numbers of some queries to results with one row for each.
 Solver = Callable[[Array], Sequence[Array]]
@@ -119,18 +120,26 @@ def best_in_blocks(
         return scores, first + places
 
     def step(best: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
-        scores, indices = (jnp.concatenate(pair, 1) for pair in zip(best, best_of(i), strict=True))
-        scores, places = _top(scores, k)
-        return (scores, jnp.take_along_axis(indices, places, 1, mode="clip")), None
+        both = (jnp.concatenate(pair, 1) for pair in zip(best, best_of(i), strict=True))
+        return _best_among(k, *both), None
 
     blocks = jnp.arange(-(-count // size), dtype=np.int32)
     if blocks.shape == (1,) and isinstance(size, int) and size >= k:
         scores, indices = best_of(blocks[0])
+    elif isinstance(count, int) and 8 * k * len(blocks) <= size:
+        # The best of all blocks take little room, and choosing among them once saves launches.
+        found = (lax.collapse(v.swapaxes(0, 1), 1) for v in lax.map(best_of, blocks))
+        scores, indices = _best_among(k, *found)
     else:
         dtype, shape = jax.eval_shape(measure, points).dtype, (queries.shape[0], k)
         start = jnp.full(shape, -np.inf, dtype), jnp.full(shape, -1, np.int32)
         (scores, indices), _ = lax.scan(step, start, blocks)
     return 0 - scores, jnp.where(scores == -np.inf, -1, indices)
+
+
+def _best_among(k: int, scores: Array, indices: Array) -> tuple[Array, Array]:
+    scores, places = _top(scores, k)
+    return scores, jnp.take_along_axis(indices, places, 1, mode="clip")
 
 
 def _allowed(pairs: Filter, queries: Array, first: Array, size: Any) -> Array:

@@ -27,6 +27,10 @@ from jaxnorms._search.splits import Split
 # The native loops fill a vector with points. With fewer than this, most of it is padding.
 PANEL_POINTS = 8
 
+GPU_FEW_FEATURES = 8
+# A GPU would cut a sum of far more spelled-out terms than this into several kernels.
+GPU_RUN = 32
+
 
 def exact_distances(x: Array, y: Array, metric: str) -> Array:
     """They have the wide dtype of both sets."""
@@ -98,9 +102,9 @@ def _sum_by_feature(
     return lax.scan(add, zeros, _features(x, y), unroll=unroll)[0]
 
 
-def sums_in_order(x: Array, y: Array, metric: str, unroll: int = 8) -> Array:
+def sums_in_order(x: Array, y: Array, metric: str) -> Array:
     """The distances before any root. A pair's bits do not depend on the shapes that it is in."""
-    features = x.shape[-1]
+    features, unroll = x.shape[-1], 8
     if isinstance(features, int) and features > unroll:
         # Features that were left over would be fused with what follows, and could round otherwise.
         steps = -(-features // unroll)
@@ -108,6 +112,30 @@ def sums_in_order(x: Array, y: Array, metric: str, unroll: int = 8) -> Array:
         padding = [(0, 0)] * (x.ndim - 1) + [(0, steps * unroll - features)]
         x, y = jnp.pad(x, padding), jnp.pad(y, padding)
     return _sum_by_feature(lambda a, b: _term(a - b, metric), x, y, unroll)
+
+
+def squares_by_runs(x: Array, y: Array, at_once: bool) -> Array:
+    """As `sums_in_order` of squares, for an accelerator. Runs of features are each summed apart.
+
+    So they can be taken `at_once`, in two kernels but with a number for each pair and run, or in a
+    loop. Both give the same bits.
+    """
+    features = x.shape[-1]
+    count = -(-features // GPU_RUN)
+    length = -(-features // count)
+    padding = [(0, 0), (0, count * length - features)]
+    runs = [jnp.pad(v, padding).reshape(len(v), count, length).transpose(1, 2, 0) for v in (x, y)]
+
+    def run_sum(xs: Array, ys: Array) -> Array:
+        total = jnp.fmin(abs(xs[0]), 0)[:, None]  # XLA cannot see that these are zeros either.
+        for column, row in zip(xs, ys, strict=True):
+            total += jnp.square(column[:, None] - row[None])
+        return total
+
+    if at_once:
+        return functools.reduce(jnp.add, stored(jax.vmap(run_sum)(*runs)))
+    add = lambda total, run: (total + run_sum(*run), None)
+    return lax.scan(add, jnp.zeros((len(x), len(y)), x.dtype), runs)[0]
 
 
 def scaled_squares(x: Array, y: Array, scale: Array) -> Array:
@@ -234,6 +262,13 @@ def _distances_cpu_route(call: Call, x: Any, y: Any, *, metric: str) -> str:
     return "by_feature" if min(counts) >= PANEL_POINTS else "reference"
 
 
+def _distances_accelerator_route(call: Call, x: Any, y: Any, *, metric: str) -> str:
+    """With few features, a GPU takes the sums at three scales and their root in one kernel."""
+    many_features = is_static(x) and x.shape[-1] > GPU_FEW_FEATURES
+    scaled = metric == "l2" and many_features and floats.below_float64(x, y)
+    return "own_scales" if scaled else "reference"
+
+
 def _backward_cpu_route(call: Call, weights: Any, x: Any, y: Any, **_: Any) -> str:
     if not is_static(x, y):
         return "by_feature"
@@ -256,6 +291,7 @@ distances_kernel = Kernel(
     # One set's points stay apart, unless the other set is made of the same rows.
     mixes=lambda x, y, **_: [x[-1], *({x[-2]} & {y[-2]})],
     cpu=_distances_cpu_route,
+    accelerator=_distances_accelerator_route,
     routes={"by_feature": _distances_by_feature},
 )
 backward_kernel = Kernel(
@@ -268,6 +304,21 @@ backward_kernel = Kernel(
     cpu=_backward_cpu_route,
     routes={"by_feature": _backward_by_feature},
 )
+
+
+@distances_kernel.route("own_scales")
+def _at_own_scales(x: Array, y: Array, *, metric: str) -> list[Array]:
+    """Divides each pair's differences by a power of two near the largest, which is held as a byte.
+
+    The sums at three scales would take twice the arithmetic, and XLA would write out all three.
+    """
+    offsets = _differences(x, y)
+    exponents = (lax.bitcast_convert_type(abs(offsets), np.int32) >> 23).astype(np.uint8)
+    # The barrier keeps XLA from writing out a float for each pair in place of the byte.
+    largest = lax.optimization_barrier(exponents.max(-1)).astype(np.int32).clip(1, 253)
+    power = lambda exponent: lax.bitcast_convert_type(exponent << 23, np.float32)
+    scaled = floats.pin(offsets * power(254 - largest)[..., None])
+    return [jnp.sqrt(jnp.square(scaled).sum(-1)) * power(largest)]
 
 
 def native_term(metric: str) -> np.int64:

@@ -21,7 +21,12 @@ from jaxnorms._reductions.norm_kernel import norm_of
 from jaxnorms._search import blocks, screen
 from jaxnorms._search.blocks import Plan, take
 from jaxnorms._search.matmul_distances import matmul, matmul_distances
-from jaxnorms._search.pairwise_kernels import exact_distances, scaled_squares, sums_in_order
+from jaxnorms._search.pairwise_kernels import (
+    exact_distances,
+    scaled_squares,
+    squares_by_runs,
+    sums_in_order,
+)
 from jaxnorms._search.request import Filter, Search, in_use
 
 # With fewer queries or features, preparing the points for a product costs more than it saves.
@@ -84,6 +89,8 @@ def _finite_rows(plan: Plan, points: Array) -> Sequence[Array]:
 
 
 def _norms(plan: Plan, points: Array, dtype: np.dtype) -> Norm:
+    if plan.accelerator:
+        return norm_of(points.astype(dtype), None, (1,))
     norms = lambda rows: norm_of(take(points, rows).astype(dtype), None, (1,))
     return Norm(*blocks.solve_all(norms, points.shape[0], plan.length(points.shape[1])))
 
@@ -123,8 +130,9 @@ class _Problem(NamedTuple):
         (count, features), kept = self.x.shape, _candidates(self.search.k)
         screening = functools.partial(self._screen, screen.centre_of(self.x))
         candidates, others = blocks.solve_all(screening, count, self._block_queries(kept))
+        copies = 2 if self.plan.accelerator else 4  # XLA holds this many of the candidates' rows.
         verifying = functools.partial(self._verify, candidates, others)
-        return blocks.solve_all(verifying, count, self.plan.length(4 * kept * features))
+        return blocks.solve_all(verifying, count, self.plan.length(copies * kept * features))
 
     def in_smaller_blocks(self) -> "_Problem":
         """A second try seldom runs, but its memory is always set aside."""
@@ -143,7 +151,9 @@ class _Problem(NamedTuple):
         )
 
     def _block_queries(self, k: int) -> int:
-        size = self.plan.block_points(self.x.shape[0], self.points.rows.shape, k)
+        count = self.x.shape[0]
+        count = min(count, self.plan.queries) if isinstance(count, int) else count
+        size = self.plan.block_points(count, self.points.rows.shape, k)
         return self.plan.length(jax.core.max_dim(size, 2 * self.x.shape[1]))
 
     def _best(self, measure: Callable[[_Points], Array], queries: Array, k: int) -> Sequence[Array]:
@@ -151,19 +161,19 @@ class _Problem(NamedTuple):
         return blocks.best_in_blocks(measure, queries, self.points, self.pairs, k, size)
 
     def _plain(self, queries: Array) -> Sequence[Array]:
-        x = take(self.x, queries)
         if self.scale is None:
             form = self._distances
         else:
             form = functools.partial(scaled_squares, scale=take(self.scale, queries))
-        return self._best(functools.partial(self._measure, form, x), queries, self.search.k)
+        measure = self._measure(lambda x: functools.partial(form, x), take(self.x, queries))
+        return self._best(measure, queries, self.search.k)
 
     def _screen(self, centre: Array, queries: Array) -> Sequence[Array]:
         """The points with the least bounds, and a bound for all the others."""
         bound = functools.partial(
-            screen.lower_bounds, centre=centre, narrow_products=self.plan.narrow_products
+            screen.lower_bounds, centre=centre, narrow_products=self.plan.accelerator
         )
-        measure = functools.partial(self._measure, bound, take(self.x, queries), root=False)
+        measure = self._measure(bound, take(self.x, queries), root=False)
         bounds, candidates = self._best(measure, queries, _candidates(self.search.k))
         return candidates, bounds[:, -1]
 
@@ -171,7 +181,8 @@ class _Problem(NamedTuple):
         x, candidates, others = take((self.x, candidates, others), queries)
         k = self.search.k
         rows = take(self.points, candidates)
-        distances = jax.vmap(functools.partial(self._measure, self._distances))(x[:, None], rows)
+        form = lambda x: functools.partial(self._distances, x, few=True)
+        distances = jax.vmap(lambda x, rows: self._measure(form, x)(rows))(x[:, None], rows)
         distances = jnp.where(candidates < 0, np.inf, distances[:, 0])
         _, distances, indices = lax.sort([candidates < 0, distances, candidates], 1, num_keys=3)
         others = jnp.sqrt(jnp.maximum(others, 0)) if self.search.metric == "l2" else others
@@ -181,34 +192,41 @@ class _Problem(NamedTuple):
         proven |= jnp.isnan(x).any(1)
         return distances[:, :k], indices[:, :k], proven
 
-    def _distances(self, x: Array, block: Array) -> Array:
+    def _distances(self, x: Array, block: Array, few: bool = False) -> Array:
         """Squared distances, or those of "l1"."""
         metric = "l1" if self.search.metric == "l1" else "squared_l2"
         if not self.search.exact:
             return matmul_distances(x, block, metric)
         # A sum in a fixed order has the same bits with and without a screen, and so for any `k`.
-        if self._can_screen(1):
-            return sums_in_order(x, block, metric, self.plan.unroll)
-        return exact_distances(x, block, metric)
+        if not self._can_screen(1):
+            return exact_distances(x, block, metric)
+        if self.plan.accelerator:
+            return squares_by_runs(x, block, at_once=few)
+        return sums_in_order(x, block, metric)
 
     def _measure(
-        self, form: Callable[[Array, Array], Array], x: Array, points: _Points, root: bool = True
-    ) -> Array:
-        """What the search ranks by, given the `form` of a sum over the differences."""
-        search, block = self.search, points.rows.astype(x.dtype)
+        self, form: Callable[[Array], Callable[[Array], Array]], x: Array, root: bool = True
+    ) -> Callable[[_Points], Array]:
+        """Maps points to what the search ranks by. `form(x)` maps them to a sum of differences."""
+        search = self.search
         if search.metric == "inner_product":
-            return -matmul(x, block.T)
+            return lambda points: -matmul(x, points.rows.astype(x.dtype).T)
         # A query that the form cannot measure is equally far from everything.
         measurable = (~jnp.isnan(x) if search.exact else jnp.isfinite(x)).all(1, keepdims=True)
-        x, extra = jnp.where(measurable, x, 0), jnp.where(measurable, 0, np.inf)
-        if points.norms is not None:
-            # Fused with the subtraction, a direction might or might not be rounded.
-            block, zeros = stored(_directions(block, points.norms))
-            extra += zeros[None]
-        distances = form(x, block) + extra
-        # Two squares can have the same root, and must then tie.
-        rooted = root and search.metric == "l2" and self.scale is None
-        return jnp.sqrt(distances) if rooted else distances
+        sums_for, own = form(jnp.where(measurable, x, 0)), jnp.where(measurable, 0, np.inf)
+
+        def measure(points: _Points) -> Array:
+            block, extra = points.rows.astype(x.dtype), own
+            if points.norms is not None:
+                # Fused with the subtraction, a direction might or might not be rounded.
+                block, zeros = stored(_directions(block, points.norms))
+                extra += zeros[None]
+            distances = sums_for(block) + extra
+            # Two squares can have the same root, and must then tie.
+            rooted = root and search.metric == "l2" and self.scale is None
+            return jnp.sqrt(distances) if rooted else distances
+
+        return measure
 
 
 def _directions(points: Array, norms: Norm) -> tuple[Array, Array]:

@@ -115,15 +115,40 @@ def _cpu_route(call: Call, like: Any, ids: Any, values: Any, *weights: Any, **_:
 
 
 def _accelerator_route(call: Call, like: Any, ids: Any, *others: Any, dtype: Any) -> str:
-    """Chunks spare a 16-bit table its float32 copy, unless that is no larger than a chunk's sums.
+    """Chunks need no atomic additions, so replicas agree, and no float32 copy of a large table."""
+    if not (is_static(like, ids) and ids.size):
+        return "in_blocks_by_slot"
+    spares_a_copy = dtype.itemsize < 4 and like.shape[0] > row_sums.chunk_length(like, ids)
+    return "in_chunks" if call.replicated or spares_a_copy else "in_blocks"
 
-    Devices that each have a share of many ids must add up float32 tables in any case.
+
+def _on_mesh(like: Any, ids: Any, *others: Any, dtype: Any) -> Form | None:
+    """Of a table and the ids that outweigh it, it is cheaper to move the table.
+
+    Every device sums its own share of the ids, so no two compute the same sums.
     """
-    narrow = dtype.itemsize < 4 and is_static(like, ids) and ids.size > 0
-    has_all_ids = call.local or _outweighs(like, [ids, *others])
-    if narrow and has_all_ids and like.shape[0] > row_sums.chunk_length(like, ids):
-        return "in_chunks"
-    return "in_blocks" if call.local else "in_blocks_by_slot"
+    mesh = max((x.sharding.mesh for x in (like, ids, *others)), key=lambda mesh: mesh.size)
+    is_uniform = mesh.size > 1 and (mesh.are_all_axes_auto or mesh.are_all_axes_explicit)
+    if not is_uniform or _outweighs(like, [ids, *others]) or ids.ndim < len(others):
+        return None
+    wide, names = floats.widen(jnp.zeros((), dtype)).dtype, mesh.axis_names
+
+    def local(*shards: Array) -> Array:
+        zeros = meshes.vary_along(jnp.zeros(like.shape, wide), frozenset(names))
+        return lax.psum(backward_kernel.bind(zeros, *shards, dtype=wide)[0], names)
+
+    def share(x: Array, fill: int) -> Array:
+        if missing := -len(x) % mesh.size:
+            edges = [(0, missing)] + [(0, 0)] * (x.ndim - 1)
+            x = jnp.pad(meshes.unshard(x, 0), edges, constant_values=fill)
+        return jax.reshard(x, jax.NamedSharding(mesh, jax.P(names))) if mesh.explicit_axes else x
+
+    def form(like: Array, ids: Array, *others: Array) -> list[Array]:
+        shares = share(ids, -1), *(share(x, 0) for x in others)
+        sums = meshes.shard_map(local, mesh, [jax.P(names)] * len(shares), jax.P())(*shares)
+        return [meshes.placed_like(sums.astype(dtype), like)]
+
+    return form
 
 
 def _merge_cpu_route(call: Call, ids: Any, values: Any, weights: Any, **_: Any) -> str:
@@ -134,8 +159,10 @@ merge_kernel = Kernel("bag_merge", _merge, batch=_batch_merge, cpu=_merge_cpu_ro
 backward_kernel = Kernel(
     "bag_backward",
     _summed_by(row_sums.add),
+    types=lambda like, *_, dtype: [like.astype(dtype)],
     batch=_batch_backward,
     linear=True,
+    on_mesh=_on_mesh,
     cpu=_cpu_route,
     accelerator=_accelerator_route,
     routes={

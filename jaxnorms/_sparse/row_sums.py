@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from jaxnorms._core import floats
 from jaxnorms._core.axes import is_static
-from jaxnorms._rows.merge import sorted_ids
+from jaxnorms._rows.merge import last_of_runs, running_sums, sorted_ids
 
 # Maps a total, ids, values and weights to the new total.
 Add = Callable[[Array, Array, Array, Array], Array]
@@ -22,8 +22,8 @@ Add = Callable[[Array, Array, Array, Array], Array]
 # A scatter adds one by one. A million such additions in float32 drift by 1%, and this many by
 # 1.5e-5 at most.
 SAFE_ADDITIONS = 256
-# The float32 sums for a 16-bit table take 64 MiB at a time, which is enough to keep a GPU busy.
-CHUNK_VALUES = 2**24
+# A chunk's terms, and their sums, each take 32 MiB, which is enough to keep a GPU busy.
+CHUNK_VALUES = 2**23
 
 SKIP_PADDING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
@@ -96,9 +96,9 @@ def chunk_length(table: Any, ids: Any) -> int:
 
 
 def rounded_in_chunks(like: Array, ids: Array, values: Array, weights: Array) -> Array:
-    """A 16-bit table like `like`, whose rows are summed in float32 and rounded once.
+    """A table like `like`, whose rows are summed in a fixed order, in float32 or wider.
 
-    No float32 table is held. The sorted ids are taken in chunks, each with sums for its own rows.
+    No wide table is held. The sorted ids are taken in chunks, each with sums for its own rows.
     """
     height, *row = like.shape
     length = chunk_length(like, ids)
@@ -107,22 +107,20 @@ def rounded_in_chunks(like: Array, ids: Array, values: Array, weights: Array) ->
 
     def step(carry: tuple[Array, ...], chunk: list[Array]) -> tuple[tuple[Array, ...], None]:
         (table, last_id, last_sum), (ordered, order) = carry, chunk
-        # Run 0 goes on with the last row of the chunk before, which is then written again.
-        runs = jnp.cumsum(ordered != jnp.append(last_id, ordered[:-1]), dtype=np.int32)
-        rows = jnp.full_like(ordered, height, shape=length + 1).at[runs].min(ordered)
-        sums = add_in_blocks(
-            jnp.zeros((length + 1, *row), last_sum.dtype),
-            jnp.where(ordered < height, runs, -1)[:, None],
-            values[order // ids.shape[-1]],
-            weights[order, None],
+        terms = row_terms(values[order // ids.shape[-1]], weights[order, None])[:, 0]
+        # The last row of the chunk before may go on, and is then written again.
+        terms = jnp.concatenate(
+            [terms[:1] + jnp.where(ordered[0] == last_id, last_sum, 0), terms[1:]]
         )
-        sums = sums.at[0].add(last_sum)
+        sums = running_sums(terms, ordered)
+        rows = last_of_runs(ordered, height)
         table = table.at[rows].set(sums.astype(table.dtype), **SKIP_PADDING)
-        return (table, ordered[-1], sums[runs[-1]]), None
+        return (table, ordered[-1], sums[-1]), None
 
     chunks = [
         jnp.pad(x, (0, -ids.size % length), constant_values=fill).reshape(-1, length)
         for x, fill in ((ordered, height), (order, 0))
     ]
-    start: tuple[Array, ...] = jnp.zeros_like(like), ordered[0], jnp.zeros(row, weights.dtype)
+    no_sum = floats.widen(jnp.zeros(row, values.dtype), weights.dtype)
+    start: tuple[Array, ...] = jnp.zeros_like(like), ordered[0], no_sum
     return lax.scan(step, start, chunks)[0][0]

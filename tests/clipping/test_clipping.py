@@ -243,7 +243,8 @@ def test_a_two_axis_mesh_takes_one_collective(rng):
 
     def gradient(clip):
         loss = lambda t: sum(jnp.sin(x.astype(float)).sum() for x in jax.tree.leaves(clip(t)))
-        return jax.jit(jax.grad(loss))(tree)
+        # Both run on the CPU, since platforms skip different roundings to bfloat16.
+        return jax.jit(jax.grad(loss))(jax.device_put(tree, jax.NamedSharding(mesh, P())))
 
     assert_close(gradient(clip), gradient(lambda t: jaxnorms.clip_by_global_norm(t, 1.0)))
     norm_of = jax.shard_map(

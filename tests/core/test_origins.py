@@ -53,7 +53,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_origin(name, cpu_only, monkeypatch):
+def test_origin(name, on_cpu, monkeypatch):
     """A failure after an upgrade of JAX means that it has renamed one of its functions."""
     (right, program), planned, seen = PROGRAMS[name], primitive.route_of, set()
     spy = lambda kernel, call: seen.update(call.origins) or planned(kernel, call)
@@ -87,13 +87,13 @@ def test_a_mean_that_cannot_see_its_operand_stays_in_range(name):
     assert_values(mean(jnp.full((2, 100_000), 1e35)), 1e35)
 
 
-def test_the_name_of_a_helper_costs_no_memory(cpu_only, fused):
+def test_the_name_of_a_helper_costs_no_memory(on_cpu, fused):
     program = jax.jit(lambda a, b: named("main_loss", jn.l2_norm)(a - b))
     x = jax.ShapeDtypeStruct((3000, 2100), np.float32)
     assert program.lower(x, x).compile().memory_analysis().temp_size_in_bytes < 1e6
 
 
-def test_a_function_is_read_once_for_all_its_results(cpu_only, monkeypatch):
+def test_a_function_is_read_once_for_all_its_results(on_cpu, monkeypatch):
     read, fuses = [], origins.Program.fuses
     monkeypatch.setattr(origins.Program, "fuses", lambda *args: read.append(1) or fuses(*args))
     doubled = jax.jit(lambda xs: [2 * x for x in xs])

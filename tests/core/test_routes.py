@@ -88,7 +88,8 @@ ROUTES = {
     "batch_of_clipped_sums": dict.fromkeys(["reference", "one_by_one"], ("clipped_sum",)),
     "pairwise": dict.fromkeys(
         ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
-    ),
+    )
+    | {"own_scales": ["pairwise_distance"]},
     "pairwise_backward": dict.fromkeys(
         ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
     ),
@@ -111,16 +112,20 @@ ROUTES = {
     ),
     # Only `clipped_grad` has this kernel, so test_at_scale.py takes it through its routes.
     "few_at_a_time": dict.fromkeys(["reference", "in_steps"], ()),
-    "merge": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
+    "merge": dict.fromkeys(["reference", "in_order", "native"], ("clip_selected_rows",)),
     "scatter": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
 }
 
+
+# These use float64 or a branch that only a CPU is given.
+CPU_ROUTES = {"checked", "float64", "unrolled"}
 
 CAN_TAKE = {
     ("rescale", "one_kernel"): lambda call: not call.params["saved"],
     ("nearest", "native"): lambda call: (
         (s := call.params["search"]).scaled or s.metric != "inner_product"
     ),
+    ("pairwise", "own_scales"): lambda call: call.params["metric"] == "l2",
     ("sum", "nan_flag"): lambda call: call.params["spec"].term.name == "LARGEST",
     ("layer", "one_kernel"): lambda call: not call.params["saved"],
     ("scatter", "native"): lambda call: call.operands[1].ndim == 1,
@@ -152,7 +157,9 @@ _expected = {}
         for name in names
     ],
 )
-def test_route(kernel, route, name, backend, monkeypatch):
+def test_route(kernel, route, name, backend, monkeypatch, request):
+    if route in CPU_ROUTES:
+        request.getfixturevalue("on_cpu")
     native = route.startswith("native")
     if native and backend != "native":
         pytest.skip("a route of the native library")
@@ -237,7 +244,7 @@ CORNERS = {
 
 
 @pytest.mark.parametrize("name", CORNERS)
-def test_an_operand_is_not_written_out(name, backend, cpu_only, fused):
+def test_an_operand_is_not_written_out(name, backend, on_cpu, fused):
     ours, plain, *shapes = CORNERS[name]
     # A few arrays the size of the result are allowed for, such as a norm's root and scale.
     result = jax.eval_shape(ours, *(np.empty(shape, np.float32) for shape in shapes))
@@ -282,7 +289,7 @@ def test_an_operand_is_made_again_from_calls_and_loops(rng):
 
 
 @pytest.mark.parametrize("route", ["float64", "checked", "one_read"])
-def test_weighted_means_of_elements_and_weights_of_any_size(route, cpu_only, monkeypatch, rng):
+def test_weighted_means_of_elements_and_weights_of_any_size(route, on_cpu, monkeypatch, rng):
     planned = primitive.route_of
     forced = lambda own, call: route if own.name == "weighted_mean" else planned(own, call)
     monkeypatch.setattr(primitive, "route_of", forced)

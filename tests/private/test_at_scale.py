@@ -16,6 +16,7 @@ from weight_uses import USES, batch_of
 
 import jaxnorms
 from jaxnorms import clipped_grad
+from jaxnorms._core import floats
 from jaxnorms._private import few_at_a_time, narrow
 from jaxnorms._private.boxes import Box
 
@@ -79,7 +80,7 @@ def truncating_product(x, y):
     return np.float32(total[0])
 
 
-def test_the_margin_covers_sums_that_truncate(rng, monkeypatch):
+def test_the_margin_covers_sums_that_truncate(rng, monkeypatch, on_cpu):
     def product(spec, x, y):
         like = jax.eval_shape(functools.partial(narrow.wide_product, spec), x, y)
         return jax.pure_callback(truncating_product, like, x, y, vmap_method="sequential")
@@ -96,7 +97,7 @@ def test_the_margin_covers_sums_that_truncate(rng, monkeypatch):
         return (true / wide(jax.jit(private)(jnp.zeros((512, 511), a.dtype), a, b)[1].norms)).max()
 
     assert shortfall() <= 1
-    monkeypatch.setattr(narrow, "ROUNDINGS", 0)
+    monkeypatch.setattr(floats, "TENSOR_CORE_ROUNDINGS", 0)
     unguarded = shortfall()
     jax.clear_caches()
     assert unguarded > 1, "the data must be able to break a bound that has no margin"

@@ -298,7 +298,7 @@ def test_a_masked_example_of_zeros_changes_nothing(rng):
     assert distance(private(params, x, where=where)[0], before) == 0
 
 
-def test_no_operand_is_made_again(rng):
+def test_no_operand_is_made_again(rng, on_cpu):
     model = jax.jit(lambda w, x: jaxnorms.l2_norm(jnp.tanh(x) * 3) * jnp.sum(w))
     args = np.ones(2, np.float32), normal(rng, (8, 100_000))
     count = lambda fun: jax.jit(fun).lower(*args).as_text().count("stablehlo.tanh")
@@ -330,7 +330,8 @@ MIXES = {
 def over_devices(how, loss, **options):
     local = lambda w, x: lax.psum(clipped_grad(loss, 1.0, **options)(w, x)[0], "data")
     if how in ("pmap", "vmap"):
-        mapped = getattr(jax, how)(local, axis_name="data", in_axes=(None, 0))
+        devices = {"devices": jax.devices("cpu")} if how == "pmap" else {}
+        mapped = getattr(jax, how)(local, axis_name="data", in_axes=(None, 0), **devices)
         return mapped(jnp.ones(1), ONE_LARGE[:, None])[0]
     specs = {"in_specs": (P(), P("data")), "out_specs": P(), "check_vma": how == "checked"}
     return jax.jit(jax.shard_map(local, mesh=make_mesh(), **specs))(jnp.ones(1), ONE_LARGE)

@@ -289,7 +289,9 @@ def test_the_maximum_of_a_computed_or_split_array_keeps_a_nan(split, axis):
 
 @pytest.mark.parametrize("order", [1.01, 1.3, 3, 7, 100])
 @pytest.mark.parametrize("route", ["reference", "float64", "checked", "one_read", "native"])
-def test_each_route_of_an_order_at_every_size(route, order, backend, monkeypatch, rng):
+def test_each_route_of_an_order_at_every_size(route, order, backend, monkeypatch, rng, request):
+    if route in ("float64", "checked"):
+        request.getfixturevalue("on_cpu")
     if route == "native" and backend != "native":
         pytest.skip("a route of the native library")
     if route in ("float64", "checked") and order > power_kernels.HIGHEST_PLAIN_ORDER:

@@ -4,7 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import DTYPES, accelerator_form, assert_close, assert_values, isas, normal, wide
+from helpers import (
+    DTYPES,
+    accelerator_form,
+    assert_close,
+    assert_values,
+    isas,
+    normal,
+    search_memory,
+    wide,
+)
 from jax.test_util import check_grads
 from scipy.cluster.vq import vq
 from scipy.spatial.distance import cdist
@@ -143,4 +152,4 @@ def test_no_array_of_all_differences(method, fused):
     second = jax.grad(lambda x, y: jnp.sum(jax.grad(loss)(x, y) ** 2))
     assert temporaries(second, *shapes) <= 64 * 2048 * 1024
     search = lambda x, codes: nearest(x, codes, method=method)
-    assert temporaries(search, (100_000, 32), (8192, 32)) <= 64e6
+    assert temporaries(search, (100_000, 32), (8192, 32)) <= search_memory()

@@ -78,7 +78,7 @@ def test_nearly_everything_masked(shape, rng):
 @pytest.mark.parametrize("narrow", [False, True], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("depth", [8, 300])
 def test_no_bound_is_above_its_distance(depth, narrow, rng):
-    bound = jax.jit(lambda x, y: screen.lower_bounds(x, y, screen.centre_of(x), narrow))
+    bound = jax.jit(lambda x, y: screen.lower_bounds(x, screen.centre_of(x), narrow)(y))
     plain = jax.jit(lambda x, y: pairwise_kernels.sums_in_order(x, y, "squared_l2"))
     for kind in HARD_DATA:
         x, y = hard_data(kind, rng, 100, 900, depth)

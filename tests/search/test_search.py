@@ -18,6 +18,7 @@ from helpers import (
     isas,
     make_mesh,
     normal,
+    search_memory,
     wide,
 )
 from jax.sharding import AxisType
@@ -202,10 +203,11 @@ PROGRAMS = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_16_bit_database_is_never_widened_whole(name, fused):
-    args = [jax.ShapeDtypeStruct((n, 128), jnp.bfloat16) for n in (500, 1_000_000)]
-    assert (
-        jax.jit(PROGRAMS[name]).lower(*args).compile().memory_analysis().temp_size_in_bytes < 64e6
-    )
+    points = 1_000_000 if jax.default_backend() == "cpu" else 3_000_000
+    assert points * 128 * 4 > search_memory()
+    args = [jax.ShapeDtypeStruct((n, 128), jnp.bfloat16) for n in (500, points)]
+    compiled = jax.jit(PROGRAMS[name]).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < search_memory()
 
 
 @pytest.mark.parametrize("metric", SCIPY)

@@ -89,7 +89,8 @@ def test_on_a_mesh(op, spec, height, kind, routes, rng):
     with jax.set_mesh(make_mesh(kind=kind)):
         args = jax.device_put(table, spec), *jax.device_put(others, P("data"))
         assert_close(jax.jit(gradient(op))(*args), right)
-    assert ("in_chunks" in routes) == (height > 8)
+    # For a small table, each device takes a share of the ids. Otherwise all take the same sums.
+    assert set(routes) == {"in_chunks" if height > 8 else "in_blocks"}
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -1,5 +1,7 @@
 """Sparse gradients, against `jax.grad`."""
 
+import functools
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -51,9 +53,11 @@ def densify(tree):
 
 
 def assert_matches_jax(loss, sparse, *args, tables=1, tol=None):
-    value, grads = jax.jit(sparse_value_and_grad(loss, sparse))(*args)
+    # A GPU would skip other roundings to 16 bits in each of the two programs.
+    jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+    value, grads = jit(sparse_value_and_grad(loss, sparse))(*args)
     assert sum(map(is_sparse, jax.tree.leaves(grads, is_sparse))) == tables
-    assert_close((value, densify(grads)), jax.jit(jax.value_and_grad(loss))(*args), tol)
+    assert_close((value, densify(grads)), jit(jax.value_and_grad(loss))(*args), tol)
 
 
 @pytest.mark.parametrize("row", [(), (4,), (2, 3)], ids=str)
