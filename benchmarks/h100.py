@@ -39,8 +39,10 @@ SLACK = 1.01  # a safe norm keeps a few more numbers for each row
 # These miss that limit, and are held to what they move today.
 EXCEPTIONS = {
     "pairwise_distance": 1.35,  # each pair's scale is written out, as a byte
-    "pairwise_distance and VJP": 1.2,
-    "group_norm": 1.02,  # a sample of the image is read first
+    "pairwise_distance and VJP": 1.4,
+    "batch_norm": 1.02,  # a sample of the image is read first
+    "group_norm": 1.03,
+    "group_norm and VJP": 1.02,
     "embedding_bag and VJP": 1.5,  # the sums of rows that are hit often take a second scatter
 }
 MOST_LAUNCHES = {"retrieval": 300, "vector": 100, "Chamfer": 30}

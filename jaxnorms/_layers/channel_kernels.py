@@ -67,7 +67,7 @@ def _normalize(x: Array, *parts: Array) -> list[Array]:
 
 def _terms(x: Array, dout: Array, *moments: Array) -> list[Array]:
     dout = floats.widen(dout)
-    return [floats.masked(Moments(*moments).normalize(x), dout) * dout, dout]
+    return [floats.chain(Moments(*moments).normalize(x), dout), dout]
 
 
 def _sums(*operands: Array, axes: Axes) -> list[Array]:

@@ -53,9 +53,10 @@ def _even_share(count: int, most: int) -> int:
     return -(-count // steps)
 
 
-# A CPU's block stays in its cache. An accelerator's is large, so that there are few launches.
+# A CPU's block stays in its cache. An accelerator's is large, so that there are few launches,
+# and just under a power of two, since sets whose sizes are such powers would fill it to the brim.
 CPU_PLAN = Plan(values=1 << 22, queries=512, accelerator=False)
-ACCELERATOR_PLAN = Plan(values=8 << 25, queries=2048, accelerator=True)
+ACCELERATOR_PLAN = Plan(values=31 << 23, queries=2048, accelerator=True)
 
 # Maps the numbers of some queries to results with one row for each.
 Solver = Callable[[Array], Sequence[Array]]

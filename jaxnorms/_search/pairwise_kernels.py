@@ -64,7 +64,9 @@ def _distances(x: Array, y: Array, *, metric: str) -> list[Array]:
 
 def _pulls(weights: Array, offsets: Array, metric: str) -> Array:
     slopes = lax.sign(offsets) if metric == "l1" else offsets if metric == "l2" else 2 * offsets
-    return weights * floats.masked(slopes, weights)
+    # This is `floats.masked`. A GPU would write out `weights == 0`, which lacks the features' axis.
+    finite = floats.finite_part(slopes)
+    return weights * jnp.where(weights == finite, finite, slopes)
 
 
 def _backward(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> list[Array]:
@@ -263,9 +265,7 @@ def _distances_cpu_route(call: Call, x: Any, y: Any, *, metric: str) -> str:
 
 
 def _distances_accelerator_route(call: Call, x: Any, y: Any, *, metric: str) -> str:
-    """With few features, a GPU takes the sums at three scales and their root in one kernel."""
-    many_features = is_static(x) and x.shape[-1] > GPU_FEW_FEATURES
-    scaled = metric == "l2" and many_features and floats.below_float64(x, y)
+    scaled = metric == "l2" and is_static(x) and x.size and floats.below_float64(x, y)
     return "own_scales" if scaled else "reference"
 
 
@@ -314,11 +314,14 @@ def _at_own_scales(x: Array, y: Array, *, metric: str) -> list[Array]:
     """
     offsets = _differences(x, y)
     exponents = (lax.bitcast_convert_type(abs(offsets), np.int32) >> 23).astype(np.uint8)
+    few = x.shape[-1] <= GPU_FEW_FEATURES  # Spelled out, these take one kernel.
+    spelled_out = lambda join, terms: functools.reduce(join, jnp.unstack(terms, axis=-1))
     # The barrier keeps XLA from writing out a float for each pair in place of the byte.
-    largest = lax.optimization_barrier(exponents.max(-1)).astype(np.int32).clip(1, 253)
+    byte = spelled_out(lax.max, exponents) if few else lax.optimization_barrier(exponents.max(-1))
+    largest = byte.astype(np.int32).clip(1, 253)
     power = lambda exponent: lax.bitcast_convert_type(exponent << 23, np.float32)
-    scaled = floats.pin(offsets * power(254 - largest)[..., None])
-    return [jnp.sqrt(jnp.square(scaled).sum(-1)) * power(largest)]
+    squares = jnp.square(floats.pin(offsets * power(254 - largest)[..., None]))
+    return [jnp.sqrt(spelled_out(lax.add, squares) if few else squares.sum(-1)) * power(largest)]
 
 
 def native_term(metric: str) -> np.int64:

@@ -109,9 +109,8 @@ def rounded_in_chunks(like: Array, ids: Array, values: Array, weights: Array) ->
         (table, last_id, last_sum), (ordered, order) = carry, chunk
         terms = row_terms(values[order // ids.shape[-1]], weights[order, None])[:, 0]
         # The last row of the chunk before may go on, and is then written again.
-        terms = jnp.concatenate(
-            [terms[:1] + jnp.where(ordered[0] == last_id, last_sum, 0), terms[1:]]
-        )
+        first = terms[0] + jnp.where(ordered[0] == last_id, last_sum, 0)
+        terms = jnp.concatenate([first[None], terms[1:]])
         sums = running_sums(terms, ordered)
         rows = last_of_runs(ordered, height)
         table = table.at[rows].set(sums.astype(table.dtype), **SKIP_PADDING)
