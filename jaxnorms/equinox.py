@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 import jaxnorms
 from jaxnorms._core import floats
+from jaxnorms._layers import converting, running
 
 try:
     import equinox as eqx
@@ -36,7 +38,11 @@ def _with_state(out: Array, state: Any) -> Any:
 
 def _covers(layer: Any, x: Array) -> bool:
     arrays = (v for v in (x, layer.weight, layer.bias) if v is not None)
-    return all(jnp.issubdtype(v.dtype, jnp.floating) for v in arrays)
+    return np.size(layer.eps) == 1 and all(jnp.issubdtype(v.dtype, jnp.floating) for v in arrays)
+
+
+def _eps(layer: Any) -> Any:
+    return layer.eps.reshape(()) if np.ndim(layer.eps) else layer.eps
 
 
 class LayerNorm(eqx.nn.LayerNorm):
@@ -46,7 +52,7 @@ class LayerNorm(eqx.nn.LayerNorm):
         if x.shape != self.shape or not _covers(self, x):
             return _with_state(super().__call__(x), state)
         return _with_state(
-            jaxnorms.layer_norm(x, self.weight, self.bias, None, eps=self.eps), state
+            jaxnorms.layer_norm(x, self.weight, self.bias, None, eps=_eps(self)), state
         )
 
 
@@ -57,9 +63,9 @@ class RMSNorm(eqx.nn.RMSNorm):
         if x.shape != self.shape or not _covers(self, x):
             return _with_state(super().__call__(x), state)
         if self.bias is None:
-            return _with_state(jaxnorms.rms_norm(x, self.weight, None, eps=self.eps), state)
+            return _with_state(jaxnorms.rms_norm(x, self.weight, None, eps=_eps(self)), state)
         wide = floats.wide_dtype(x.dtype)  # The result is rounded once, after the bias.
-        out = jaxnorms.rms_norm(x, self.weight, None, eps=self.eps, dtype=wide)
+        out = jaxnorms.rms_norm(x, self.weight, None, eps=_eps(self), dtype=wide)
         return _with_state((out + self.bias.astype(wide)).astype(x.dtype), state)
 
 
@@ -70,45 +76,76 @@ class GroupNorm(eqx.nn.GroupNorm):
         if not _covers(self, x):
             return _with_state(super().__call__(x), state)
         out = jaxnorms.group_norm(
-            x, self.groups, self.weight, self.bias, channel_axis=0, batch_dims=0, eps=self.eps
+            x, self.groups, self.weight, self.bias, channel_axis=0, batch_dims=0, eps=_eps(self)
         )
         return _with_state(out, state)
 
 
 class BatchNorm(eqx.nn.BatchNorm):
-    """`equinox.nn.BatchNorm`, by `jaxnorms.batch_norm` in training with `mode="batch"`.
-
-    The mode "ema" normalises by the running statistics, and so is left to the parent.
-    """
+    """`equinox.nn.BatchNorm`, by `jaxnorms.batch_norm`."""
 
     def __call__(
         self, x: Array, state: Any, *, key: Array | None = None, inference: bool | None = None
     ) -> tuple[Array, Any]:
-        frozen = self.inference if inference is None else inference
-        if frozen or self.mode != "batch" or not _covers(self, x):
+        if not _covers(self, x):
             return super().__call__(x, state, inference=inference)
+        index: Any = self.ema_state_index if self.mode == "ema" else self.batch_state_index
+        stored, frozen = state.get(index), self.inference if inference is None else inference
+        statistics = hidden = _unpacked(*stored)
+        if self.mode == "batch":
+            counter = state.get(self.batch_counter)
+            gathered = jnp.where(counter == 0, 1, 1 - self.momentum**counter)
+            statistics = [v / gathered for v in hidden]
+        weights, eps = (self.weight, self.bias), _eps(self)
+        # The running statistics take part in choosing the dtype wherever they are used.
+        used = stored if frozen or self.mode == "ema" else ()
+        dtype = jnp.result_type(*jax.tree.leaves((x, weights, used)))
+        if frozen:
+            return running.normalize_by(x, statistics, *weights, (0,), eps, dtype), state
+
         out, *found = jaxnorms.batch_norm(
-            x,
-            self.weight,
-            self.bias,
-            channel_axis=0,
-            eps=self.eps,
-            axis_name=self.axis_name,
-            dtype=jnp.result_type(*jax.tree.leaves((x, self.weight, self.bias))),
+            x, *weights, channel_axis=0, eps=eps, axis_name=self.axis_name, dtype=dtype
         )
-        running = tuple(
-            old * self.momentum + new.astype(old.dtype) * (1 - self.momentum)
-            for old, new in zip(state.get(self.batch_state_index), found, strict=True)
-        )
-        state = state.set(self.batch_counter, state.get(self.batch_counter) + 1)
-        return out, state.set(self.batch_state_index, running)
+        finite = running.are_finite(*found)
+        found = [v.astype(hidden[0].dtype) for v in found]
+        follow = lambda old, new: old * self.momentum + new * (1 - self.momentum)
+        if self.mode == "ema":
+            first = state.get(self.ema_first_time_index)
+            moved = [
+                jnp.where(first, new, follow(old, new))
+                for old, new in zip(hidden, found, strict=True)
+            ]
+            out = running.normalize_by(x, moved, *weights, (0,), eps, dtype)
+            state, kept = state.set(self.ema_first_time_index, first & ~finite.all()), finite
+        else:
+            # The counter is shared, so a channel keeps its estimate by being given that again.
+            moved = list(map(follow, hidden, map(jnp.where, [finite] * 2, found, statistics)))
+            kept = finite.any()
+            state = state.set(self.batch_counter, jnp.where(kept, counter + 1, counter))
+        updated = _packed(*moved, stored[0].dtype)
+        return out, state.set(index, tuple(map(jnp.where, [kept] * 2, updated, stored)))
+
+
+def _packed(mean: Array, variance: Array, dtype: np.dtype) -> tuple[Array, Array]:
+    """A state must keep its dtype, so a variance beyond float16 is held as its negative root."""
+    if dtype == np.float16:
+        fits = variance <= np.finfo(dtype).max.item()
+        variance = jnp.where(fits, variance, -jnp.sqrt(jnp.where(fits, 1, variance)))
+    return mean.astype(dtype), variance.astype(dtype)
+
+
+def _unpacked(mean: Array, variance: Array) -> list[Array]:
+    wide = floats.widen(variance)
+    return [floats.widen(mean), jnp.where(wide < 0, wide * wide, wide)]
 
 
 _OURS: dict[Any, Any] = {ours.__base__: ours for ours in (BatchNorm, GroupNorm, LayerNorm, RMSNorm)}
 
 
 def convert(model: Model) -> Model:
-    """Exchanges each of Equinox's normalisation layers for ours. A subclass of one is left alone.
+    """Exchanges each of Equinox's normalisation layers for ours.
+
+    It logs, at level INFO, what it exchanged, and what it left and why, such as a subclass.
 
     Args:
         model: A module, or any pytree of modules.
@@ -122,8 +159,14 @@ def convert(model: Model) -> Model:
         >>> type(jaxnorms.equinox.convert(eqx.nn.LayerNorm(8)))
         <class 'jaxnorms.equinox.LayerNorm'>
     """
+    converting.check_framework("equinox.convert", model, "Equinox")
+    layers: dict[str, str | None] = {}
+    is_layer = lambda node: isinstance(node, tuple(_OURS))
 
-    def exchanged(node: Any) -> Any:
+    def exchanged(path: Any, node: Any) -> Any:
+        if is_layer(node):
+            name = f"{jax.tree_util.keystr(path)} ({type(node).__name__})"
+            layers[name] = converting.why_left(node, _OURS)
         if type(node) not in _OURS:
             return node
         # The constructor would make new weights and a new state, so the fields are set directly.
@@ -132,4 +175,6 @@ def convert(model: Model) -> Model:
             object.__setattr__(layer, field.name, getattr(node, field.name))
         return layer
 
-    return jax.tree.map(exchanged, model, is_leaf=lambda node: type(node) in _OURS)
+    model = jax.tree.map_with_path(exchanged, model, is_leaf=is_layer)
+    converting.report("equinox.convert", layers)
+    return model

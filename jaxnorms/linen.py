@@ -1,16 +1,21 @@
 """Flax Linen's normalisation layers, on our ops. They need the `flax` extra.
 
 Each is a subclass with its parent's name, fields, variables and result dtype. A call that our op
-does not cover, such as one with a mask, runs the parent's code.
+does not cover, such as one on complex numbers, runs the parent's code.
 """
 
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnorms._layers import flax_layers
+from jaxnorms._core.checks import Checks, describe
+from jaxnorms._layers import converting, flax_layers
 
 try:
     from flax import linen
@@ -20,7 +25,10 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
-__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm"]
+__all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "convert"]
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def _shape_along(axes: Any, x: Array) -> list[int]:
@@ -42,10 +50,10 @@ class LayerNorm(linen.LayerNorm):
 
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if not flax_layers.covers(self, x, mask):
-            return super().__call__(x, mask=mask)
+        if not flax_layers.covers(self, x):
+            return flax_layers.by_flax(linen.LayerNorm, self, x, mask=mask)
         weights = _weights(self, _shape_along(self.feature_axes, x))
-        return flax_layers.apply_layer_norm(self, self.reduction_axes, x, *weights)
+        return flax_layers.apply_layer_norm(self, self.reduction_axes, mask, x, *weights)
 
 
 class RMSNorm(linen.RMSNorm):
@@ -53,10 +61,10 @@ class RMSNorm(linen.RMSNorm):
 
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if not flax_layers.covers(self, x, mask):
-            return super().__call__(x, mask=mask)
+        if not flax_layers.covers(self, x):
+            return flax_layers.by_flax(linen.RMSNorm, self, x, mask=mask)
         weights = _weights(self, _shape_along(self.feature_axes, x), ("scale",))
-        return flax_layers.apply_layer_norm(self, self.reduction_axes, x, *weights)
+        return flax_layers.apply_layer_norm(self, self.reduction_axes, mask, x, *weights)
 
 
 class InstanceNorm(linen.InstanceNorm):
@@ -65,10 +73,10 @@ class InstanceNorm(linen.InstanceNorm):
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         axes = flax_layers.instance_axes(self, x)
-        if axes is None or not flax_layers.covers(self, x, mask):
-            return super().__call__(x, mask=mask)
+        if axes is None or not flax_layers.covers(self, x):
+            return flax_layers.by_flax(linen.InstanceNorm, self, x, mask=mask)
         weights = _weights(self, _shape_along(self.feature_axes, x))
-        return flax_layers.apply_layer_norm(self, axes, x, *weights)
+        return flax_layers.apply_layer_norm(self, axes, mask, x, *weights)
 
 
 class GroupNorm(linen.GroupNorm):
@@ -78,10 +86,10 @@ class GroupNorm(linen.GroupNorm):
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         groups = _group_count(self, x.shape[-1])
         batch_dims = flax_layers.group_batch_dims(self, x)
-        if groups is None or batch_dims is None or not flax_layers.covers(self, x, mask):
-            return super().__call__(x, mask=mask)
+        if groups is None or batch_dims is None or not flax_layers.covers(self, x):
+            return flax_layers.by_flax(linen.GroupNorm, self, x, mask=mask)
         weights = _weights(self, _shape_along(-1, x))
-        return flax_layers.apply_group_norm(self, groups, batch_dims, x, *weights)
+        return flax_layers.apply_group_norm(self, groups, batch_dims, mask, x, *weights)
 
 
 def _group_count(layer: Any, channels: int) -> int | None:
@@ -93,7 +101,7 @@ def _group_count(layer: Any, channels: int) -> int | None:
 
 
 class BatchNorm(linen.BatchNorm):
-    """`flax.linen.BatchNorm`, by `jaxnorms.batch_norm` in training."""
+    """`flax.linen.BatchNorm`, by `jaxnorms.batch_norm`."""
 
     @linen.compact
     def __call__(
@@ -102,15 +110,74 @@ class BatchNorm(linen.BatchNorm):
         frozen = linen.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
+        if not flax_layers.covers(self, x):
+            return flax_layers.by_flax(linen.BatchNorm, self, x, use_running_average, mask=mask)
         shape = _shape_along(self.axis, x)
-        if frozen or len(shape) != 1 or not flax_layers.covers(self, x, mask, across_shards=True):
-            return super().__call__(x, use_running_average, mask=mask)
-        mean = self.variable("batch_stats", "mean", lambda: jnp.zeros(shape, np.float32))
-        variance = self.variable("batch_stats", "var", lambda: jnp.ones(shape, np.float32))
+        dtype = np.float32 if self.force_float32_reductions else self.param_dtype
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, dtype)
+        variance = self.variable("batch_stats", "var", jnp.ones, shape, dtype)
+        running, weights = (mean.value, variance.value), _weights(self, shape)
+        if frozen:
+            return flax_layers.apply_running(self, running, x, *weights)
         axis_name = None if self.is_initializing() else self.axis_name
-        out, updated = flax_layers.apply_batch_norm(
-            self, axis_name, (mean.value, variance.value), x, *_weights(self, shape)
-        )
+        out, updated = flax_layers.apply_batch_norm(self, axis_name, running, mask, x, *weights)
         if not self.is_initializing():
             mean.value, variance.value = updated
         return out
+
+
+_OURS: dict[Any, Any] = {
+    ours.__base__: ours for ours in (BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm)
+}
+
+# This is part of the key of JAX's caches, so a jitted model is traced apart for converted calls.
+_converted = jax.make_user_context(False)
+
+
+def convert(apply: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Wraps a function, so that Flax's normalisation layers run as ours while it is called.
+
+    Each time that it is traced, it logs at level INFO what it exchanged, and what it left and why,
+    such as a subclass.
+
+    Args:
+        apply: A function that calls Linen modules, such as `model.apply`.
+
+    Returns:
+        A function of the same arguments and variables.
+
+    Examples:
+        >>> from flax import linen
+        >>> model = linen.LayerNorm(epsilon=0.0, use_bias=False, use_scale=False)
+        >>> jaxnorms.linen.convert(model.apply)({}, jnp.array([29999.0, 30001.0]))
+        Array([-1.,  1.], dtype=float32)
+    """
+    converting.check_framework("linen.convert", apply, None)
+    if not callable(apply):
+        raise Checks("linen.convert").type_error(
+            f"`apply` is {describe(apply)}. Pass a function, such as model.apply."
+        )
+
+    @functools.wraps(apply)
+    def converted(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        layers: dict[str, str | None] = {}
+        with _converted(True), linen.intercept_methods(functools.partial(_exchange, layers)):
+            result = apply(*args, **kwargs)
+        if layers:  # There are none if a jitted `apply` was traced before.
+            converting.report("linen.convert", layers)
+        return result
+
+    return converted
+
+
+def _exchange(layers: Any, call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    layer = context.module
+    if context.method_name == "__call__" and isinstance(layer, tuple(_OURS)) and layer.scope:
+        reason = converting.why_left(layer, _OURS)
+        layers[f"{'/'.join(layer.path)} ({type(layer).__name__})"] = reason
+        if reason is None:
+            # Every interceptor's chain ends in this partial. So with our method put into it, the
+            # others still see the call, whether they were entered before this one or after.
+            ours = inspect.unwrap(_OURS[type(layer)].__call__)
+            context.orig_method.__setstate__((ours, (layer,), {}, None))
+    return call(*args, **kwargs)

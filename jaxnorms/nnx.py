@@ -1,15 +1,16 @@
 """Flax NNX's normalisation layers, on our ops. They need the `flax` extra.
 
 Each is a subclass with its parent's constructor, variables and result dtype. A call that our op
-does not cover, such as one with a mask, runs the parent's code.
+does not cover, such as one on complex numbers, runs the parent's code.
 """
 
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
 from jax import Array
 
-from jaxnorms._layers import flax_layers
+from jaxnorms._layers import converting, flax_layers
 
 try:
     from flax import nnx
@@ -17,6 +18,11 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "jaxnorms.nnx needs Flax. Run `pip install flax`, or install jaxnorms[flax].",
         name=error.name,
+    ) from error
+except (AttributeError, ImportError) as error:
+    raise ImportError(
+        f"jaxnorms.nnx needs flax.nnx, and this Flax cannot import that on JAX {jax.__version__}. "
+        "Upgrade Flax, or install an older JAX. Flax 0.12.12 needs one before 0.12.2."
     ) from error
 
 __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "convert"]
@@ -34,20 +40,20 @@ class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, by `jaxnorms.layer_norm`."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if not flax_layers.covers(self, x, mask):
-            return super().__call__(x, mask=mask)
+        if not flax_layers.covers(self, x):
+            return flax_layers.by_flax(nnx.LayerNorm, self, x, mask=mask)
         operands = _promoted(self, x, self.scale, self.bias)
-        return flax_layers.apply_layer_norm(self, self.reduction_axes, *operands)
+        return flax_layers.apply_layer_norm(self, self.reduction_axes, mask, *operands)
 
 
 class RMSNorm(nnx.RMSNorm):
     """`flax.nnx.RMSNorm`, by `jaxnorms.rms_norm`."""
 
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
-        if not flax_layers.covers(self, x, mask):
-            return super().__call__(x, mask=mask)
+        if not flax_layers.covers(self, x):
+            return flax_layers.by_flax(nnx.RMSNorm, self, x, mask=mask)
         operands = _promoted(self, x, self.scale)
-        return flax_layers.apply_layer_norm(self, self.reduction_axes, *operands)
+        return flax_layers.apply_layer_norm(self, self.reduction_axes, mask, *operands)
 
 
 class InstanceNorm(nnx.InstanceNorm):
@@ -55,9 +61,10 @@ class InstanceNorm(nnx.InstanceNorm):
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         axes = flax_layers.instance_axes(self, x)
-        if axes is None or not flax_layers.covers(self, x, mask):
-            return super().__call__(x, mask=mask)
-        return flax_layers.apply_layer_norm(self, axes, *_promoted(self, x, self.scale, self.bias))
+        if axes is None or not flax_layers.covers(self, x):
+            return flax_layers.by_flax(nnx.InstanceNorm, self, x, mask=mask)
+        operands = _promoted(self, x, self.scale, self.bias)
+        return flax_layers.apply_layer_norm(self, axes, mask, *operands)
 
 
 class GroupNorm(nnx.GroupNorm):
@@ -66,27 +73,29 @@ class GroupNorm(nnx.GroupNorm):
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         batch_dims = flax_layers.group_batch_dims(self, x)
         fits = x.shape[-1:] == (self.num_groups * self.group_size,)
-        if batch_dims is None or not fits or not flax_layers.covers(self, x, mask):
-            return super().__call__(x, mask=mask)
+        if batch_dims is None or not fits or not flax_layers.covers(self, x):
+            return flax_layers.by_flax(nnx.GroupNorm, self, x, mask=mask)
         operands = _promoted(self, x, self.scale, self.bias)
-        return flax_layers.apply_group_norm(self, self.num_groups, batch_dims, *operands)
+        return flax_layers.apply_group_norm(self, self.num_groups, batch_dims, mask, *operands)
 
 
 class BatchNorm(nnx.BatchNorm):
-    """`flax.nnx.BatchNorm`, by `jaxnorms.batch_norm` in training."""
+    """`flax.nnx.BatchNorm`, by `jaxnorms.batch_norm`."""
 
     def __call__(
         self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
     ) -> Array:
         frozen = self.use_running_average if use_running_average is None else use_running_average
-        training = frozen is not None and not frozen
-        one_axis = len(flax_layers.axes_of(self.axis, x)) == 1
-        if not (training and one_axis and flax_layers.covers(self, x, mask, across_shards=True)):
-            return super().__call__(x, use_running_average, mask=mask)
-        # The running statistics take part in choosing the dtype, but are updated in their own.
+        if frozen is None or not flax_layers.covers(self, x):
+            return flax_layers.by_flax(nnx.BatchNorm, self, x, use_running_average, mask=mask)
+        # The running statistics take part in choosing the dtype, but are used in their own.
         x, _, _, scale, bias = _promoted(self, x, self.mean, self.var, self.scale, self.bias)
         running = self.mean[...], self.var[...]
-        out, updated = flax_layers.apply_batch_norm(self, self.axis_name, running, x, scale, bias)
+        if frozen:
+            return flax_layers.apply_running(self, running, x, scale, bias)
+        out, updated = flax_layers.apply_batch_norm(
+            self, self.axis_name, running, mask, x, scale, bias
+        )
         self.mean[...], self.var[...] = jax.lax.stop_gradient(updated)
         return out
 
@@ -94,8 +103,18 @@ class BatchNorm(nnx.BatchNorm):
 _OURS = {ours.__base__: ours for ours in (BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm)}
 
 
+def _why_left(layer: Any) -> str | None:
+    """Flax's `GroupNorm` spreads its statistics along the wrong axis if it keeps several."""
+    axes = layer.reduction_axes if type(layer) is nnx.GroupNorm else None
+    if axes is not None and 1 not in (axes if isinstance(axes, Iterable) else [axes]):
+        return "with these `reduction_axes`, Flax may compute something other than a group norm"
+    return converting.why_left(layer, _OURS)
+
+
 def convert(model: Model) -> Model:
-    """Exchanges each of Flax's normalisation layers for ours. A subclass of one is left alone.
+    """Exchanges each of Flax's normalisation layers for ours.
+
+    It logs, at level INFO, what it exchanged, and what it left and why, such as a subclass.
 
     Args:
         model: A module, or any container of modules. It is not changed.
@@ -108,8 +127,13 @@ def convert(model: Model) -> Model:
         >>> type(jaxnorms.nnx.convert(nnx.LayerNorm(8, rngs=nnx.Rngs(0))))
         <class 'jaxnorms.nnx.LayerNorm'>
     """
-    model = nnx.clone(model)
-    for _, node in nnx.iter_graph(model):
-        if type(node) in _OURS:
-            object.__setattr__(node, "__class__", _OURS[type(node)])
+    converting.check_framework("nnx.convert", model, "Flax NNX")
+    model, layers = nnx.clone(model), {}
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, tuple(_OURS)):
+            name = f"{'/'.join(map(str, path))} ({type(node).__name__})"
+            layers[name] = _why_left(node)
+            if layers[name] is None:
+                object.__setattr__(node, "__class__", _OURS[type(node)])
+    converting.report("nnx.convert", layers)
     return model

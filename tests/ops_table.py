@@ -16,7 +16,7 @@ IDS = np.array([5, 2, 5, -1, 0, 7], np.int32)  # into 6 rows
 @dataclasses.dataclass(frozen=True)
 class Op:
     name: str
-    call: Callable  # takes `jaxnorms` or `jaxnorms.forward`, then the arrays
+    call: Callable  # takes `jaxnorms`, then the arrays
     plain: Callable
     shapes: tuple  # a scalar is a threshold
     # An argument and an axis of it that is kept, as the first axis of every result.

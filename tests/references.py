@@ -11,7 +11,7 @@ class Reference:
     """An op of a matrix `x` and of `y`, which is a matrix too or else a threshold."""
 
     name: str
-    call: Callable  # takes `jaxnorms` or `jaxnorms.forward`, then `x` and `y`
+    call: Callable  # takes `jaxnorms`, then `x` and `y`
     value: Callable
     pullback: Callable  # takes `x`, `y` and the cotangent
     y: str = "threshold"  # or "array", "points" (an array that cannot be a scalar), or "unused"

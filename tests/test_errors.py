@@ -296,11 +296,15 @@ def test_other_mistakes(error, pattern, fun):
 
 
 @pytest.mark.parametrize("name", jn.forward.__all__)
-def test_docstrings_point_to_forward_mode(name):
-    assert f"jaxnorms.forward.{name}" in getattr(jn, name).__doc__
+def test_both_names_of_an_op_are_one_object(name):
+    assert getattr(jn.forward, name) is getattr(jn, name)
 
 
-def test_forward_mode_does_not_leak():
-    jax.jvp(jn.forward.l1_norm, (X,), (X,))
-    with pytest.raises(TypeError, match="custom_vjp"):
-        jax.jvp(jn.l1_norm, (X,), (X,))
+@pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "group_norm", "batch_norm"])
+def test_a_mask_that_does_not_fit(name):
+    op = lambda where: getattr(jn, name)(
+        np.ones((3, 4)), *[2] * (name == "group_norm"), where=where
+    )
+    misfit = rf"{name}: `where` of shape \(3,\) does not broadcast to `x` of shape \(3, 4\)"
+    assert_raises(ValueError, misfit, lambda: op(np.ones(3, bool)))
+    assert_raises(TypeError, f"{name}: `where` must be boolean", lambda: op(np.ones(4)))

@@ -166,15 +166,13 @@ def test_values_and_derivatives(op, arrival, place, planned_as):
 
 def compare(op, arrival, around_op, around_program, rng):
     arrive = (ARRIVALS | COMPUTED)[arrival]
-    ours, twin = (
-        around_op(lambda x, y, m=m: op.call(m, x, y)) for m in (jaxnorms, jaxnorms.forward)
-    )
+    ours = around_op(lambda x, y: op.call(jaxnorms, x, y))
 
     def program(constants):
         def run(args, dout, tangents):
             operands = arrive(args, constants)
             out, pullback = jax.vjp(ours, *operands)
-            return out, pullback(dout), *jax.jvp(twin, operands, tangents)
+            return out, pullback(dout), *jax.jvp(ours, operands, tangents)
 
         return around_program(run)
 

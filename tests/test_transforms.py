@@ -14,10 +14,11 @@ from jax import lax
 from jax.extend.core import Var
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.test_util import check_grads
 from ops_table import OPS, N, scalar
 
 import jaxnorms
-from jaxnorms._core.jaxprs import name_of
+from jaxnorms._core.jaxprs import inner_jaxprs, name_of
 
 pytestmark = pytest.mark.usefixtures("beyond_tiny")
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
@@ -88,7 +89,10 @@ def ends_in_a_custom_vjp(jaxpr):
         results = [x for x in eqn.outvars if x in reached and x.aval.dtype.kind == "f"]
         if not results or name_of(eqn) in ("custom_vjp_call", "stop_gradient"):
             continue
-        if "rule" in eqn.params:  # This kernel holds the rule back until `vmap` has had its turn.
+        if name_of(eqn) == "custom_jvp_call":  # This gives the rule forward mode.
+            if not all(map(ends_in_a_custom_vjp, inner_jaxprs(eqn))):
+                return False
+        elif "rule" in eqn.params:  # This kernel holds the rule back until `vmap` has had its turn.
             inner = functools.partial(eqn.primitive.kernel.reference, **eqn.params)
             if not ends_in_a_custom_vjp(jax.make_jaxpr(inner)(*(x.aval for x in eqn.invars))):
                 return False
@@ -103,8 +107,7 @@ def ends_in_a_custom_vjp(jaxpr):
 def test_is_a_custom_vjp(op):
     traced = lambda fun: jax.make_jaxpr(fun)(*op.args())
     assert ends_in_a_custom_vjp(traced(op))
-    # Neither the twin passes, nor a formula that only calls another op on its way.
-    assert not ends_in_a_custom_vjp(traced(functools.partial(op.call, jaxnorms.forward)))
+    # A formula that only calls another op on its way does not pass.
     if op.name != "clip_gradient":
         formula = lambda x, *rest: op.plain(jaxnorms.l2_normalize(x), *rest)
         assert not ends_in_a_custom_vjp(traced(formula))
@@ -145,27 +148,70 @@ def test_forward_mode(op):
     def derivatives(fun, jit=jax.jit):
         def run(*args):
             tangents = op.args(seed=1)
+            along = lambda *xs: jax.jvp(fun, xs, tangents)
             return (
                 jax.jvp(fun, args, tangents),
                 jax.jacfwd(fun, range(len(args)))(*args),
                 jax.linearize(fun, *args)[1](*tangents),
                 jax.jacfwd(jax.jacfwd(scalar(fun)))(*args),
-                grads(fun)(*args),
+                jax.jvp(along, args, tangents)[1],
+                grads(along)(*args),
             )
 
         return jit(run)(*op.args())
 
     assert_close(
-        derivatives(functools.partial(op.call, jaxnorms.forward)),
+        derivatives(op),
         derivatives(op.plain, reference_jit),
         TOL,
     )
 
 
+def pushed(fun):
+    """`fun` with its tangent along the cosine of each argument."""
+    return lambda *args: jax.jvp(fun, args, tuple(map(jnp.cos, args)))
+
+
+@slow_beyond_the_core(FORWARD_OPS)
+def test_check_grads(op, x64):
+    check_grads(jax.jit(op), op.args(), 2, eps=1e-6)
+
+
+@slow_beyond_the_core(FORWARD_OPS)
+def test_forward_mode_around_and_inside_vmap_and_control_flow(op):
+    batch = op.args(batch=(4,))
+    right = reference_jit(jax.vmap(pushed(op.plain)))(*batch)
+    scanned = lambda fun: lambda *xs: lax.scan(lambda c, x: (c, fun(*x)), 0, xs)[1]
+    forms = [jax.vmap(pushed(op)), pushed(jax.vmap(op)), pushed(scanned(jax.checkpoint(op)))]
+    assert_close(jax.jit(lambda *xs: [form(*xs) for form in forms])(*batch), [right] * 3, TOL)
+
+
+@slow_beyond_the_core(FORWARD_OPS)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_forward_mode_on_a_mesh(op, kind):
+    mesh, batch = make_mesh(kind=kind), op.args(batch=(4,))
+    args = [jax.device_put(x, NamedSharding(mesh, spec(x))) for x in op.args()]
+    right = reference_jit(pushed(op.plain))(*op.args())
+    each = reference_jit(jax.vmap(pushed(op.plain)))(*batch)
+    with jax.set_mesh(mesh):
+        batch = jax.device_put(batch, P("data"))
+        local = jax.shard_map(jax.vmap(op), in_specs=P("data"), out_specs=P("data"))
+        found = jax.jit(pushed(op))(*args), jax.jit(pushed(local))(*batch)
+    assert_close(found, (right, each), TOL)
+
+
+@slow_beyond_the_core(FORWARD_OPS)
+def test_forward_mode_is_exported(op):
+    (size,), args = jax.export.symbolic_shape("n"), op.args()
+    shapes = [jax.ShapeDtypeStruct([size if n == N else n for n in x.shape], x.dtype) for x in args]
+    exported = jax.export.export(jax.jit(pushed(op)), platforms=["cpu", "cuda", "tpu"])(*shapes)
+    assert_close(exported.call(*args), reference_jit(pushed(op.plain))(*args), TOL)
+
+
 @pytest.mark.parametrize("op", FORWARD_OPS, ids=lambda op: op.name)
 def test_forward_mode_agrees_at_zero(op):
     zeros = [jnp.zeros_like(x) if x.ndim else x for x in op.args()]
-    forward = jax.jit(jax.jacfwd(functools.partial(op.call, jaxnorms.forward)))(*zeros)
+    forward = jax.jit(jax.jacfwd(op))(*zeros)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(forward))
     assert_close(forward, jax.jit(jax.jacrev(op))(*zeros))
 

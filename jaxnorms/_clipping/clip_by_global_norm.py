@@ -25,8 +25,6 @@ def clip_by_global_norm(
 ) -> tuple[Tree, Any]:
     """Scales every leaf by `min(1, max_norm / global_norm(tree))`.
 
-    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.clip_by_global_norm`.
-
     Args:
         tree: Any pytree. Leaves count as in `global_norm`, and the others pass through.
         max_norm: As for `clip_by_norm`, or a prefix of the tree that holds such bounds. Each part

@@ -47,7 +47,6 @@ def clip_by_norm(
 
     It is differentiable in `x` and `max_norm`. Where nothing is clipped, the result is `x` bit for
     bit and the gradient is the identity.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.clip_by_norm`.
 
     Args:
         x: An array, or a `SelectedRows`, which is merged first and comes back merged.

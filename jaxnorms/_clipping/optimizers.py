@@ -17,12 +17,8 @@ from jaxnorms._clipping.spikes import GuardState
 from jaxnorms._core import floats
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.optimizers import check_inner
-from jaxnorms._core.rules import with_forward_mode
 from jaxnorms._rows.selected_rows import is_sparse
 from jaxnorms._rows.trees import Counted, is_whole
-
-# An optimizer may be differentiated in either mode, as in meta-learning.
-_clip = with_forward_mode(tree_clip.clip_by_global_norm)
 
 
 class ClipState(NamedTuple):
@@ -69,7 +65,7 @@ def clip_by_global_norm(
         return ClipState(jnp.zeros((), Counted(check, params, merge=False).dtype))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        updates, norm = _clip(updates, max_norm, axis_name=axis_name)
+        updates, norm = tree_clip.clip_by_global_norm(updates, max_norm, axis_name=axis_name)
         return updates, ClipState(norm.astype(state.norm.dtype)) if record_norm else state
 
     return optax.GradientTransformation(init, update)
@@ -127,7 +123,7 @@ def guard(
         return spikes.initial(inner.init(params), window, Counted(check, params, merge=False).dtype)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        clipped, norm = _clip(updates, max_norm, axis_name=axis_name)
+        clipped, norm = tree_clip.clip_by_global_norm(updates, max_norm, axis_name=axis_name)
         fits = _merged_rows_fit(clipped, check.mesh_axes(axis_name))
         state = spikes.judge(state, norm, fits, spike, max_skips)
         step = lambda inner_state: inner.update(clipped, inner_state, params, **extra_args)

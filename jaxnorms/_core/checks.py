@@ -194,9 +194,9 @@ class Checks:
                 lax.axis_size(name)
             except NameError:
                 raise self.value_error(
-                    f"`axis_name` {name!r} is not an axis of an enclosing jax.shard_map. Pass a "
-                    "name from its mesh, or None outside shard_map, where the result is global "
-                    "already."
+                    f"`axis_name` {name!r} is not an axis of an enclosing jax.shard_map or "
+                    "jax.vmap. Pass a name from the mesh, or give vmap that `axis_name`. Outside "
+                    "both, pass None, since the result is global already."
                 ) from None
         return tuple(dict.fromkeys(names))
 

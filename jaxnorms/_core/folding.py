@@ -13,14 +13,14 @@ from jax import Array
 
 from jaxnorms._core.axes import BatchAxes
 from jaxnorms._core.kernel import Kernel
-from jaxnorms._core.rules import compiled, in_forward_mode
+from jaxnorms._core.rules import call
 
 Folded = tuple[list[Array], list[int]] | None
 
 
 def call_foldable(kernel: Kernel, rule: jax.custom_vjp, static: Any, *arrays: Array) -> list[Array]:
     """As `rules.call`, for a rule of one static argument and then arrays, through `foldable`."""
-    return kernel.bind(*arrays, rule=rule, static=static, twin=in_forward_mode())
+    return kernel.bind(*arrays, rule=rule, static=static)
 
 
 def foldable(name: str, fold: Callable[..., Folded]) -> Kernel:
@@ -30,8 +30,8 @@ def foldable(name: str, fold: Callable[..., Folded]) -> Kernel:
     `again(static, *arrays)` on larger arrays, or None to leave the batch to JAX.
     """
 
-    def run(*arrays: Array, rule: jax.custom_vjp, static: Any, twin: bool) -> list[Array]:
-        return jax.tree.leaves(compiled(rule, twin)(static, *arrays))
+    def run(*arrays: Array, rule: jax.custom_vjp, static: Any) -> list[Array]:
+        return jax.tree.leaves(call(rule, static, *arrays))
 
     def batch(args: Sequence[Array], dims: BatchAxes, *, static: Any, **params: Any) -> Any:
         again = lambda static, *arrays: kernel.bind(*arrays, static=static, **params)

@@ -78,7 +78,7 @@ def _may_be_replicated(ctx: Any) -> bool:
     return any(size > 1 and name not in varying for name, size in sizes.items())
 
 
-def _needs_x64(x: Any) -> bool:
+def needs_x64(x: Any) -> bool:
     return x.dtype.itemsize >= (16 if x.dtype.kind == "c" else 8)
 
 
@@ -183,7 +183,7 @@ class Kernel:
             return mlir.lower_fun(placed)(ctx, *values)
         # The results' types are settled, so the forms can be written as if there were no mesh.
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
-        has_64_bits = any(map(_needs_x64, (*ctx.avals_in, *ctx.avals_out)))
+        has_64_bits = any(map(needs_x64, (*ctx.avals_in, *ctx.avals_out)))
 
         spread = _may_be_replicated(ctx), 1 if local else _devices(ctx.module_context)
 

@@ -38,6 +38,13 @@ def layer_operands(
     return [eps, x, *(filled(*pair) for pair in weights.items())], dtype
 
 
+def picked_by(check: Checks, where: Any, x: Array) -> list[Array]:
+    """The mask with the rank of `x`, in a list that is empty if there is none."""
+    if where is None:
+        return []
+    return [check.broadcast("where", check.mask("where", where), x.shape, "`x`")]
+
+
 def valid_eps(eps: Array) -> Array:
     """A traced `eps` cannot be refused for its sign, so a negative one becomes NaN."""
     return floats.nan_unless(eps >= 0, eps)

@@ -3,12 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core import meshes
 from jaxnorms._core.checks import Checks
-from jaxnorms._layers.arguments import channel_axis_of, channel_weights, layer_operands
+from jaxnorms._layers.arguments import channel_axis_of, channel_weights, layer_operands, picked_by
 from jaxnorms._layers.layer_rule import normalize
 
 
@@ -21,13 +22,13 @@ def group_norm(
     channel_axis: int = -1,
     batch_dims: int = 1,
     eps: ArrayLike = 1e-6,
+    where: ArrayLike | None = None,
     dtype: DTypeLike | None = None,
 ) -> Array:
     """Applies `layer_norm` to each group of neighbouring channels of each example.
 
     A group's mean and variance are over its channels and every other axis after the first
     `batch_dims`. One group for each channel is instance normalisation.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.group_norm`.
 
     Args:
         x: A real array with `C` channels. Integers and booleans are promoted to float.
@@ -37,6 +38,8 @@ def group_norm(
         channel_axis: Pass 1 for images whose channels come first.
         batch_dims: How many leading axes count examples. Pass 0 for a single example.
         eps: A number of 0 or more, or a traced scalar.
+        where: Booleans that broadcast to `x`. Only the elements that it picks count in the
+            statistics, and every element is normalised.
         dtype: The result's dtype, by default that of `x`. The result is rounded once.
 
     Returns:
@@ -46,6 +49,20 @@ def group_norm(
         >>> jaxnorms.group_norm(jnp.array([[1.0, 3.0, 5000.0, 5004.0]]), 2, eps=0)
         Array([[-1.,  1., -1.,  1.]], dtype=float32)
     """
+    return apply_groups(x, num_groups, (scale, bias), channel_axis, batch_dims, eps, dtype, where)
+
+
+def apply_groups(
+    x: Any,
+    num_groups: Any,
+    weights: Any,
+    channel_axis: Any,
+    batch_dims: Any,
+    eps: Any,
+    dtype: Any,
+    where: Any,
+    axis_name: Any = None,
+) -> Array:
     check = Checks("group_norm")
     x = check.real("x", x, dtype)
     axis = channel_axis_of(check, x, channel_axis)
@@ -63,14 +80,18 @@ def group_norm(
             f"`num_groups` is {groups}, which does not divide the {x.shape[axis]} channels on axis "
             f"{axis} of shape {x.shape}. Pass a divisor, or another `channel_axis`."
         )
-    weights = channel_weights(check, x, axis, scale=scale, bias=bias)
+    weights = channel_weights(check, x, axis, scale=weights[0], bias=weights[1])
     (eps, operand, *filled), dtype = layer_operands(check, x, weights, (x.shape[axis],), eps, dtype)
 
     grouped = _split(operand, axis, groups)
     others = [i for i in range(grouped.ndim) if i not in (axis, axis + 1)]
     filled = [jax.lax.expand_dims(_split(w, 0, groups), others) for w in filled]
     axes = tuple(i for i in range(batch_dims, grouped.ndim) if i != axis)
-    out = normalize(axes, eps, grouped, *filled)
+    picked = [
+        jnp.expand_dims(mask, axis) if mask.shape[axis] == 1 else _split(mask, axis, groups)
+        for mask in picked_by(check, where, x)
+    ]
+    out = normalize(axes, check.mesh_axes(axis_name), picked, eps, grouped, *filled)
     return meshes.placed_like(_reshaped(out, x.shape, axis, -1), x).astype(dtype)
 
 

@@ -21,7 +21,6 @@ def l2_normalize(x: ArrayLike, axis: Axis = -1, *, eps: ArrayLike = 0.0) -> Arra
     """Computes `x / max(norm, eps)`, even where the squares in the norm overflow or underflow.
 
     With no `eps`, a slice of zeros gives zeros and a zero gradient.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.l2_normalize`.
 
     Args:
         x: An array. Integers and booleans are promoted to float.

@@ -15,13 +15,21 @@ from jaxnorms._core.folding import Folded, call_foldable, foldable
 from jaxnorms._core.rules import cotangent, defvjp
 from jaxnorms._core.sums import total
 from jaxnorms._layers import layer_kernels as layers
-from jaxnorms._layers.arguments import layer_operands, valid_eps
+from jaxnorms._layers.arguments import layer_operands, picked_by, valid_eps
+from jaxnorms._layers.batch_rule import Batch, Names, apply_in_steps
 from jaxnorms._layers.batching import fold_forward
 from jaxnorms._layers.moments import inverse_length
 
 
 def apply_layer(
-    check: Checks, x: Any, weights: dict[str, Any], axis: Any, eps: Any, dtype: Any
+    check: Checks,
+    x: Any,
+    weights: dict[str, Any],
+    axis: Any,
+    eps: Any,
+    dtype: Any,
+    where: Any,
+    axis_name: Any = None,
 ) -> Array:
     """`weights` has a scale, and for a centred layer a bias too. Either may be None."""
     x = check.real("x", x, dtype)
@@ -34,12 +42,18 @@ def apply_layer(
         # The loops that finish a row in cache want a weight for each of its elements.
         shape = shape[: x.ndim - len(axes)] + x.shape[x.ndim - len(axes) :]
     operands, dtype = layer_operands(check, x, dict.fromkeys(weights) | given, shape, eps, dtype)
-    return normalize(axes, *operands).astype(dtype)
+    picked, names = picked_by(check, where, x), check.mesh_axes(axis_name)
+    return normalize(axes, names, picked, *operands).astype(dtype)
 
 
-def normalize(axes: Axes, eps: Array, x: Array, *weights: Array) -> Array:
-    """Applies the rule to what `layer_operands` gives."""
-    return call_foldable(_kernel, _layer, axes, eps, x, *weights)[0]
+def normalize(
+    axes: Axes, names: Names, picked: Sequence[Array], eps: Array, x: Array, *weights: Array
+) -> Array:
+    """Applies the rule to what `picked_by` and `layer_operands` give."""
+    if not (picked or names):
+        return call_foldable(_kernel, _layer, axes, eps, x, *weights)[0]
+    scale, bias = (*weights, jnp.zeros_like(weights[0]))[:2]
+    return apply_in_steps(Batch(axes, names, len(weights) == 2), eps, x, scale, bias, *picked)[0]
 
 
 def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: Axes) -> Array:

@@ -31,7 +31,7 @@ def from_largest(x: Array, eps: Array, axes: Axes, centred: bool) -> Statistics:
         pivot = _moved_pivot(pivot, average(scaled_difference(x, pivot, scale), axes), scale)
         mean = average(scaled_difference(x, pivot, scale), axes)
     deviations = Moments(scale, scale, pivot, mean).deviations(x)
-    return _with_inverse(average(jnp.square(floats.pin(deviations)), axes), eps, scale, pivot, mean)
+    return with_inverse(average(jnp.square(floats.pin(deviations)), axes), eps, scale, pivot, mean)
 
 
 def in_float64(x: Array, eps: Array, axes: Axes, centred: bool) -> Statistics:
@@ -115,13 +115,15 @@ def _at_best_scale(
         squares = [jnp.maximum(v - m * m, 0) for v, m in zip(squares, means, strict=True)]
     scale = _scale_for(squares[1], eps)
     mean = safe_squares.at_scale(scale, *means) if means else None
-    return _with_inverse(safe_squares.at_scale(scale, *squares), eps, scale, pivot, mean)
+    return with_inverse(safe_squares.at_scale(scale, *squares), eps, scale, pivot, mean)
 
 
 def across_shards(own: Statistics, eps: Array, axis_names: Sequence[Hashable]) -> Statistics:
-    """Joins the statistics of centred shards of one size (Chan, Golub and LeVeque)."""
+    """Joins the statistics of shards of one size (Chan, Golub and LeVeque)."""
     moments, variance = own
-    parts = jnp.stack([variance, moments.scale, *moments.parts()[2:]])[:, None]
+    centre = moments.parts()[2:]
+    parts = jnp.stack([variance, moments.scale, *(centre or [jnp.zeros_like(variance)] * 2)])
+    parts = parts[:, None]
     for name in axis_names:
         parts = lax.all_gather(parts, name, axis=1, tiled=True)
     variances, scales, pivots, means = parts
@@ -144,11 +146,11 @@ def across_shards(own: Statistics, eps: Array, axis_names: Sequence[Hashable]) -
     pivot = _moved_pivot(pivot, average(offsets(pivot, scale), (0,)), scale)
     mean = average(offsets(pivot, scale), (0,))
     variance = average(spreads(offsets(pivot, scale) - mean, scale), (0,))
-    return _with_inverse(variance[0], eps, scale[0], pivot[0], mean[0])
+    return with_inverse(variance[0], eps, scale[0], *((pivot[0], mean[0]) if centre else ()))
 
 
-def _with_inverse(
-    variance: Array, eps: Array, scale: Array, pivot: Array | None, mean: Array | None
+def with_inverse(
+    variance: Array, eps: Array, scale: Array, pivot: Array | None = None, mean: Array | None = None
 ) -> Statistics:
     inverse = _inverse_root(variance + floats.times(eps, scale, scale))
     return Moments(scale, inverse, pivot, mean), variance

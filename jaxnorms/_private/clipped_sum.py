@@ -44,8 +44,6 @@ def clipped_sum(
     **adds up different examples before this function can clip them**. Take per-example gradients of
     `jax.lax.pcast(params, axis_name, to="varying")`, or use `clipped_grad`, which does that.
 
-    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.clipped_sum`.
-
     Args:
         tree: A pytree whose float and complex leaves have a leading example axis. A `SelectedRows`
             must have come out of `jax.vmap`. An integer or boolean array with that leading axis is

@@ -19,7 +19,7 @@ from jaxnorms._core.checks import Checks, is_inexact
 from jaxnorms._core.jaxprs import CALLS, CUSTOM_CALLS, ELEMENTWISE, name_of
 from jaxnorms._core.kernel import KernelPrimitive
 from jaxnorms._core.walker import bind
-from jaxnorms._layers import statistics_kernel
+from jaxnorms._layers import batch_norm
 from jaxnorms._private.dependence import Use
 from jaxnorms._private.explanation import described
 
@@ -42,6 +42,8 @@ KEEP_APART = ELEMENTWISE | CALLS | CUSTOM_CALLS | {
     # Collectives, along the axes that `refuse_collectives` allows.
     "all_gather", "all_gather_invariant", "all_to_all", "pmax", "pmin", "ppermute", "psum",
     "psum_invariant", "reduce_scatter",
+    # The tangent of one of our ops.
+    "jaxnorms_tangent",
     # These have no results.
     "debug_callback", "debug_print",
 }  # fmt: skip
@@ -107,8 +109,7 @@ def refuse_collectives(check: Checks, uses: Sequence[Use], allowed: Collection[H
 
 def refuse_batch_norm(check: Checks, uses: Sequence[Use]) -> None:
     """The loss sees one example at a time, so a batch's statistics would silently be its own."""
-    # The other layers reach this kernel only when they are lowered.
-    for use in (use for use in uses if statistics_kernel.kernel.made(use.eqn)):
+    for use in (use for use in uses if batch_norm.SCOPE in str(use.eqn.source_info.name_stack)):
         raise check.value_error(
             f"`fun` applies batch_norm to its example, at "
             f"{source_info_util.summarize(use.eqn.source_info)}. Statistics of the batch would let "

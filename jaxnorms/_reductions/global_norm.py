@@ -26,8 +26,6 @@ def global_norm(
 
     The gradient is `dout * leaf / norm`, and 0 where the norm is 0.
 
-    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.global_norm`.
-
     Args:
         tree: Any pytree. Float and complex arrays count, and sparse ones count merged. So does a
             Python float, unless it is an attribute such as a dropout rate. Counters, keys

@@ -28,7 +28,6 @@ def l1_norm(
     """Computes `sum(abs(x))`.
 
     The gradient is `dout * sign(x)`, which is 0 at zero.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.l1_norm`.
 
     Args:
         x: An array. Integers and booleans are promoted to float.

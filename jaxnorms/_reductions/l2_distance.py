@@ -25,7 +25,6 @@ def l2_distance(
     """Computes `sqrt(sum(abs(x - y)**2))`, even where the squares overflow or underflow.
 
     The gradients are `dout * (x - y) / distance` and its negative, and 0 where the points coincide.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.l2_distance`.
 
     Args:
         x: An array. Integers and booleans are promoted to float.

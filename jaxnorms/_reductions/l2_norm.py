@@ -16,7 +16,6 @@ def l2_norm(
 
     The gradient is `dout * x / norm`, and 0 where the norm is 0. So `l2_norm(x)**2` has a Hessian
     of 0 at zero: use `squared_l2_norm` for that.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.l2_norm`.
 
     Args:
         x: An array. Integers and booleans are promoted to float.

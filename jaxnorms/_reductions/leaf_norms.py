@@ -13,8 +13,6 @@ from jaxnorms._rows.trees import Counted, check_tree
 def leaf_norms(tree: Any, *, ord: float = 2, axis_name: Hashable | None = None) -> Any:
     """Computes `lp_norm(leaf, ord)` for every leaf, in one native call and one collective.
 
-    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.leaf_norms`.
-
     Args:
         tree: Any pytree. Leaves count as in `global_norm`.
         ord: 1, 2 or `math.inf`.

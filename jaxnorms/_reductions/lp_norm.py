@@ -29,7 +29,6 @@ def lp_norm(
     """Computes `sum(abs(x)**ord)**(1 / ord)`, even where the powers overflow or underflow.
 
     The gradient is `dout * sign(x) * (abs(x) / norm)**(ord - 1)`, and 0 at zero.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.lp_norm`.
 
     Args:
         x: An array. Integers and booleans are promoted to float.

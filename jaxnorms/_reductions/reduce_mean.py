@@ -44,7 +44,6 @@ def reduce_mean(
     """Computes `sum(x) / count`, or `sum(weights * x) / sum(weights)`.
 
     The gradient spreads `dout / count` over the elements. The mean of no floats is NaN.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.reduce_mean`.
 
     Args:
         x: An array. The mean of integers is exact and truncated toward zero. Booleans give a float.

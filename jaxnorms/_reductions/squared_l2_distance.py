@@ -38,8 +38,6 @@ def squared_l2_distance(
     """Computes `sum(abs(x - y)**2)`.
 
     The gradients are `2 * dout * (x - y)` and its negative, each summed over its broadcast axes.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use
-    `jaxnorms.forward.squared_l2_distance`.
 
     Args:
         x: An array. Integers and booleans are promoted to float.

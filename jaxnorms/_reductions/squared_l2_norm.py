@@ -19,7 +19,6 @@ def squared_l2_norm(
     """Computes `sum(abs(x)**2)`.
 
     The gradient is `2 * dout * x`.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.squared_l2_norm`.
 
     Args:
         x: An array. Integers and booleans are promoted to float.

@@ -12,7 +12,7 @@ from jaxnorms._core import floats, meshes, sums
 from jaxnorms._core.axes import Axes
 from jaxnorms._core.jaxprs import inline_jit
 from jaxnorms._core.norm import Norm, power_of_two
-from jaxnorms._core.rules import compiled, cotangent, defvjp, in_forward_mode
+from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction
 from jaxnorms._reductions.weighted_mean_kernel import mean_and_weight, relative_weights
 
@@ -23,16 +23,16 @@ def weighted_mean(
     reduction: Reduction, names: Names, x: Array, weights: Array, empty: Array | None
 ) -> Array:
     """`weights` has the rank of `x`, and may be a mask. `empty` has the rank of the result."""
-    return _compiled(reduction, names, in_forward_mode(), x, weights, empty)
+    return _compiled(reduction, names, x, weights, empty)
 
 
-@functools.partial(inline_jit, static_argnums=(0, 1, 2))
-def _compiled(reduction: Reduction, names: Names, twin: bool, *arrays: Any) -> Array:
-    return meshes.around_reduced(functools.partial(_mean, reduction, names, twin), *arrays)
+@functools.partial(inline_jit, static_argnums=(0, 1))
+def _compiled(reduction: Reduction, names: Names, *arrays: Any) -> Array:
+    return meshes.around_reduced(functools.partial(_mean, reduction, names), *arrays)
 
 
 def _mean(
-    reduction: Reduction, names: Names, twin: bool, x: Array, weights: Array, empty: Array | None
+    reduction: Reduction, names: Names, x: Array, weights: Array, empty: Array | None
 ) -> Array:
     """The collectives stay outside the rule, so that JAX transposes them as their axes need."""
     axes, dtype = reduction.axes, floats.wide_dtype(x.dtype)
@@ -40,7 +40,7 @@ def _mean(
     if names:  # All shards take the same unit, in which their sums cannot overflow.
         top = lax.pmax(sums.largest(lax.stop_gradient(weights), axes), names)
         weights, _ = relative_weights(weights, top, axes)
-    result, total = compiled(_weighted_mean, twin)(axes, x, weights)
+    result, total = call(_weighted_mean, axes, x, weights)
     if names:
         own, total = jnp.where(total == 0, 1, total), lax.psum(total, names)
         share, finite = own / jnp.where(total == 0, 1, total), jnp.isfinite(result)

@@ -35,8 +35,6 @@ def k_nearest(
     `-inf`) and no gradient. A query that holds NaN gets NaN distances, and adds nothing to the
     gradient if its cotangents are zero. Points that are split over a mesh stay where they are.
 
-    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.k_nearest`.
-
     Args:
         x: Queries of shape `(..., D)`.
         points: An array of shape `(M, D)`. An 8-bit or 16-bit one is widened a tile at a time.

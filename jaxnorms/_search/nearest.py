@@ -28,8 +28,6 @@ def nearest(
     valid index and a NaN distance, and adds nothing to the gradient if its cotangent is zero. The
     index is right even where the squared distances overflow or underflow.
 
-    For `jax.jvp`, which refuses a `jax.custom_vjp`, use `jaxnorms.forward.nearest`.
-
     Args:
         x: Points of shape `(..., D)`.
         codebook: Codes of shape `(M, D)`, with `M` at least 1.

@@ -20,7 +20,6 @@ def pairwise_distance(
     """Computes the distance from each `x[i]` to each `y[j]`, without an `(N, M, D)` array.
 
     The gradient is 0 where points coincide, so a loss can be trained through self-distances.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.pairwise_distance`.
 
     Args:
         x: Points of shape `(N, D)`.

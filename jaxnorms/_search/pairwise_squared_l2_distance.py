@@ -18,9 +18,6 @@ def pairwise_squared_l2_distance(
 ) -> Array:
     """Computes `out[i, j] = sum(abs(x[i] - y[j])**2)`, without an `(N, M, D)` array.
 
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use
-    `jaxnorms.forward.pairwise_squared_l2_distance`.
-
     Args:
         x: Points of shape `(N, D)`.
         y: Points of shape `(M, D)`. None means `x`.

@@ -34,7 +34,6 @@ def embedding_bag(
 
     An id outside `[0, len(table))` is padding. It does not count, whatever its weight, and a bag of
     nothing else gives zeros. Sums and the table's gradient are taken in float32 or wider.
-    `jax.jvp` refuses a `jax.custom_vjp`. For forward mode use `jaxnorms.forward.embedding_bag`.
 
     Args:
         table: An array of shape `(height, ...)`. Integers and booleans are promoted to float.

@@ -1,5 +1,6 @@
 """The modules for Equinox, each against Equinox's own with the same options."""
 
+import functools
 import inspect
 
 import chex
@@ -83,8 +84,37 @@ def test_options(name, options, dtype, rng):
     ours, theirs = (build(side, name, options) for side in (jaxnorms.equinox, eqx.nn))
     x = jnp.asarray(2 * normal(rng, (4, *SHAPE)) + 1, dtype)
     assert_same(results(*ours, x), results(*theirs, x), narrow_input or narrow_layer)
-    program = jax.make_jaxpr(lambda x: over_batch(*ours, x))(x)
-    assert ("jaxnorms_" in str(program)) == (not {"inference", "mode"} & set(options))
+    assert "jaxnorms_" in str(jax.make_jaxpr(lambda x: results(*ours, x))(x))
+
+
+@pytest.mark.parametrize("mode", ["batch", "ema"])
+def test_a_variance_beyond_float16(mode):
+    options = {"mode": mode, "momentum": 0.0, "dtype": np.float16, "channelwise_affine": False}
+    layer, state = build(jaxnorms.equinox, "BatchNorm", options)
+    x = np.float16([-600, -200, 200, 600])[:, None].repeat(6, 1)
+    out, _ = over_batch(eqx.nn.inference_mode(layer), over_batch(layer, state, x)[1], x)
+    assert_close(out[:, 0], np.float16([-1.342, -0.447, 0.447, 1.342]))
+
+
+@pytest.mark.parametrize("mode", ["batch", "ema"])
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_nan_stays_out_of_the_running_statistics(mode, place, rng):
+    layer, start = build(jaxnorms.equinox, "BatchNorm", {"mode": mode, "momentum": 0.5})
+    good = list(normal(rng, (3, 4, *SHAPE)) + 2)
+
+    def evaluated(batches):
+        state = functools.reduce(lambda s, x: over_batch(layer, s, x)[1], batches, start)
+        return over_batch(eqx.nn.inference_mode(layer), state, good[0])[0]
+
+    assert_same(evaluated([*good[:place], good[0] * np.nan, *good[place:]]), evaluated(good))
+    partly = np.where(np.arange(6)[:, None] == 0, np.nan, good[1]).astype(np.float32)
+    assert_same(evaluated([good[0], partly])[:, 0], evaluated(good[:1])[:, 0])
+
+
+def test_an_axis_name_that_no_vmap_has():
+    layer, state = build(jaxnorms.equinox, "BatchNorm", {})
+    with pytest.raises(ValueError, match="give vmap that `axis_name`"):
+        over_batch(layer, state, np.ones((2, *SHAPE), np.float32), None)
 
 
 @pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm", "GroupNorm"])

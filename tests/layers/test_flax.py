@@ -4,6 +4,7 @@ import inspect
 import pickle
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +33,7 @@ COMMON = [
 ]
 CENTRED = [*COMMON, {"use_bias": False}, {"bias_metadata": {"role": "shift"}}]
 AXES = [{"reduction_axes": (1, 2, -1)}, {"reduction_axes": 1}, {"feature_axes": 1}]
+AXES += [{"reduction_axes": frozenset({1, 2})}, {"epsilon": np.float32([0.5])}]
 OPTIONS = {
     "LayerNorm": [*CENTRED, *AXES, {"use_scale": False, "use_bias": False}],
     "RMSNorm": [*COMMON, *AXES],
@@ -56,7 +58,10 @@ class Linen:
 
     def build(self, layer_class, options):
         layer = layer_class(**options)
-        variables = layer.clone(axis_name=None).init(jax.random.key(0), jnp.ones(SHAPE))
+        frozen = (
+            {"use_running_average": True} if options.get("use_running_average", 0) is None else {}
+        )
+        variables = layer.clone(axis_name=None, **frozen).init(jax.random.key(0), jnp.ones(SHAPE))
         return variables, lambda variables, x, **call: layer.apply(
             variables, x, mutable="batch_stats", **call
         )
@@ -131,8 +136,7 @@ def test_options(flax, name, options, rng):
     x, run = 2 * normal(rng, SHAPE) + 1, jax.jit(results, static_argnums=0)
     dtype = options.get("dtype", options.get("param_dtype", np.float32))
     assert_same(run(ours, variables, x), run(theirs, variables, x), dtype)
-    left_to_flax = {"force_float32_reductions", "use_running_average"} & set(options)
-    assert ("jaxnorms_" in str(jax.make_jaxpr(ours)(variables, x))) == (not left_to_flax)
+    assert "jaxnorms_" in str(run.trace(ours, variables, x).jaxpr)
 
 
 @every_layer
@@ -146,10 +150,13 @@ def test_inputs_of_other_dtypes(flax, name, dtype, rng):
 
 
 @every_layer
-def test_a_mask_goes_to_flax(flax, name, rng):
-    (variables, theirs), (_, ours) = pair(flax, name, {})
-    x, mask = normal(rng, SHAPE), rng.random(SHAPE) < 0.8
-    chex.assert_trees_all_equal(ours(variables, x, mask=mask), theirs(variables, x, mask=mask))
+@pytest.mark.parametrize("shape", [SHAPE, (4, 6, 1, 8)], ids=["whole", "broadcast"])
+def test_a_mask(flax, name, shape, rng):
+    (variables, theirs), (_, ours) = pair(flax, name, {"epsilon": 0.1})
+    x, mask = normal(rng, SHAPE), rng.random(shape) < 0.8
+    mask[:, 0] = mask[..., 0] = True
+    run = lambda apply: jax.jit(lambda *a: results(lambda *a: apply(*a, mask=mask), *a))
+    assert_same(run(ours)(variables, x), run(theirs)(variables, x))
 
 
 @every_layer
@@ -176,6 +183,124 @@ def test_a_batch_with_a_large_mean(flax):
     out, state = ours(variables, np.float32([[4096], [4096.5], [4097], [4097.5]]).repeat(8, 1))
     assert_values(out[:, 0], [-1.341619, -0.447206, 0.447206, 1.341619])
     assert [v[0] for v in jax.tree.leaves(state)] == [4096.75, 0.3125]
+
+
+def bare_batch_norm(flax, **options):
+    return pair(flax, "BatchNorm", {"use_scale": False, "use_bias": False} | options)[1]
+
+
+def column(*values, dtype=np.float32):
+    return np.array(values, dtype)[:, None].repeat(8, 1)
+
+
+def with_state(variables, state):
+    return (
+        variables | state if isinstance(state, dict) else import_nnx().merge_state(variables, state)
+    )
+
+
+def test_a_masked_batch_with_a_large_mean_or_a_nan(flax):
+    variables, ours = bare_batch_norm(flax, epsilon=0.0)
+    picked = lambda x: ours(variables, x, mask=column(1, 1, 1, 0, dtype=bool))[0][:3, 0]
+    assert_close(picked(column(4096, 4096.5, 4097.5, 0)), np.float32([-4, -1, 5]) / 14**0.5)
+    assert_close(picked(column(1, 2, 6, np.nan)), np.float32([-2, -1, 3]) / (14 / 3) ** 0.5)
+    assert np.isfinite(jax.grad(lambda x: picked(x)[0])(column(1, 2, 6, np.nan))).all()
+
+
+def test_running_statistics_are_not_narrowed(flax):
+    variables, ours = bare_batch_norm(flax, momentum=0, dtype=np.float16, use_running_average=None)
+    x = column(-600, -200, 200, 600, dtype=np.float16)
+    variables = with_state(variables, ours(variables, x, use_running_average=False)[1])
+    out, _ = ours(variables, x, use_running_average=True)
+    assert_close(out[:, 0], np.float16([-1.342, -0.447, 0.447, 1.342]))
+
+
+def test_a_bad_or_empty_channel_keeps_its_running_statistics(flax):
+    variables, ours = bare_batch_norm(flax, momentum=0.5)
+    x, mask = column(1, 5), np.arange(8) != 2
+    x[0, :2] = np.nan, 1e30
+    mean, variance = jax.tree.leaves(ours(variables, x, mask=mask)[1])
+    assert mean[:4].tolist() == [0, 0, 0, 1.5] and variance[:4].tolist() == [1, 1, 1, 2.5]
+
+
+def test_flax_runs_in_two_passes_where_our_ops_do_not_reach(flax):
+    variables, ours = pair(flax, "LayerNorm", {"use_scale": False, "use_bias": False})[1]
+    x = np.complex64(30000 + np.arange(8) % 2 * 2)
+    assert_close(ours(variables, x)[0].real, np.float32([-1, 1] * 4), 1e-5)
+
+
+def test_nested_jvp(flax):
+    options = {"use_scale": False, "use_bias": False, "epsilon": 1.0}
+    variables, ours = pair(flax, "LayerNorm", options)[1]
+    fun = lambda s: ours(variables, jnp.stack([s, -s]))[0] @ np.float32([3, 1])
+    derivative = lambda f: lambda s: jax.jvp(f, [s], [1.0])[1]
+    assert_close(derivative(derivative(fun))(0.75), np.float32(-1.47456), 1e-5)
+
+
+def doubled(call, args, kwargs, context):
+    return 2 * call(*args, **kwargs) if context.method_name == "__call__" else call(*args, **kwargs)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64])
+@pytest.mark.parametrize("way", ["imported", "hook outside", "hook inside"])
+def test_linen_hooks_see_each_call_once(way, dtype):
+    side, x = jaxnorms.linen if way == "imported" else linen, np.array([[1], [3]], dtype)
+    layer = side.BatchNorm(use_running_average=True, epsilon=0.0)
+    variables, convert = layer.init(jax.random.key(0), x), jaxnorms.linen.convert
+
+    def hooked(apply):
+        return linen.intercept_methods(doubled)(apply)
+
+    apply = hooked(convert(layer.apply)) if way == "hook outside" else convert(hooked(layer.apply))
+    out, found = apply(variables, x, capture_intermediates=True)
+    assert out.tolist() == [[2], [6]] and len(found["intermediates"]["__call__"]) == 1
+
+
+@pytest.mark.parametrize(
+    "lift", [lambda layer: layer, linen.remat, linen.jit], ids=["", "remat", "jit"]
+)
+def test_linen_convert(lift, caplog):
+    class Own(linen.RMSNorm):
+        pass
+
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return lift(linen.LayerNorm)(name="norm")(x), Own()(x)
+
+    x, model = np.float32([29999, 30001]), Model()
+    variables, apply = model.init(jax.random.key(0), x), jax.jit(model.apply)
+    chex.assert_trees_all_equal(jaxnorms.linen.convert(model.init)(jax.random.key(0), x), variables)
+    before = apply(variables, x)
+    with caplog.at_level("INFO", "jaxnorms"):
+        assert_close(jaxnorms.linen.convert(apply)(variables, x)[0], np.float32([-1, 1]), 1e-5)
+    assert "exchanged 1 layers: norm (LayerNorm)" in caplog.text
+    assert "left Own_0 (Own): it is a subclass" in caplog.text
+    assert abs(before[0][0]) != pytest.approx(1, 0.1)
+    chex.assert_trees_all_equal(apply(variables, x), before)
+
+
+def test_convert_leaves_a_layer_that_computes_something_else(rng, caplog):
+    nnx = import_nnx()
+    layer, x = nnx.GroupNorm(8, 2, reduction_axes=-1, rngs=nnx.Rngs(0)), normal(rng, (2, 5, 8))
+    with caplog.at_level("INFO", "jaxnorms"):
+        converted = jaxnorms.nnx.convert({"odd": layer, "plain": nnx.RMSNorm(8, rngs=nnx.Rngs(0))})
+    chex.assert_trees_all_equal(converted["odd"](x), layer(x))
+    assert "exchanged 1 layers: plain (RMSNorm)" in caplog.text
+    assert "left odd (GroupNorm): with these `reduction_axes`" in caplog.text
+
+
+@pytest.mark.parametrize("to", ["nnx", "linen", "equinox"])
+@pytest.mark.parametrize("of", ["nnx", "linen", "equinox"])
+def test_a_model_of_another_framework(of, to):
+    nnx = import_nnx() if "nnx" in (of, to) else None
+    make = {"nnx": lambda: nnx.LayerNorm(2, rngs=nnx.Rngs(0)), "linen": linen.LayerNorm}
+    model = make.get(of, lambda: eqx.nn.LayerNorm(2))()
+    if of == to != "linen":
+        assert type(getattr(jaxnorms, to).convert([model])[0]) is getattr(jaxnorms, to).LayerNorm
+    else:
+        with pytest.raises(TypeError, match=rf"{to}.convert: .* Use jaxnorms.{of}.convert\(model"):
+            getattr(jaxnorms, to).convert(model)
 
 
 def test_a_linen_model_trains_and_restores_with_either_import(rng):
