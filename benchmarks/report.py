@@ -44,6 +44,8 @@ def load() -> dict[str, list[Row]]:
         "images in float32": where("image_norms", lambda row: row["dtype"] == "float32"),
         "drawn images": where("image_norms", lambda row: row["source"] == "drawn"),
         "images over PyTorch": ratios("image_norms on the oldest JAX", "PyTorch"),
+        "masked": where("masks_and_evaluation", lambda row: "evaluation" not in row["layer"]),
+        "evaluation": where("masks_and_evaluation", lambda row: "evaluation" in row["layer"]),
         "converted": results["converted_step on the oldest JAX"],
         "over apply_if_finite": ratios("guard", "over apply_if_finite"),
         "bags": ratios("bag_step beside PyTorch", "over PyTorch"),
@@ -98,6 +100,11 @@ SUMMARIES = {
         "images in float32": "those in float32",
         "drawn images": "those on drawn shapes",
         "images over PyTorch": "all, against PyTorch in its faster memory format",
+    },
+    "modes": {
+        "forward_mode": "`jax.jvp`, against `jax.numpy` or Flax",
+        "masked": "the modules with a mask, against Flax",
+        "evaluation": "`BatchNorm` in evaluation, against Flax",
     },
 }
 BANDWIDTH_COLUMNS = ("work", "GB/s", "share %", "share % in reused memory", "jax.numpy")

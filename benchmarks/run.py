@@ -27,6 +27,7 @@ SUITES = {
     "large": ["large"],
     "layers": ["normalisation", "transformer_step"],
     "images": ["image_norms", "converted_step"],
+    "modes": ["forward_mode", "masks_and_evaluation"],
     "private": ["private_gradient", "sequence_length", "device_private", "opacus"],
     "accelerator": ["copy_share", "device_search", "device_tables"],
     "grid": ["ops", "after_a_producer", "steps"],

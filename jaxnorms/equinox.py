@@ -122,12 +122,13 @@ class BatchNorm(eqx.nn.BatchNorm):
             moved = list(map(follow, hidden, map(jnp.where, [finite] * 2, found, statistics)))
             kept = finite.any()
             state = state.set(self.batch_counter, jnp.where(kept, counter + 1, counter))
-        updated = _packed(*moved, stored[0].dtype)
+        updated = _packed(moved, stored[0].dtype)
         return out, state.set(index, tuple(map(jnp.where, [kept] * 2, updated, stored)))
 
 
-def _packed(mean: Array, variance: Array, dtype: np.dtype) -> tuple[Array, Array]:
+def _packed(statistics: list[Array], dtype: np.dtype) -> tuple[Array, Array]:
     """A state must keep its dtype, so a variance beyond float16 is held as its negative root."""
+    mean, variance = statistics
     if dtype == np.float16:
         fits = variance <= np.finfo(dtype).max.item()
         variance = jnp.where(fits, variance, -jnp.sqrt(jnp.where(fits, 1, variance)))

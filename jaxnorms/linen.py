@@ -172,7 +172,7 @@ def convert(apply: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 def _exchange(layers: Any, call: Any, args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
-    if context.method_name == "__call__" and isinstance(layer, tuple(_OURS)) and layer.scope:
+    if context.method_name == "__call__" and issubclass(type(layer), tuple(_OURS)) and layer.scope:
         reason = converting.why_left(layer, _OURS)
         layers[f"{'/'.join(layer.path)} ({type(layer).__name__})"] = reason
         if reason is None:

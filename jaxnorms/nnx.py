@@ -100,7 +100,9 @@ class BatchNorm(nnx.BatchNorm):
         return out
 
 
-_OURS = {ours.__base__: ours for ours in (BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm)}
+_OURS: dict[Any, Any] = {
+    ours.__base__: ours for ours in (BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm)
+}
 
 
 def _why_left(layer: Any) -> str | None:

@@ -110,8 +110,12 @@ def _group_norm(x, weights):
     return (out + 2) * weights[None, None, None]
 
 
-def _batch_norm(x, weights):
-    mean, variance = x.mean(0), x.var(0)
+def _masked_batch_norm(x, weights):
+    return _batch_norm(x, weights, x > -1)
+
+
+def _batch_norm(x, weights, where=None):
+    mean, variance = x.mean(0, where=where), x.var(0, where=where)
     return ((x - mean[None]) / jnp.sqrt(variance[None] + 0.1) + 2) * weights[None], mean, variance
 
 
@@ -228,6 +232,12 @@ OPS = [
         lambda x, s: _group_norm(_images(x), s),
         (X, (2,)),
         ROWS,
+    ),
+    Op(
+        "masked_batch_norm",
+        lambda m, x, s: m.batch_norm(x, s, 2 * s, eps=0.1, where=x > -1),
+        _masked_batch_norm,
+        (X, (3,)),
     ),
     Op("batch_norm", lambda m, x, s: m.batch_norm(x, s, 2 * s, eps=0.1), _batch_norm, (X, (3,))),
     Op(

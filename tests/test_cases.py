@@ -17,7 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorms as jn
-from jaxnorms import SelectedRows, forward, optim
+from jaxnorms import SelectedRows, optim
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 sizes = pytest.mark.parametrize("planned_as", ["tiny", "large"], indirect=True)
@@ -45,8 +45,7 @@ def test_range(planned_as):
             jax.vjp(lambda v: jn.clip_gradient(v, 10), x)[1](x)[0],
         ]
         jacobians = [
-            jax.jacfwd(op)(y)[0] * 1e22
-            for op in (forward.l2_normalize, lambda v: forward.clip_by_norm(v, 1))
+            jax.jacfwd(op)(y)[0] * 1e22 for op in (jn.l2_normalize, lambda v: jn.clip_by_norm(v, 1))
         ]
         means = [jn.reduce_mean(z), jn.reduce_mean(z, where=z > 0)]
         return clips, jacobians, means, jn.pairwise_squared_l2_distance(w, method="matmul")
@@ -364,10 +363,9 @@ def test_repeated_indices_of_jax_sparse_arrays_are_summed(kind):
     assert_values(jn.clipped_sum([leaf], 1.0)[0][0], f32([9, 7]) / 130**0.5)
 
 
-@pytest.mark.parametrize("module", [jn, forward], ids=["reverse", "twin"])
-def test_a_point_that_the_loss_leaves_out(module):
+def test_a_point_that_the_loss_leaves_out():
     x, codes = f32([[np.nan], [np.inf], [3]]), f32([[0], [2]])
-    loss = lambda x, c: jnp.where(jnp.isfinite(x[:, 0]), module.nearest(x, c)[1], 0).sum()
+    loss = lambda x, c: jnp.where(jnp.isfinite(x[:, 0]), jn.nearest(x, c)[1], 0).sum()
     assert_close(jax.grad(loss, (0, 1))(x, codes), (f32([[0], [0], [2]]), f32([[0], [-2]])))
 
 
@@ -393,22 +391,30 @@ def test_python_scalars_as_second_operands():
     assert_values(jax.grad(jax.jit(loss))(jnp.full(3, 3.0)), [4, 1, 1])
 
 
+def test_clip_gradient_under_a_vmap_over_bounds():
+    clips = jax.jit(jax.vmap(jn.clip_gradient, (None, 0)))
+    loss = lambda x: (clips(x, f32([5, 1])) * f32([[6, 8], [0, 3]])).sum()
+    assert_values(jax.grad(loss)(jnp.ones(2)), [3, 5])
+
+
 def test_a_mean_is_linear(rng):
     b = normal(rng, 5)
     for where in (None, np.arange(5) > 1):
-        operator = lambda v, where=where: 2 * v - forward.reduce_mean(v, where=where)
+        operator = lambda v, where=where: 2 * v - jn.reduce_mean(v, where=where)
         assert_close(operator(jax.scipy.sparse.linalg.gmres(operator, b)[0]), b, 1e-5)
-    (spread,) = jax.linear_transpose(forward.reduce_mean, b)(f32(5))
+    (spread,) = jax.linear_transpose(jn.reduce_mean, b)(f32(5))
     assert_values(spread, np.ones(5))
+    (spread,) = jax.linear_transpose(jax.vmap(jn.reduce_mean), b[None])(f32([5]))
+    assert_values(spread, np.ones((1, 5)))
 
 
 def test_the_twin_of_clip_gradient_clips_only_cotangents():
     x, g = jnp.ones((2, 2)), f32([[6, 8], [0, 1]])
-    rows = jax.vmap(lambda v: forward.clip_gradient(v, 5.0))
+    rows = jax.vmap(lambda v: jn.clip_gradient(v, 5.0))
     assert_close(jax.jvp(rows, (x,), (g,)), (x, g), 0)
     assert_values(jax.vjp(rows, x)[1](g)[0], [[3, 4], [0, 1]])
     assert_values(
-        jax.vmap(lambda c: jax.vjp(lambda v: forward.clip_gradient(v, 5.0), x[0])[1](c)[0])(g),
+        jax.vmap(lambda c: jax.vjp(lambda v: jn.clip_gradient(v, 5.0), x[0])[1](c)[0])(g),
         [[3, 4], [0, 1]],
     )
 

@@ -105,9 +105,10 @@ def test_rows_that_threads_share(dtype, rng):
     ops = [jn.layer_norm, jn.rms_norm, lambda x, s: jn.clip_by_norm(x, abs(s[0]), 1)]
     loss = lambda x, s: sum(jnp.where(keep, op(x, s), 0).astype(np.float32).sum() for op in ops)
     gradients = jax.jit(jax.grad(loss, (0, 1)))
-    right = gradients(x, scale)
-    x[4, 40_000] = np.nan
-    assert_close(gradients(x, scale), right, 0)
+    spoilt = x.copy()
+    spoilt[4, 40_000] = np.nan
+    for _ in isas():
+        assert_close(gradients(spoilt, scale), gradients(x, scale), 0)
 
 
 def test_a_masked_bag_may_read_a_nan():

@@ -89,7 +89,7 @@ def ends_in_a_custom_vjp(jaxpr):
         results = [x for x in eqn.outvars if x in reached and x.aval.dtype.kind == "f"]
         if not results or name_of(eqn) in ("custom_vjp_call", "stop_gradient"):
             continue
-        if name_of(eqn) == "custom_jvp_call":  # This gives the rule forward mode.
+        if name_of(eqn) in ("custom_jvp_call", "jaxnorms_linear_call"):  # These wrap the rule.
             if not all(map(ends_in_a_custom_vjp, inner_jaxprs(eqn))):
                 return False
         elif "rule" in eqn.params:  # This kernel holds the rule back until `vmap` has had its turn.
@@ -240,6 +240,20 @@ def test_vmap_over_any_axis_of_any_arguments(op):
             for x, xs, axis in zip(single, batched, axes, strict=True)
         ]
         assert_close(result, one_by_one(op, batch), TOL)
+
+
+@slow_beyond_the_core(FORWARD_OPS)
+def test_grad_of_a_vmap_over_one_argument(op):
+    """Some results may then be the same for the whole batch."""
+    single, batched = op.args(), op.args(seed=2, batch=(2,))
+
+    def run(fun):
+        for i in {0, len(single) - 1}:
+            axes = [0 if j == i else None for j in range(len(single))]
+            args = [*single[:i], batched[i], *single[i + 1 :]]
+            yield both(jax.jit(jax.vmap(jax.jit(fun), axes)))(*args)
+
+    assert_close(jax.jit(lambda: [*run(op)])(), reference_jit(lambda: [*run(op.plain)])(), TOL)
 
 
 @every_op

@@ -24,6 +24,7 @@ from jax.typing import ArrayLike
 from jaxnorms._clipping.backward_kernels import rescale_backward
 from jaxnorms._clipping.rescale_kernel import apply_factors, clip_arrays, valid_bound, without_norm
 from jaxnorms._core.axes import Axes, kept_shape
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis, Checks, is_array
 from jaxnorms._core.floats import wide_dtype
 from jaxnorms._core.meshes import unshard
@@ -111,7 +112,7 @@ def _backward(axes: Axes, saved: tuple[Array, Array, Norm], dout: Array) -> tupl
     return cotangent(dx, x), dbound
 
 
-defvjp(_clip_by_norm, _forward, _backward)
+defvjp(_clip_by_norm, _forward, _backward, Shortcut.symmetric(_backward))
 
 
 def _bounds(check: Checks, given: Any, shape: tuple[int, ...], axes: Axes, dtype: Any) -> Array:

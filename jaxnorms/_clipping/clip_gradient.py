@@ -3,10 +3,12 @@
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxnorms._clipping.tree_rule import clip_together
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.rules import call, defvjp
 from jaxnorms._reductions.shards import Shards
@@ -38,20 +40,27 @@ def clip_gradient(tree: Tree, max_norm: ArrayLike) -> Tree:
     bound = check.threshold("max_norm", max_norm, counted.dtype)
     if not counted.arrays:
         return tree
-    return counted.with_arrays(call(_clip_gradient, counted.arrays, bound, is_identity=True))
+    return counted.with_arrays(call(_clip_gradient, counted.arrays, bound))
 
 
 @jax.custom_vjp
 def _clip_gradient(xs: list[Array], max_norm: Array) -> list[Array]:
-    return xs
+    # XLA drops this choice. Under a `vmap` over bounds, it gives each member its own cotangent.
+    return [jnp.where(max_norm > 0, x, x) for x in xs]
 
 
 def _forward(xs: list[Array], max_norm: Array) -> tuple[list[Array], Array]:
-    return xs, max_norm
+    return _clip_gradient.fun(xs, max_norm), max_norm
 
 
 def _backward(max_norm: Array, douts: list[Array]) -> tuple[list[Array], None]:
     return clip_together.fun(Shards(), douts, max_norm)[0], None
 
 
-defvjp(_clip_gradient, _forward, _backward)
+# That rule is not linear, so no tangent follows from it.
+defvjp(
+    _clip_gradient,
+    _forward,
+    _backward,
+    Shortcut(0, lambda bound, xs: _clip_gradient.fun(xs, bound)),
+)

@@ -1,4 +1,4 @@
-"""Gives a `jax.custom_vjp` forward mode, with no more rules than its own two.
+"""Gives a `jax.custom_vjp` forward mode, from its own two rules.
 
 A backward rule is a linear map, and the tangent is that map's transpose. So the tangent is left as
 one linear primitive. Reverse mode transposes it, and so runs the backward rule as it was written.
@@ -7,11 +7,12 @@ Only in forward mode is it ever evaluated, with the same range and conventions a
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, unmapped_aval
@@ -19,7 +20,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxnorms._core.axes import BatchAxes
 from jaxnorms._core.checks import is_inexact
-from jaxnorms._core.kernel import needs_x64
+from jaxnorms._core.kernel import jvp_of_moving, needs_x64
+from jaxnorms._core.linear_call import linear_call
 
 # From the saved arrays and some tangents or cotangents, to those at the other end.
 Map = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
@@ -39,70 +41,92 @@ class _Derivative:
         return self.name
 
 
-def in_both_modes(rule: Any, *static: Any, is_identity: bool = False) -> Callable[..., Any]:
-    """`rule` of its other arguments.
+class Shortcut(NamedTuple):
+    """A faster way to the tangent of a rule's result, from that of one argument.
 
-    A rule that `is_identity` passes its tangents on, and its backward rule need not be linear.
+    XLA's transpose of a backward rule has none of our kernels. But where the derivative is
+    symmetric, as that of a clip is, those kernels give the tangent too.
+
+    Attributes:
+        argument: Its position, after the static ones.
+        tangent: Maps the static arguments, what the forward rule saved, and that tangent.
     """
+
+    argument: int
+    tangent: Callable[..., Any]
+
+    @staticmethod
+    def symmetric(backward: Callable[..., Any]) -> "Shortcut":
+        """For a rule's first argument. JAX's gradient of a complex one is the conjugate."""
+        return Shortcut(0, lambda *args: backward(*args[:-1], args[-1].conj())[0].conj())
+
+
+def in_both_modes(rule: Any, *static: Any) -> Callable[..., Any]:
+    """`rule` of its other arguments."""
 
     @jax.custom_jvp
     def op(*args: Any) -> Any:
-        return rule(*static, *args)
+        fun = functools.partial(rule, *static)
+        return linear_call(fun, *args) if rule.is_linear else fun(*args)
 
     # With this, an outer derivative of the result takes the rules too, and not that of `rule.fwd`.
     @jax.custom_jvp
     def result(out: Any, saved: Any, args: Any) -> Any:
         return out
 
-    def with_tangent(out: Any, saved: Any, args: Any, tangents: Any) -> tuple[Any, Any]:
-        backward = functools.partial(rule.bwd, *static)
-        tangent = _tangent(rule.fun.__name__, backward, out, saved, tangents, is_identity)
-        return result(out, saved, args), tangent
+    def tangent_of_op(args: Any, tangents: Any) -> tuple[Any, Any]:
+        out, saved = rule.fwd(*static, *args)
+        return tangent_of_result((out, saved, args), (None, None, tangents))
 
-    # A rule that is not linear needs the cotangents of constants too.
-    skip = not is_identity
-    op.defjvp(lambda xs, ts: with_tangent(*rule.fwd(*static, *xs), xs, ts), symbolic_zeros=skip)
-    result.defjvp(lambda xs, ts: with_tangent(*xs, ts[2]), symbolic_zeros=skip)
+    def tangent_of_result(args: Any, tangents: Any) -> tuple[Any, Any]:
+        return result(*args), _tangent(rule, static, args[0], args[1], tangents[2])
+
+    op.defjvp(tangent_of_op, symbolic_zeros=True)
+    result.defjvp(tangent_of_result, symbolic_zeros=True)
     return op
 
 
-def _tangent(name: str, rule: Any, out: Any, saved: Any, tangents: Any, is_identity: bool) -> Any:
-    """The tangent of `out`, given the backward `rule`. Zeros and integers are left out of it."""
-    (saved, saved_tree), (out, out_tree) = jax.tree.flatten(saved), jax.tree.flatten(out)
-    tangents, args_tree = jax.tree.flatten(tangents)
-    types = [jax.typeof(x).to_tangent_aval() for x in out]
-    moved = {i: t for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-    moved_types = {i: jax.typeof(t) for i, t in moved.items() if is_inexact(t.dtype)}
-    results = [i for i, aval in enumerate(types) if is_inexact(aval.dtype)]
+def _tangent(rule: Any, static: Any, out: Any, saved: Any, tangents: tuple[Any, ...]) -> Any:
+    """The tangent of `out`. Arguments that do not move, and integer results, are left out."""
+    types = jax.tree.map(lambda x: jax.typeof(x).to_tangent_aval(), out)
+    results = [aval for aval in jax.tree.leaves(types) if is_inexact(aval.dtype)]
+    moves = lambda t: not isinstance(t, SymbolicZero) and is_inexact(t.dtype)
+    moved = {i: t for i, t in enumerate(tangents) if any(map(moves, jax.tree.leaves(t)))}
+    if not (moved and results):
+        return jax.tree.map(SymbolicZero, types)
+    moved = jax.tree.map(lambda t: t if moves(t) else ad.zeros_like_aval(t.aval), moved)
+    moved_types = jax.tree.map(jax.typeof, moved)
+    (saved, saved_tree), (operands, moved_tree) = jax.tree.flatten(saved), jax.tree.flatten(moved)
 
-    def whole(found: Sequence[Array]) -> Any:
-        given = dict(zip(results, found, strict=False))
-        return out_tree.unflatten(given.get(i, SymbolicZero(t)) for i, t in enumerate(types))
-
-    def backward(saved: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
-        gradients = rule(saved_tree.unflatten(saved), whole(cotangents))
-        # None stands for all the gradients of an argument that has none.
-        found = args_tree.flatten_up_to(
-            tuple(
-                tree.unflatten([None] * tree.num_leaves) if gradient is None else gradient
-                for gradient, tree in zip(gradients, args_tree.children(), strict=True)
-            )
+    def whole(arrays: Sequence[Array]) -> Any:
+        given = iter(arrays)
+        return jax.tree.map(
+            lambda t: next(given) if is_inexact(t.dtype) else SymbolicZero(t), types
         )
-        return [
-            ad.zeros_like_aval(t) if found[i] is None else found[i] for i, t in moved_types.items()
-        ]
 
-    def forward(saved: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
-        if is_identity:
-            return list(tangents[: len(results)])
-        # Any point would do for a linear map, except that the rules mask a cotangent of zero.
-        ones = [jnp.ones_like(ad.zeros_like_aval(types[i])) for i in results]
-        return jax.vjp(functools.partial(backward, saved), ones)[1](list(tangents))[0]
+    def gradients(saved: Sequence[Array], wanted: Iterable[int], cotangents: Any) -> dict[int, Any]:
+        found = rule.bwd(*static, jax.tree.unflatten(saved_tree, saved), whole(cotangents))
+        zeros = lambda i: jax.tree.map(ad.zeros_like_aval, moved_types[i])
+        return {i: zeros(i) if found[i] is None else found[i] for i in wanted}
 
-    if not (moved_types and results):
-        return whole([])
-    derivative = _Derivative(forward, backward, len(saved), [types[i] for i in results], name)
-    return whole(_primitive.bind(*saved, *(moved[i] for i in moved_types), of=derivative))
+    def forward(saved: Sequence[Array], operands: Sequence[Array]) -> list[Array]:
+        moved, terms = jax.tree.unflatten(moved_tree, operands), []
+        if rule.shortcut and rule.shortcut.argument in moved:
+            given = jax.tree.unflatten(saved_tree, saved), moved.pop(rule.shortcut.argument)
+            terms.append(jax.tree.leaves(rule.shortcut.tangent(*static, *given)))
+        if moved:
+            # Any point would do for a linear map, except that the rules mask a cotangent of zero.
+            ones = [jnp.ones_like(ad.zeros_like_aval(aval)) for aval in results]
+            terms += jax.vjp(functools.partial(gradients, saved, list(moved)), ones)[1](moved)
+        return _added(terms)
+
+    backward = lambda saved, cotangents: jax.tree.leaves(gradients(saved, moved_types, cotangents))
+    derivative = _Derivative(forward, backward, len(saved), results, rule.fun.__name__)
+    return whole(_primitive.bind(*saved, *operands, of=derivative))
+
+
+def _added(terms: Sequence[Sequence[Array]]) -> list[Array]:
+    return [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
 
 
 def _evaluate(*operands: Array, of: _Derivative) -> list[Array]:
@@ -131,11 +155,11 @@ def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], *, of: _De
     if not all(isinstance(t, ad.Zero) for t in tangents[of.saved :]):
         given = map(ad.instantiate_zeros, tangents[of.saved :])
         terms.append(_primitive.bind(*saved, *given, of=of))
-    if moved := {i: t for i, t in enumerate(tangents[: of.saved]) if not isinstance(t, ad.Zero)}:
-        at = lambda chosen: of.forward([chosen.get(i, x) for i, x in enumerate(saved)], linear)
-        terms.append(jax.jvp(at, [{i: saved[i] for i in moved}], [moved])[1])
-    total = [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
-    return _primitive.bind(*primals, of=of), total
+    if not all(isinstance(t, ad.Zero) for t in tangents[: of.saved]):
+        terms.append(
+            jvp_of_moving(lambda *xs: of.forward(xs, linear), saved, tangents[: of.saved])[1]
+        )
+    return _primitive.bind(*primals, of=of), _added(terms)
 
 
 def _batch(axis: Any, operands: Sequence[Array], dims: BatchAxes, *, of: _Derivative) -> Any:
@@ -154,7 +178,33 @@ def _batch(axis: Any, operands: Sequence[Array], dims: BatchAxes, *, of: _Deriva
 
     types = [unmapped_aval(axis.size, 0, t, axis.explicit_mesh_axis) for t in of.result_types]
     batched = dataclasses.replace(of, forward=forward, backward=backward, result_types=types)
-    return _primitive.bind(*operands, of=batched), [0] * len(types)
+    results = _primitive.bind(*operands, of=batched)
+    # JAX goes wrong if a tangent has a batch axis that its result lacks, as one of several may.
+    if len(results) == 1 or None not in saved_dims + dims:
+        return results, [0] * len(results)
+    varies = _varying_results(vmap, operands, (*saved_dims, *dims), of)
+    return (
+        [x if flag else _first_member(x) for x, flag in zip(results, varies, strict=True)],
+        [0 if flag else None for flag in varies],
+    )
+
+
+def _varying_results(
+    vmap: Any, operands: Sequence[Array], dims: Any, of: _Derivative
+) -> list[bool]:
+    found: list[bool] = []
+
+    def probe(*members: Array) -> None:
+        found.extend(getattr(x, "batch_dim", None) is not None for x in _evaluate(*members, of=of))
+
+    jax.eval_shape(vmap(probe, dims), *operands)
+    return found
+
+
+def _first_member(x: Array) -> Array:
+    """`x[0]`, even of a batch that is split over a mesh."""
+    is_first = jax.lax.broadcasted_iota(np.int32, (x.shape[0], *[1] * (x.ndim - 1)), 0) == 0
+    return jnp.where(is_first, x, 0).sum(0)
 
 
 _primitive = Primitive("jaxnorms_tangent")

@@ -13,7 +13,7 @@ inline_jit = functools.partial(
 )
 
 # These only run their body, whose arguments and results are their own.
-CALLS = frozenset({"checkpoint", "closed_call", "eval_jaxpr", "jit"})
+CALLS = frozenset({"checkpoint", "closed_call", "eval_jaxpr", "jaxnorms_linear_call", "jit"})
 # So do these, until they are differentiated.
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 

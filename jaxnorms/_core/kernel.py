@@ -82,6 +82,13 @@ def needs_x64(x: Any) -> bool:
     return x.dtype.itemsize >= (16 if x.dtype.kind == "c" else 8)
 
 
+def jvp_of_moving(fun: Form, primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
+    """`jax.jvp` along the tangents that are not symbolic zeros. XLA would multiply zeros out."""
+    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    at = lambda chosen: fun(*(chosen.get(i, x) for i, x in enumerate(primals)))
+    return jax.jvp(at, [{i: primals[i] for i in moving}], [moving])
+
+
 def route_of(kernel: "Kernel", call: Call) -> str:
     choose = kernel.cpu if call.platform == "cpu" else kernel.accelerator
     return choose(call, *call.operands, **call.params) if choose else "reference"
@@ -231,14 +238,12 @@ class Kernel:
     def _differentiate(
         self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
     ) -> Any:
-        tangents = [ad.instantiate_zeros(t) for t in tangents]
         if self.jvp:
             results = self.bind(*primals, **params)
-            out = self.jvp(primals, results, tangents, **params)
+            out = self.jvp(primals, results, list(map(ad.instantiate_zeros, tangents)), **params)
         else:
-            results, out = jax.jvp(
-                functools.partial(self.reference, **params), [*primals], tangents
-            )
+            reference = functools.partial(self.reference, **params)
+            results, out = jvp_of_moving(reference, primals, tangents)
         return results, [
             ad.Zero(jax.typeof(result).to_tangent_aval())
             if tangent is None or tangent.dtype == jax.dtypes.float0

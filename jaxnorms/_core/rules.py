@@ -9,16 +9,25 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._core import meshes
-from jaxnorms._core.both_modes import in_both_modes
+from jaxnorms._core.both_modes import Shortcut, in_both_modes
 from jaxnorms._core.jaxprs import inline_jit
 from jaxnorms._core.sums import total
 
 T = TypeVar("T")
 
 
-def defvjp(rule: jax.custom_vjp, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
-    """`rule.defvjp`, for a `backward` that expects arrays. JAX may save a scalar as a number."""
-    static = len(rule.nondiff_argnums)
+def defvjp(
+    rule: Any,
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
+    shortcut: Shortcut | None = None,
+    is_linear: bool = False,
+) -> None:
+    """`rule.defvjp`, for a `backward` that expects arrays. JAX may save a scalar as a number.
+
+    A rule that `is_linear` in its first array can be transposed.
+    """
+    rule.shortcut, rule.is_linear, static = shortcut, is_linear, len(rule.nondiff_argnums)
     backward = inline_jit(backward, static_argnums=range(static))  # Equal calls trace once.
 
     def as_array(x: Any) -> Any:
@@ -30,22 +39,17 @@ def defvjp(rule: jax.custom_vjp, forward: Callable[..., Any], backward: Callable
     )
 
 
-def call(
-    rule: jax.custom_vjp[T],
-    *args: Any,
-    except_along: Collection[Hashable] = (),
-    is_identity: bool = False,
-) -> T:
+def call(rule: jax.custom_vjp[T], *args: Any, except_along: Collection[Hashable] = ()) -> T:
     """Calls `rule`, whose static arguments come first, as one compiled function, in either mode."""
-    return _compiled(rule, tuple(except_along), is_identity)(*args)
+    return _compiled(rule, tuple(except_along))(*args)
 
 
 @functools.cache
-def _compiled(rule: jax.custom_vjp, except_along: tuple[Hashable, ...], is_identity: bool) -> Any:
+def _compiled(rule: jax.custom_vjp, except_along: tuple[Hashable, ...]) -> Any:
     static = len(rule.nondiff_argnums)
 
     def op(*args: Any) -> Any:
-        fun = in_both_modes(rule, *args[:static], is_identity=is_identity)
+        fun = in_both_modes(rule, *args[:static])
         arrays = meshes.vary_together(args[static:], except_along=except_along)
         return meshes.around_reduced(fun, *arrays)
 

@@ -19,6 +19,7 @@ from jax import Array, lax
 
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.axes import Axes, BatchAxes
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import scale_power
 from jaxnorms._core.rules import call, cotangent, defvjp
@@ -118,6 +119,7 @@ def _forward(
         found, share = picked_statistics(x, where, eps, axes, names, centred)
     moments = found[0]
     out = channel_kernels.normalize(x, moments, *[scale, bias][: 1 + centred])
+    # A layer that is not centred has no use for its statistics.
     both = mean_and_variance(found) if centred else [jnp.zeros_like(moments.scale)] * 2
     if where is None:
         both = [floats.nan_unless(inverse_length(x, axes) > 0, v) for v in both]
@@ -139,18 +141,35 @@ def _backward(batch: Batch, saved: Any, cotangents: Results) -> tuple[Array | No
         total if centred else jnp.zeros_like(total),
         *(_on_first_shard(d, names) for d in dstatistics),
     ]
-    if where is None:
-        share = inverse_length(x, axes) / lax.axis_size(names)
+    share = _share(batch, x, share)
     along, common, shift, dvariance = (part * share for part in lax.psum(totals, names))
     slope = floats.times(2 * dvariance, scale_power(moments.scale, -1))
-    if where is not None:  # The other elements do not move the statistics.
-        along, common, slope, shift = (
-            jnp.where(where, v, 0) for v in (along, common, slope, shift)
-        )
     dx = channel_kernels.gradient(x, dout, moments, scale, along, common, (slope, shift))
+    if where is not None:  # The other elements do not move the statistics.
+        direct = floats.times(floats.widen(dout) * scale, *moments.reciprocal())
+        dx = jnp.where(where, dx, floats.unless_masked(direct, dout).astype(dx.dtype))
     deps = moments.over_variance(dot).sum() / -2
     gradients = deps, cotangent(dx, x), cotangent(dscale, scale), cotangent(dbias, bias)
     return gradients if where is None else (*gradients, None)
 
 
-defvjp(_batch_norm, _forward, _backward)
+def _tangents(batch: Batch, saved: Any, dx: Array) -> Results:
+    (x, scale, _, moments, where, share), (axes, names, _) = saved, batch
+    counted = dx if where is None else jnp.where(where, dx, 0)
+    totals = lax.psum(channel_kernels.gradient_sums(x, counted, moments, axes), names)
+    share = _share(batch, x, share)
+    dout = channel_kernels.tangent(x, dx, moments, scale, totals, share)
+    along, common = (total * share for total in totals)
+    unscale = scale_power(moments.scale, -1)
+    dvariance = floats.times(2 * along, floats.inverse_or_zero(moments.inverse), unscale)
+    return dout, _on_first_shard(common, names), _on_first_shard(dvariance, names)
+
+
+def _share(batch: Batch, x: Array, of_picked: Array | None) -> Array:
+    """One over the number of elements that a mean is over."""
+    if of_picked is None:
+        return inverse_length(x, batch.axes) / lax.axis_size(batch.names)
+    return of_picked
+
+
+defvjp(_batch_norm, _forward, _backward, Shortcut(1, _tangents))

@@ -50,6 +50,18 @@ def gradient(
     return gradient_kernel.bind(x, dout, *numbers, *moments.parts(), count=len(numbers))[0]
 
 
+def tangent(
+    x: Array, dx: Array, moments: Moments, scale: Array, totals: Sequence[Array], share: Array
+) -> Array:
+    """That of `normalize`, from the `gradient_sums` of `dx` over each slice, and one over its size.
+
+    The derivative of what comes before the scale is symmetric, so this is a `gradient` too.
+    """
+    along, common = (total * share * scale for total in totals)
+    common = jnp.zeros_like(common) if moments.mean is None else common
+    return gradient(x, dx, moments, scale, along, common)
+
+
 def affine(normalized: Array, x: Array, scale: Array, bias: Array | None = None) -> Array:
     out = floats.times(normalized, scale)
     return (out if bias is None else out + bias).astype(x.dtype)

@@ -47,7 +47,7 @@ def by_flax(parent: type, layer: Any, *args: Any, **kwargs: Any) -> Array:
 
 def axes_of(axes: Any, x: Any) -> Axes:
     """Sorted axes, counted from the front. As in Flax, one that is listed twice counts once."""
-    several = isinstance(axes, Iterable) and getattr(axes, "ndim", 1)
+    several = isinstance(axes, Iterable) and getattr(axes, "ndim", 1) > 0
     given = map(int, axes if several else [axes])
     return tuple(sorted({axis + jnp.ndim(x) if axis < 0 else axis for axis in given}))
 

@@ -11,6 +11,7 @@ from jaxnorms._clipping.backward_kernels import rescale_backward
 from jaxnorms._clipping.rescale_kernel import normalize, without_norm
 from jaxnorms._core import floats
 from jaxnorms._core.axes import Axes
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis, Checks
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
@@ -60,4 +61,4 @@ def _backward(axes: Axes, saved: tuple[Array, Array, Norm], dout: Array) -> tupl
     return cotangent(dx, x), total(deps, tuple(range(x.ndim)))
 
 
-defvjp(_l2_normalize, _forward, _backward)
+defvjp(_l2_normalize, _forward, _backward, Shortcut.symmetric(_backward))

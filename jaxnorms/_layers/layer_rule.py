@@ -10,10 +10,12 @@ from jax import Array, lax
 
 from jaxnorms._core import floats
 from jaxnorms._core.axes import Axes, BatchAxes
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.folding import Folded, call_foldable, foldable
 from jaxnorms._core.rules import cotangent, defvjp
 from jaxnorms._core.sums import total
+from jaxnorms._layers import channel_kernels
 from jaxnorms._layers import layer_kernels as layers
 from jaxnorms._layers.arguments import layer_operands, picked_by, valid_eps
 from jaxnorms._layers.batch_rule import Batch, Names, apply_in_steps
@@ -90,7 +92,13 @@ def _backward(axes: Axes, saved: Any, dout: Array) -> tuple[Array, ...]:
     return total(deps, tuple(range(x.ndim))), *map(cotangent, [dx, *dweights], [x, *weights])
 
 
-defvjp(_layer, _forward, _backward)
+def _tangent(axes: Axes, saved: Any, dx: Array) -> Array:
+    x, (scale, *_), moments = saved
+    totals = channel_kernels.gradient_sums(x, dx, moments, axes)
+    return channel_kernels.tangent(x, dx, moments, scale, totals, inverse_length(x, axes))
+
+
+defvjp(_layer, _forward, _backward, Shortcut(1, _tangent))
 
 
 def _fold(again: Any, axes: Axes, args: Sequence[Array], dims: BatchAxes) -> Folded:

@@ -36,15 +36,23 @@ def from_largest(x: Array, eps: Array, axes: Axes, centred: bool) -> Statistics:
 
 def in_float64(x: Array, eps: Array, axes: Axes, centred: bool) -> Statistics:
     """The form for XLA's CPU backend."""
-    wide, eps, pivot, mean = x.astype(np.float64), eps.astype(np.float64), None, None
-    if centred:
-        first = _first_element(x, axes).astype(np.float64)
-        from_first = average(wide - first, axes)
-        wide = wide - first - from_first
+    wide = x.astype(np.float64)
+    if not centred:
+        return rounded_to_float32(average(jnp.square(wide), axes), eps)
+    first = _first_element(x, axes).astype(np.float64)
+    from_first = average(wide - first, axes)
+    variance = average(jnp.square(wide - first - from_first), axes)
+    return rounded_to_float32(variance, eps, first, from_first)
+
+
+def rounded_to_float32(variance: Array, eps: Array, *centre: Array) -> Statistics:
+    """From a variance in float64, and for a centred slice a value and the mean's offset."""
+    eps, pivot, mean = eps.astype(np.float64), None, None
+    if centre:
+        first, from_first = centre
         # The pin keeps XLA from cancelling the two conversions.
         pivot = floats.pin((first + _unless_tiny(from_first, np.float32)).astype(np.float32))
         mean = first - pivot.astype(np.float64) + from_first
-    variance = average(jnp.square(wide), axes)
     scale = _scale_for(variance, eps, np.float32)
     inverse = _inverse_root((variance + eps) * scale * scale)
     mean = None if mean is None else (mean * scale).astype(np.float32)

@@ -1,87 +1,131 @@
-"""The statistics of the elements that a mask picks.
+"""The statistics of the elements that a mask picks."""
 
-Every other element is replaced by a pivot near the picked ones' mean. It then adds nothing to the
-sums of deviations from that pivot, so the usual kernels serve, and only the count needs correcting.
-"""
-
+import functools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import floats, sums
-from jaxnorms._core.axes import Axes, float_length, is_static
-from jaxnorms._core.kernel import Kernel
+from jaxnorms._core.axes import Axes, BatchAxes, float_length, slice_length
+from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import scaled_difference
-from jaxnorms._layers.measuring import across_shards, with_inverse
-from jaxnorms._layers.moments import Statistics
+from jaxnorms._layers.batching import fold_forward
+from jaxnorms._layers.channel_view import has_native_channels
+from jaxnorms._layers.measuring import across_shards, rounded_to_float32, with_inverse
+from jaxnorms._layers.moments import Moments, Statistics
 from jaxnorms._layers.statistics_kernel import statistics
+
+Names = tuple[Hashable, ...]
 
 
 def picked_statistics(
-    x: Array, where: Array, eps: Array, axes: Axes, names: Sequence[Hashable], centred: bool
+    x: Array, where: Array, eps: Array, axes: Axes, names: Names, centred: bool
 ) -> tuple[Statistics, Array]:
     """The statistics over `axes` and the named axes, and one over the number that was picked."""
+    find = functools.partial(_by_filling, names=names) if names else kernel.bind
+    share, variance, *parts = find(eps, x, where, axes=axes, centred=centred)
+    return (Moments(*parts), variance), share
+
+
+def _by_filling(
+    eps: Array,
+    x: Array,
+    where: Array,
+    *,
+    axes: Axes,
+    centred: bool,
+    names: Names = (),
+    wide: bool = False,
+) -> list[Array]:
+    """Replaces every other element by a pivot, from which it then does not deviate.
+
+    So the usual kernels serve, and only the count needs correcting. The pivot is the mean, rounded
+    as `x` is, and must be exact for a constant slice. With `wide`, a sum in float64 sees to that.
+    """
     dtype = floats.wide_dtype(x.dtype)
     repeats = float_length(x, tuple(axis for axis in axes if where.shape[axis] == 1), dtype)
-    count = _total(where.astype(dtype), axes) * repeats
-    pivot = _pivot(x, where, count, axes, names) if centred else jnp.zeros((), x.dtype)
+    count = lax.expand_dims(sums.total(where.astype(dtype), axes), axes) * repeats
+    pivot = jnp.zeros((), x.dtype)
+    if centred and wide:
+        total = sums.sum_axis_by_axis(jnp.where(where, x, 0).astype(np.float64), axes, True)
+        pivot = total / jnp.maximum(count, 1).astype(np.float64)
+    elif centred:
+        pivot = _mean_across_shards(x, where, count, axes, names)
+    pivot = floats.rounded(pivot.astype(x.dtype))
     found = statistics(jnp.where(where, x, pivot), eps, axes, centred)
-    length = float_length(x, axes, dtype)
-    if names:
-        found, count = across_shards(found, eps, names), lax.psum(count, tuple(names))
-        length *= lax.axis_size(tuple(names))
-    (moments, variance), share = found, floats.inverse_or_zero(count)
-    ratio = length * share
-    if moments.pivot is None:
-        return with_inverse(variance * ratio, eps, moments.scale), share
-    pivot = pivot.astype(dtype)
-    offset = floats.pin(scaled_difference(moments.pivot, pivot, moments.scale)) + moments.mean
-    mean = offset * ratio
-    variance = jnp.maximum((variance + offset * offset) * ratio - mean * mean, 0)
-    return with_inverse(variance, eps, moments.scale, pivot, mean), share
+    moments, variance = across_shards(found, eps, names) if names else found
+    share = floats.inverse_or_zero(lax.psum(count, names)) + jnp.zeros_like(variance)
+    ratio = float_length(x, axes, dtype) * lax.axis_size(names) * share
+    if moments.pivot is None or moments.mean is None:
+        moments, variance = with_inverse(variance * ratio, eps, moments.scale)
+    else:
+        pivot = pivot.astype(dtype)
+        offset = floats.pin(scaled_difference(moments.pivot, pivot, moments.scale)) + moments.mean
+        mean = offset * ratio
+        variance = jnp.maximum((variance + offset * offset) * ratio - mean * mean, 0)
+        moments, variance = with_inverse(variance, eps, moments.scale, pivot, mean)
+    return [share, variance, *moments.parts()]
 
 
-def _total(x: Array, axes: Axes) -> Array:
-    return lax.expand_dims(sums.total(x, axes), axes)
-
-
-def _pivot(x: Array, where: Array, count: Array, axes: Axes, names: Sequence[Hashable]) -> Array:
-    """The mean, rounded as `x` is. It is exact for a constant slice, and 0 for an empty one."""
-    (pivot,) = kernel.bind(lax.stop_gradient(x), where, count, axes=axes)
+def _mean_across_shards(x: Array, where: Array, count: Array, axes: Axes, names: Names) -> Array:
+    pivot = _mean(floats.widen(lax.stop_gradient(x)), where, count, axes)
     for name in names:
         pivots, counts = (lax.all_gather(v, name) for v in jnp.broadcast_arrays(pivot, count))
         count = counts.sum(0)
-        pivot = _from_largest(pivots, counts > 0, count[None], axes=(0,), weights=counts)[0][0]
-    return floats.rounded(pivot.astype(x.dtype))
+        pivot = _mean(pivots, counts, count[None], (0,))[0]
+    return pivot
 
 
-def _from_largest(
-    x: Array, where: Array, count: Array, *, axes: Axes, weights: Array | int = 1
-) -> list[Array]:
-    """Takes halves, so that no difference overflows."""
-    x = floats.widen(x)
-    top = jnp.where(where, x, -jnp.inf).max(axes, keepdims=True, initial=-jnp.inf)
+def _mean(x: Array, weights: Array, count: Array, axes: Axes) -> Array:
+    """Sums half of each difference from the largest element, so that nothing overflows."""
+    picked = weights.astype(bool)
+    top = jnp.where(picked, x, -jnp.inf).max(axes, keepdims=True, initial=-jnp.inf)
     top = jnp.where(count > 0, top, 0)
-    halves = floats.pin(jnp.where(where, x, top) / 2 - top / 2)
-    shares = weights * floats.inverse_or_zero(count)
+    halves = floats.pin(jnp.where(picked, x, top) / 2 - top / 2)
+    shares = weights.astype(x.dtype) * floats.inverse_or_zero(count)
     half = sums.sum_axis_by_axis(halves * shares, axes, keepdims=True)
-    return [floats.pin(top + half) + half]
+    return floats.pin(top + half) + half
 
 
-def _in_float64(x: Array, where: Array, count: Array, *, axes: Axes) -> list[Array]:
-    total = sums.sum_axis_by_axis(jnp.where(where, x, 0).astype(np.float64), axes, keepdims=True)
-    picked = sums.sum_axis_by_axis(where.astype(np.float64), axes, keepdims=True)
-    repeats = float_length(x, tuple(axis for axis in axes if where.shape[axis] == 1), np.float64)
-    return [(total / jnp.maximum(picked * repeats, 1)).astype(count.dtype)]
+def _in_float64(eps: Array, x: Array, where: Array, *, axes: Axes, centred: bool) -> list[Array]:
+    """The form for a CPU. XLA writes out the terms of one sum, but not those of two together."""
+    longest = max(axes, key=lambda axis: x.shape[axis])
+
+    def totals(*terms: Array) -> list[Array]:
+        found = sums.sum_together([jnp.where(where, term, 0) for term in terms], (longest,))
+        return [sums.sum_axis_by_axis(jnp.expand_dims(v, longest), axes, True) for v in found]
+
+    wide = x.astype(np.float64)
+    total, count = totals(wide if centred else wide * wide, jnp.ones_like(wide))
+    first, share = total / jnp.maximum(count, 1), floats.inverse_or_zero(count)
+    if centred:
+        rest, variance = (v * share for v in totals(wide - first, jnp.square(wide - first)))
+        moments, variance = rounded_to_float32(variance, eps, first, rest)
+    else:
+        moments, variance = rounded_to_float32(first, eps)
+    return [share.astype(np.float32), variance, *moments.parts()]
+
+
+def _batch(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, centred: bool) -> Any:
+    return fold_forward(functools.partial(kernel.bind, centred=centred), args, dims, axes)
+
+
+def _cpu_route(call: Call, eps: Any, x: Any, where: Any, *, axes: Axes, centred: bool) -> str:
+    # On a mesh, XLA would gather the parts of two sums that are taken together.
+    if not (axes and call.local and floats.below_float64(x)):
+        return "reference"
+    # XLA takes two sums together slowly down columns. A float32 counts exactly up to 2**24.
+    in_columns = axes[-1] < x.ndim - 1 and slice_length(x, axes) <= 1 << 24
+    return "filled" if in_columns and has_native_channels(call, x, axes) else "float64"
 
 
 kernel = Kernel(
-    "picked_mean",
-    _from_largest,
-    cpu=lambda _, x, *__, axes: (
-        "float64" if floats.below_float64(x) and is_static(x) else "reference"
-    ),
-    routes={"float64": _in_float64},
+    "picked_statistics",
+    _by_filling,
+    batch=_batch,
+    cpu=_cpu_route,
+    routes={"float64": _in_float64, "filled": functools.partial(_by_filling, wide=True)},
 )

@@ -19,7 +19,7 @@ from jaxnorms._core.checks import Checks, is_inexact
 from jaxnorms._core.jaxprs import CALLS, CUSTOM_CALLS, ELEMENTWISE, name_of
 from jaxnorms._core.kernel import KernelPrimitive
 from jaxnorms._core.walker import bind
-from jaxnorms._layers import batch_norm
+from jaxnorms._layers import batch_norm, picking, statistics_kernel
 from jaxnorms._private.dependence import Use
 from jaxnorms._private.explanation import described
 
@@ -109,13 +109,20 @@ def refuse_collectives(check: Checks, uses: Sequence[Use], allowed: Collection[H
 
 def refuse_batch_norm(check: Checks, uses: Sequence[Use]) -> None:
     """The loss sees one example at a time, so a batch's statistics would silently be its own."""
-    for use in (use for use in uses if batch_norm.SCOPE in str(use.eqn.source_info.name_stack)):
+    for use in filter(_finds_batch_statistics, uses):
         raise check.value_error(
             f"`fun` applies batch_norm to its example, at "
             f"{source_info_util.summarize(use.eqn.source_info)}. Statistics of the batch would let "
             "each example change the others' gradients. Use group_norm or layer_norm, or running "
             "statistics that were not learned from private data."
         )
+
+
+def _finds_batch_statistics(use: Use) -> bool:
+    """A layer with a mask has the same kernels, but not the scope."""
+    scopes = "/".join(str(eqn.source_info.name_stack) for eqn in (use.eqn, *use.within))
+    kernels = statistics_kernel.kernel, picking.kernel
+    return batch_norm.SCOPE in scopes and any(kernel.made(use.eqn) for kernel in kernels)
 
 
 def _named_axes(eqn: JaxprEqn) -> list[Hashable]:

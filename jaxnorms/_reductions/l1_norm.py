@@ -53,7 +53,7 @@ def _l1_norm(reduction: Reduction, x: Array) -> Array:
 
 
 def _forward(reduction: Reduction, x: Array) -> tuple[Array, Array]:
-    # Calling the `custom_vjp` itself here, and not its function, would break `jax.hessian`.
+    # Calling the `custom_vjp` itself here, and not its function, would break forward mode.
     return _l1_norm.fun(reduction, x), x
 
 

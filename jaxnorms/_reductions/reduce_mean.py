@@ -114,7 +114,7 @@ def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Non
     return dx if mask is None else jnp.where(mask, dx, 0), None
 
 
-defvjp(_reduce_mean, _forward, _backward)
+defvjp(_reduce_mean, _forward, _backward, is_linear=True)
 
 
 def _count(x: Array, mask: Array | None, axes: Axes) -> Array:

@@ -81,6 +81,7 @@ ROUTES = {
     "statistics": dict.fromkeys(
         ["reference", "float64", "three_scales", "one_read", "native"], ("batch_norm",)
     ),
+    "picked_statistics": dict.fromkeys(["reference", "float64", "filled"], ("masked_batch_norm",)),
     "normalize": dict.fromkeys(["reference", "native"], ("batch_norm",)),
     "gradient_sums": dict.fromkeys(["reference", "one_read", "native"], ("batch_norm",)),
     "gradient": dict.fromkeys(["reference", "native"], ("batch_norm",)),
@@ -118,7 +119,7 @@ ROUTES = {
 
 
 # These use float64 or a branch that only a CPU is given.
-CPU_ROUTES = {"checked", "float64", "unrolled"}
+CPU_ROUTES = {"checked", "filled", "float64", "unrolled"}
 
 CAN_TAKE = {
     ("rescale", "one_kernel"): lambda call: not call.params["saved"],

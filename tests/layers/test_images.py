@@ -229,11 +229,10 @@ SPREADS = {
 
 @pytest.mark.parametrize("spread", SPREADS)
 @pytest.mark.parametrize("size", [1, 1e-30, 1e18])
-@pytest.mark.parametrize("module", [jaxnorms, jaxnorms.forward], ids=["reverse", "forward"])
-def test_a_batch_along_a_named_axis(spread, size, module, rng):
+def test_a_batch_along_a_named_axis(spread, size, rng):
     x, scale, bias, dout = arguments(rng, (4, 30, 6))
     x = np.float32((x + 3 * np.arange(4)[:, None, None] + [0, 0, 0, 0, 0, 30_000]) * size)
-    op = SPREADS[spread](functools.partial(module.batch_norm, eps=0, axis_name="data"))
+    op = SPREADS[spread](functools.partial(jaxnorms.batch_norm, eps=0, axis_name="data"))
     (out, mean, variance), pullback = jax.vjp(jax.jit(op), x, scale, bias)
     found = pullback((dout, 0 * mean, jnp.zeros_like(variance)))
     assert_close([out, *found], reference(None, x, scale, bias, dout, eps=0))
@@ -338,10 +337,9 @@ def test_private_gradients_through_group_norm():
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"]
 )
-@pytest.mark.parametrize("module", [jaxnorms, jaxnorms.forward], ids=["reverse", "forward"])
-def test_private_gradients_refuse_a_batch_norm_of_the_examples(wrap, module, rng):
+def test_private_gradients_refuse_a_batch_norm_of_the_examples(wrap, rng):
     x, scale, *_ = arguments(rng, (5, 30, 8))
-    op = wrap(lambda x, scale: jnp.sin(module.batch_norm(x, scale)[0]).sum())
+    op = wrap(lambda x, scale: jnp.sin(jaxnorms.batch_norm(x, scale)[0]).sum())
     with pytest.raises(ValueError, match=r"clipped_grad: .*batch_norm.*Use group_norm"):
         jaxnorms.clipped_grad(lambda scale, x: op(x, scale), 1.0)(scale, x)
     if wrap is jax.checkpoint and jax.config.values.get("jax_remat3"):

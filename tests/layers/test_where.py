@@ -139,3 +139,9 @@ def test_a_masked_layer_in_clipped_grad(name, rng):
     assert "one at a time" not in private.explain(weights, x, where)
     plain = jax.grad(lambda weights: jnp.sin(formula(name, x, *weights, where)).sum())
     assert_close(private(weights, x, where)[0], plain(weights), 1e-5)
+
+
+def test_clipped_grad_refuses_a_masked_batch():
+    loss = lambda scale, x: jn.batch_norm(x, scale, where=x > 0)[0].sum()
+    with pytest.raises(ValueError, match="applies batch_norm"):
+        jn.clipped_grad(loss, 1.0)(np.ones(3), np.ones((5, 4, 3)))

@@ -143,6 +143,8 @@ SAMPLES |= {
         for mode in ("fill", "clip", "promise_in_bounds")
     ],
     "integer_pow": lambda x: x**3,
+    "jaxnorms_linear_call": jaxnorms.reduce_mean,
+    "jaxnorms_tangent": lambda x: jax.jvp(jaxnorms.layer_norm, (x, x[0]), (x.T, x[1])),
     "jit": jax.jit(jnp.sin),
     "name": lambda x: checkpoint_name(x, "x"),
     "not": direct("not", bits, 1),

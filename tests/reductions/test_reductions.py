@@ -92,9 +92,7 @@ def test_two_orders_against_finite_differences(name, dtype, rng, x64):
     args = [normal(rng, (3, 199), dtype)]
     args += [normal(rng, (1, 199), dtype)] if name in NORM_OF else []
     args += [np.float64(2)] if name == "clip_by_norm" else []
-    for module, modes in [(jaxnorms, ["rev"]), (jaxnorms.forward, ["fwd"])]:
-        fun = jax.jit(lambda *xs, module=module: getattr(module, name)(*xs, axis=1))
-        check_grads(fun, args, order=2, modes=modes, eps=1e-6)
+    check_grads(jax.jit(lambda *xs: getattr(jaxnorms, name)(*xs, axis=1)), args, order=2, eps=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -162,7 +160,7 @@ def test_l2_range(dtype, size, x64):
     assert_values(jaxnorms.l2_distance(x, np.zeros_like(x)), 5 * size)
     assert_values(jaxnorms.l2_normalize(x), [0.6, 0.8])
     assert_values(jax.grad(jaxnorms.l2_norm)(x), [0.6, 0.8])
-    assert_values(jax.jacfwd(jaxnorms.forward.l2_norm)(x), [0.6, 0.8])
+    assert_values(jax.jacfwd(jaxnorms.l2_norm)(x), [0.6, 0.8])
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -156,7 +156,7 @@ def test_derivatives_among_8_bit_points(metric, rng):
 
     def derivatives(y):
         loss = lambda op: lambda x: op(x, y, 3, metric=metric)[1].sum()
-        return jax.grad(loss(jn.k_nearest))(x), jax.jacfwd(loss(jn.forward.k_nearest))(x)
+        return jax.grad(loss(jn.k_nearest))(x), jax.jacfwd(loss(jn.k_nearest))(x)
 
     assert_close(derivatives(y), derivatives(np.float32(y)))
     chex.assert_trees_all_equal(jn.nearest(x, y), jn.nearest(x, np.float32(y)))
