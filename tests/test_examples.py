@@ -53,7 +53,7 @@ PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
     for module in (jaxnorms, jaxnorms.paddle, jaxnorms.optim)
     for name in module.__all__
-    if name not in ("paddle", "ClipState", "GuardState", "PerExample", "RoundingState")
+    if name not in ("forward", "paddle", "ClipState", "GuardState", "PerExample", "RoundingState")
 }
 
 
@@ -71,7 +71,7 @@ def run_examples(text, name, names):
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstrings(name):
     text = PUBLIC[name].__doc__
-    assert "Args:" in text or name == "jaxnorms.forward"
+    assert "Args:" in text
     run_examples(text, name, {"jax": jax, "jnp": jnp, "jaxnorms": jaxnorms, "optax": optax})
 
 

@@ -78,18 +78,27 @@ def test_eager(op):
 
 # What an op may do to its rule's results. The first two make a sparse result dense for the table.
 FINISHING = re.compile(
-    "jaxnorms_(scatter|merge)|squeeze|slice|broadcast_in_dim|reshape|select_n|convert_element_type|mul|div|sub|min"
+    "jaxnorms_(scatter|merge)|squeeze|slice|broadcast_in_dim|reshape|select_n|convert_element_type|mul|div|add|sub|min"
 )
 
 
 def ends_in_a_custom_vjp(jaxpr):
     """Whether each result's gradient enters a `custom_vjp` before anything is summed or read."""
     reached = {x for x in jaxpr.outvars if isinstance(x, Var)}
+    moving = set(jaxpr.invars)
+    for eqn in jaxpr.eqns:
+        operands = {x for x in eqn.invars if isinstance(x, Var)}
+        if name_of(eqn) != "stop_gradient" and operands & moving:
+            moving.update(eqn.outvars)
     for eqn in reversed(jaxpr.eqns):
-        results = [x for x in eqn.outvars if x in reached and x.aval.dtype.kind == "f"]
-        if not results or name_of(eqn) in ("custom_vjp_call", "stop_gradient"):
+        results = [x for x in eqn.outvars if x in reached & moving and x.aval.dtype.kind == "f"]
+        if not results:
             continue
-        if name_of(eqn) in ("custom_jvp_call", "jaxnorms_linear_call"):  # These wrap the rule.
+        if name_of(eqn) == "custom_jvp_call":  # It hands on the rule's results, which come first.
+            makers = {name_of(other) for other in jaxpr.eqns if eqn.invars[0] in other.outvars}
+            if makers != {"custom_vjp_call"}:
+                return False
+        elif name_of(eqn) == "jaxnorms_linear_call":
             if not all(map(ends_in_a_custom_vjp, inner_jaxprs(eqn))):
                 return False
         elif "rule" in eqn.params:  # This kernel holds the rule back until `vmap` has had its turn.

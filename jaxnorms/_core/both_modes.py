@@ -62,28 +62,26 @@ class Shortcut(NamedTuple):
 
 
 def in_both_modes(rule: Any, *static: Any) -> Callable[..., Any]:
-    """`rule` of its other arguments."""
+    """`rule` of its other arguments.
+
+    The `custom_jvp` follows the rule's call, which is then dead code in a derivative. If it held
+    that call, JAX would lower it apart, and the kernels could not see what makes their operands.
+    """
 
     @jax.custom_jvp
-    def op(*args: Any) -> Any:
-        fun = functools.partial(rule, *static)
-        return linear_call(fun, *args) if rule.is_linear else fun(*args)
-
-    # With this, an outer derivative of the result takes the rules too, and not that of `rule.fwd`.
-    @jax.custom_jvp
-    def result(out: Any, saved: Any, args: Any) -> Any:
+    def result(out: Any, args: Any, saved: Any) -> Any:
         return out
 
-    def tangent_of_op(args: Any, tangents: Any) -> tuple[Any, Any]:
-        out, saved = rule.fwd(*static, *args)
-        return tangent_of_result((out, saved, args), (None, None, tangents))
+    def jvp(operands: Any, tangents: Any) -> tuple[Any, Any]:
+        out, args, saved = operands
+        if saved is None:
+            out, saved = rule.fwd(*static, *args)
+        # So an outer derivative of the result takes these rules too, and not that of `rule.fwd`.
+        return result(out, args, saved), _tangent(rule, static, out, saved, tangents[1])
 
-    def tangent_of_result(args: Any, tangents: Any) -> tuple[Any, Any]:
-        return result(*args), _tangent(rule, static, args[0], args[1], tangents[2])
-
-    op.defjvp(tangent_of_op, symbolic_zeros=True)
-    result.defjvp(tangent_of_result, symbolic_zeros=True)
-    return op
+    result.defjvp(jvp, symbolic_zeros=True)
+    op = lambda *args: result(rule(*static, *jax.lax.stop_gradient(args)), args, None)
+    return functools.partial(linear_call, op) if rule.is_linear else op
 
 
 def _tangent(rule: Any, static: Any, out: Any, saved: Any, tangents: tuple[Any, ...]) -> Any:

@@ -196,7 +196,9 @@ SAMPLES |= {
 
 def assert_apart(fun, name, shape=SHAPE, examples=EXAMPLES):
     """The first, the last and a drawn example each take every kind of value in turn."""
-    rng, run = seeded(name), jax.jit(jax.vmap(fun))
+    # A GPU's atomic additions would change the last bits from run to run, whatever the examples.
+    options = {"xla_gpu_deterministic_ops": True}
+    rng, run = seeded(name), jax.jit(jax.vmap(fun), compiler_options=options)
     batch = normal(rng, (examples, *shape))
     others = lambda xs, i: [np.delete(x, i, 0).tobytes() for x in jax.tree.leaves(run(xs))]
     for index in (0, rng.integers(examples), examples - 1):

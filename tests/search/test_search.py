@@ -229,11 +229,12 @@ def moved_bytes(compiled):
 @pytest.mark.parametrize("metric", ["squared_l2", "inner_product"])
 def test_a_split_database_stays_where_it_is(metric, queries, kind, rng):
     x, y, where = normal(rng, (8, 32)), normal(rng, (4000, 32)), rng.random(4000) < 0.9
+    x[0] = np.round(4 * x[0]) / 4  # Its products then tie, in whatever order they are added.
     y[[5, 1005, 3999]] = 3 * x[0]
     search = searcher(5, metric)
     both = lambda x, y, where: (search(x, y, where), jn.nearest(x, y))
     gradient = jax.grad(lambda *xs: search(*xs)[1].sum(), (0, 1))
-    for size in (1e-25, 1):
+    for size in (2.0**-83, 1):
         given = x * np.float32(size), y * np.float32(size), where
         right = jax.tree.map(np.float32, (both(*given), gradient(*given)))
         with jax.set_mesh(make_mesh(kind=kind)):

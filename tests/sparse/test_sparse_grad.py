@@ -203,7 +203,7 @@ def test_on_a_mesh(kind, rng):
         (lambda t: t[IDS, 0], "gather"),
         (lambda t: t[:, IDS], "gather"),
         (lambda t: t[1, :2], "slice"),
-        (jaxnorms.l1_norm, "custom_vjp_call"),
+        (jaxnorms.l1_norm, "custom_jvp_call"),
         (lambda t: lax.cond(True, lambda: t[0], lambda: t[1]), "cond"),
         (lambda t: lax.map(jnp.sum, t), "scan"),
         (lambda t: lax.scan(lambda c, _: (t, c[0]), jnp.zeros_like(t), length=2)[1], "scan"),
