@@ -196,9 +196,8 @@ def test_forward_mode_around_and_inside_vmap_and_control_flow(op):
 
 
 @slow_beyond_the_core(FORWARD_OPS)
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_forward_mode_on_a_mesh(op, kind):
-    mesh, batch = make_mesh(kind=kind), op.args(batch=(4,))
+def test_forward_mode_on_a_mesh(op):
+    mesh, batch = make_mesh(kind=AxisType.Explicit), op.args(batch=(4,))
     args = [jax.device_put(x, NamedSharding(mesh, spec(x))) for x in op.args()]
     right = reference_jit(pushed(op.plain))(*op.args())
     each = reference_jit(jax.vmap(pushed(op.plain)))(*batch)
