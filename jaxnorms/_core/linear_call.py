@@ -50,4 +50,4 @@ ad.primitive_jvps[_primitive] = lambda *args, jaxpr: jvp_of_moving(
 )
 batching.fancy_primitive_batchers[_primitive] = _batch
 # Under JAX's upgrade flags the body holds high-level primitives, which JAX must expand first.
-_primitive.to_lojax = _run  # type: ignore[attr-defined]
+_primitive.to_lojax = _run  # type: ignore[method-assign]
