@@ -16,15 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from formulas import OPS, Case, Shape, log_uniform, wide
-from timing import (
-    Row,
-    check_relative,
-    keep_freed_memory,
-    native_scratch,
-    race,
-    summary,
-    table,
-)
+from timing import Row, check_relative, keep_freed_memory, native_scratch, race, summary, table
 
 PROGRAMS = 150
 SEEDS = (126, 127, 128)

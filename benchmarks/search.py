@@ -9,16 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import (
-    Row,
-    check,
-    jitted,
-    measured_pairs,
-    native_scratch,
-    race,
-    temporary_bytes,
-    wide,
-)
+from timing import Row, check, jitted, measured_pairs, native_scratch, race, temporary_bytes, wide
 
 import jaxnorms
 from jaxnorms._native import library

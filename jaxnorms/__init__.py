@@ -3,40 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxnorms._private.clipped_grad import PerExample, clipped_grad
+from jaxnorms import _former_names, forward, paddle
+from jaxnorms._privacy.clipped_grad import PerExample, clipped_grad
 from jaxnorms._rows.selected_rows import SelectedRows
 from jaxnorms._sparse.accumulate import accumulate
-from jaxnorms._sparse.embedding_lookup import embedding_lookup
+from jaxnorms._sparse.embeddings import embedding_lookup
 from jaxnorms._sparse.sparse_grad import sparse_grad, sparse_value_and_grad
-from jaxnorms.forward import (
-    batch_norm,
-    clip_by_global_norm,
-    clip_by_norm,
-    clip_gradient,
-    clipped_sum,
-    embedding_bag,
-    global_norm,
-    group_norm,
-    k_nearest,
-    l1_norm,
-    l2_distance,
-    l2_norm,
-    l2_normalize,
-    layer_norm,
-    leaf_norms,
-    lp_norm,
-    nearest,
-    pairwise_distance,
-    pairwise_squared_l2_distance,
-    reduce_mean,
-    rms_norm,
-    squared_l2_distance,
-    squared_l2_norm,
-)
-
-# isort: split
-# These are made from the names above.
-from jaxnorms import _former_names, forward, paddle  # noqa: F401
+from jaxnorms.forward import *
 
 __version__ = "0.3.0"
 
@@ -74,6 +47,11 @@ __all__ = [
     "squared_l2_distance",
     "squared_l2_norm",
 ]
+
+# A pickle stores the module of each name, which must not change when files move.
+for _name in set(__all__) - {"forward", "paddle"}:
+    globals()[_name].__module__ = __name__
+_former_names.register()
 
 if TYPE_CHECKING:
     from jaxnorms import equinox as equinox

@@ -1,28 +1,32 @@
-"""Keeps the modules that older pickles name importable, as aliases of today's.
-
-A pickle names the module that defined a class or function, so a stored `PerExample`, or a model
-that holds one of our ops, would otherwise not open.
-"""
+"""The private modules that pickles of 0.3.0 and earlier name. Later ones name only public ones."""
 
 import sys
 
-import jaxnorms
-from jaxnorms import forward
-from jaxnorms._clipping import spikes
-from jaxnorms._core import checks
-from jaxnorms._private import clipped_grad
-from jaxnorms._rows import selected_rows
-from jaxnorms._sparse import arguments
-
-_ALIASES = {
-    # The public names of these packages and modules are all in `jaxnorms` itself.
-    **dict.fromkeys(["_common", "_ops", "_optim", "_transforms"], jaxnorms),
-    **dict.fromkeys(["_sparse.lookup", "_transforms.sparse_grad"], jaxnorms),
-    **{f"_ops.{name}": jaxnorms for name in forward.__all__},
-    "_common.checks": checks,
-    "_optim.spikes": spikes,
-    "_sparse.selected_rows": selected_rows,
-    "_transforms.arguments": arguments,
-    "_transforms.clipped_grad": clipped_grad,
+# Until 0.3.0, a pickle named the file of each op, which for these had the op's own name.
+_OPS = {
+    "_clipping": "clip_by_global_norm clip_by_norm clip_gradient",
+    "_layers": "batch_norm group_norm l2_normalize layer_norm rms_norm",
+    "_private": "clipped_sum",
+    "_reductions": "global_norm l1_norm l2_distance l2_norm leaf_norms lp_norm reduce_mean "
+    "squared_l2_distance squared_l2_norm",
+    "_search": "k_nearest nearest pairwise_distance pairwise_squared_l2_distance",
+    "_sparse": "embedding_bag embedding_lookup",
 }
-sys.modules.update({f"jaxnorms.{name}": module for name, module in _ALIASES.items()})
+_OTHERS = "_common _ops _private _transforms _transforms.sparse_grad _sparse.grad _sparse.lookup"
+# These held the classes inside a pickle of what `clipped_grad` returns.
+_MOVED = {
+    "_common.checks": "_core.checks",
+    "_private.clipped_grad": "_privacy.clipped_grad",
+    "_transforms.arguments": "_sparse.arguments",
+    "_transforms.clipped_grad": "_privacy.clipped_grad",
+}
+
+
+def register() -> None:
+    """Makes each that no longer exists an alias of the module that now has its names."""
+    ops = [(folder, name) for folder, names in _OPS.items() for name in names.split()]
+    public = [f"{home}.{name}" for folder, name in ops for home in (folder, "_ops")]
+    for name in public + _OTHERS.split():
+        sys.modules.setdefault(f"jaxnorms.{name}", sys.modules["jaxnorms"])
+    for name, now in _MOVED.items():
+        sys.modules[f"jaxnorms.{name}"] = sys.modules[f"jaxnorms.{now}"]

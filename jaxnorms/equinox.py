@@ -14,15 +14,12 @@ from jax import Array
 
 import jaxnorms
 from jaxnorms._core import floats
-from jaxnorms._layers import converting, running
+from jaxnorms._core.checks import needing
+from jaxnorms._layers import modules
+from jaxnorms._layers.batch_norm import by_running_statistics
 
-try:
+with needing("equinox"):
     import equinox as eqx
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "jaxnorms.equinox needs Equinox. Run `pip install equinox`, or install jaxnorms[equinox].",
-        name=error.name,
-    ) from error
 
 __all__ = ["BatchNorm", "GroupNorm", "LayerNorm", "RMSNorm", "convert"]
 
@@ -41,19 +38,14 @@ def _covers(layer: Any, x: Array) -> bool:
     return np.size(layer.eps) == 1 and all(jnp.issubdtype(v.dtype, jnp.floating) for v in arrays)
 
 
-def _eps(layer: Any) -> Any:
-    return layer.eps.reshape(()) if np.ndim(layer.eps) else layer.eps
-
-
 class LayerNorm(eqx.nn.LayerNorm):
     """`equinox.nn.LayerNorm`, by `jaxnorms.layer_norm`."""
 
     def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Array | None = None) -> Any:
         if x.shape != self.shape or not _covers(self, x):
             return _with_state(super().__call__(x), state)
-        return _with_state(
-            jaxnorms.layer_norm(x, self.weight, self.bias, None, eps=_eps(self)), state
-        )
+        out = jaxnorms.layer_norm(x, self.weight, self.bias, None, eps=modules.scalar(self.eps))
+        return _with_state(out, state)
 
 
 class RMSNorm(eqx.nn.RMSNorm):
@@ -62,10 +54,10 @@ class RMSNorm(eqx.nn.RMSNorm):
     def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Array | None = None) -> Any:
         if x.shape != self.shape or not _covers(self, x):
             return _with_state(super().__call__(x), state)
+        eps, wide = modules.scalar(self.eps), floats.wide_dtype(x.dtype)
         if self.bias is None:
-            return _with_state(jaxnorms.rms_norm(x, self.weight, None, eps=_eps(self)), state)
-        wide = floats.wide_dtype(x.dtype)  # The result is rounded once, after the bias.
-        out = jaxnorms.rms_norm(x, self.weight, None, eps=_eps(self), dtype=wide)
+            return _with_state(jaxnorms.rms_norm(x, self.weight, None, eps=eps), state)
+        out = jaxnorms.rms_norm(x, self.weight, None, eps=eps, dtype=wide)  # It is rounded once.
         return _with_state((out + self.bias.astype(wide)).astype(x.dtype), state)
 
 
@@ -75,9 +67,8 @@ class GroupNorm(eqx.nn.GroupNorm):
     def __call__(self, x: Array, state: Any = _NO_STATE, *, key: Array | None = None) -> Any:
         if not _covers(self, x):
             return _with_state(super().__call__(x), state)
-        out = jaxnorms.group_norm(
-            x, self.groups, self.weight, self.bias, channel_axis=0, batch_dims=0, eps=_eps(self)
-        )
+        weights, eps = (self.weight, self.bias), modules.scalar(self.eps)
+        out = jaxnorms.group_norm(x, self.groups, *weights, channel_axis=0, batch_dims=0, eps=eps)
         return _with_state(out, state)
 
 
@@ -96,26 +87,23 @@ class BatchNorm(eqx.nn.BatchNorm):
             counter = state.get(self.batch_counter)
             gathered = jnp.where(counter == 0, 1, 1 - self.momentum**counter)
             statistics = [v / gathered for v in hidden]
-        weights, eps = (self.weight, self.bias), _eps(self)
+        weights, eps = (self.weight, self.bias), modules.scalar(self.eps)
         # The running statistics take part in choosing the dtype wherever they are used.
         used = stored if frozen or self.mode == "ema" else ()
         dtype = jnp.result_type(*jax.tree.leaves((x, weights, used)))
         if frozen:
-            return running.normalize_by(x, statistics, *weights, (0,), eps, dtype), state
+            return by_running_statistics(x, statistics, *weights, (0,), eps, dtype), state
 
         out, *found = jaxnorms.batch_norm(
             x, *weights, channel_axis=0, eps=eps, axis_name=self.axis_name, dtype=dtype
         )
-        finite = running.are_finite(*found)
+        finite = modules.are_finite(*found)
         found = [v.astype(hidden[0].dtype) for v in found]
         follow = lambda old, new: old * self.momentum + new * (1 - self.momentum)
         if self.mode == "ema":
             first = state.get(self.ema_first_time_index)
-            moved = [
-                jnp.where(first, new, follow(old, new))
-                for old, new in zip(hidden, found, strict=True)
-            ]
-            out = running.normalize_by(x, moved, *weights, (0,), eps, dtype)
+            moved = list(map(jnp.where, [first] * 2, found, map(follow, hidden, found)))
+            out = by_running_statistics(x, moved, *weights, (0,), eps, dtype)
             state, kept = state.set(self.ema_first_time_index, first & ~finite.all()), finite
         else:
             # The counter is shared, so a channel keeps its estimate by being given that again.
@@ -153,21 +141,21 @@ def convert(model: Model) -> Model:
 
     Returns:
         A model with the same leaves, which takes the same `State` and checkpoints. Its tree has
-        other classes in it, so make an optimizer's state after converting.
+        other classes in it, so make an optimizer's state after modules.
 
     Examples:
         >>> import equinox as eqx
         >>> type(jaxnorms.equinox.convert(eqx.nn.LayerNorm(8)))
         <class 'jaxnorms.equinox.LayerNorm'>
     """
-    converting.check_framework("equinox.convert", model, "Equinox")
+    modules.check_framework("equinox.convert", model, "Equinox")
     layers: dict[str, str | None] = {}
     is_layer = lambda node: isinstance(node, tuple(_OURS))
 
     def exchanged(path: Any, node: Any) -> Any:
         if is_layer(node):
             name = f"{jax.tree_util.keystr(path)} ({type(node).__name__})"
-            layers[name] = converting.why_left(node, _OURS)
+            layers[name] = modules.why_left(node, _OURS)
         if type(node) not in _OURS:
             return node
         # The constructor would make new weights and a new state, so the fields are set directly.
@@ -177,5 +165,5 @@ def convert(model: Model) -> Model:
         return layer
 
     model = jax.tree.map_with_path(exchanged, model, is_leaf=is_layer)
-    converting.report("equinox.convert", layers)
+    modules.report("equinox.convert", layers)
     return model

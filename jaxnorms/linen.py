@@ -14,16 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnorms._core.checks import Checks, describe
-from jaxnorms._layers import converting, flax_layers
+from jaxnorms._core.checks import Checks, describe, needing
+from jaxnorms._layers import modules
 
-try:
+with needing("flax"):
     from flax import linen
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "jaxnorms.linen needs Flax. Run `pip install flax`, or install jaxnorms[flax].",
-        name=error.name,
-    ) from error
 
 __all__ = ["BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm", "RMSNorm", "convert"]
 
@@ -32,7 +27,7 @@ Result = TypeVar("Result")
 
 
 def _shape_along(axes: Any, x: Array) -> list[int]:
-    return [x.shape[axis] for axis in flax_layers.axes_of(axes, x)]
+    return [x.shape[axis] for axis in modules.axes_of(axes, x)]
 
 
 def _weights(layer: Any, shape: list[int], names: tuple[str, ...] = ("scale", "bias")) -> list[Any]:
@@ -50,10 +45,10 @@ class LayerNorm(linen.LayerNorm):
 
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if not flax_layers.covers(self, x):
-            return flax_layers.by_flax(linen.LayerNorm, self, x, mask=mask)
+        if not modules.covers(self, x):
+            return modules.by_flax(linen.LayerNorm, self, x, mask=mask)
         weights = _weights(self, _shape_along(self.feature_axes, x))
-        return flax_layers.apply_layer_norm(self, self.reduction_axes, mask, x, *weights)
+        return modules.apply_layer_norm(self, self.reduction_axes, mask, x, *weights)
 
 
 class RMSNorm(linen.RMSNorm):
@@ -61,10 +56,10 @@ class RMSNorm(linen.RMSNorm):
 
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if not flax_layers.covers(self, x):
-            return flax_layers.by_flax(linen.RMSNorm, self, x, mask=mask)
+        if not modules.covers(self, x):
+            return modules.by_flax(linen.RMSNorm, self, x, mask=mask)
         weights = _weights(self, _shape_along(self.feature_axes, x), ("scale",))
-        return flax_layers.apply_layer_norm(self, self.reduction_axes, mask, x, *weights)
+        return modules.apply_layer_norm(self, self.reduction_axes, mask, x, *weights)
 
 
 class InstanceNorm(linen.InstanceNorm):
@@ -72,11 +67,11 @@ class InstanceNorm(linen.InstanceNorm):
 
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        axes = flax_layers.instance_axes(self, x)
-        if axes is None or not flax_layers.covers(self, x):
-            return flax_layers.by_flax(linen.InstanceNorm, self, x, mask=mask)
+        axes = modules.instance_axes(self, x)
+        if axes is None or not modules.covers(self, x):
+            return modules.by_flax(linen.InstanceNorm, self, x, mask=mask)
         weights = _weights(self, _shape_along(self.feature_axes, x))
-        return flax_layers.apply_layer_norm(self, axes, mask, x, *weights)
+        return modules.apply_layer_norm(self, axes, mask, x, *weights)
 
 
 class GroupNorm(linen.GroupNorm):
@@ -85,11 +80,11 @@ class GroupNorm(linen.GroupNorm):
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         groups = _group_count(self, x.shape[-1])
-        batch_dims = flax_layers.group_batch_dims(self, x)
-        if groups is None or batch_dims is None or not flax_layers.covers(self, x):
-            return flax_layers.by_flax(linen.GroupNorm, self, x, mask=mask)
+        batch_dims = modules.group_batch_dims(self, x)
+        if groups is None or batch_dims is None or not modules.covers(self, x):
+            return modules.by_flax(linen.GroupNorm, self, x, mask=mask)
         weights = _weights(self, _shape_along(-1, x))
-        return flax_layers.apply_group_norm(self, groups, batch_dims, mask, x, *weights)
+        return modules.apply_group_norm(self, groups, batch_dims, mask, x, *weights)
 
 
 def _group_count(layer: Any, channels: int) -> int | None:
@@ -110,17 +105,17 @@ class BatchNorm(linen.BatchNorm):
         frozen = linen.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
-        if not flax_layers.covers(self, x):
-            return flax_layers.by_flax(linen.BatchNorm, self, x, use_running_average, mask=mask)
+        if not modules.covers(self, x):
+            return modules.by_flax(linen.BatchNorm, self, x, use_running_average, mask=mask)
         shape = _shape_along(self.axis, x)
         dtype = np.float32 if self.force_float32_reductions else self.param_dtype
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, dtype)
         variance = self.variable("batch_stats", "var", jnp.ones, shape, dtype)
         running, weights = (mean.value, variance.value), _weights(self, shape)
         if frozen:
-            return flax_layers.apply_running(self, running, x, *weights)
+            return modules.apply_running(self, running, x, *weights)
         axis_name = None if self.is_initializing() else self.axis_name
-        out, updated = flax_layers.apply_batch_norm(self, axis_name, running, mask, x, *weights)
+        out, updated = modules.apply_batch_norm(self, axis_name, running, mask, x, *weights)
         if not self.is_initializing():
             mean.value, variance.value = updated
         return out
@@ -152,7 +147,7 @@ def convert(apply: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         >>> jaxnorms.linen.convert(model.apply)({}, jnp.array([29999.0, 30001.0]))
         Array([-1.,  1.], dtype=float32)
     """
-    converting.check_framework("linen.convert", apply, None)
+    modules.check_framework("linen.convert", apply, None)
     if not callable(apply):
         raise Checks("linen.convert").type_error(
             f"`apply` is {describe(apply)}. Pass a function, such as model.apply."
@@ -164,7 +159,7 @@ def convert(apply: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         with _converted(True), linen.intercept_methods(functools.partial(_exchange, layers)):
             result = apply(*args, **kwargs)
         if layers:  # There are none if a jitted `apply` was traced before.
-            converting.report("linen.convert", layers)
+            modules.report("linen.convert", layers)
         return result
 
     return converted
@@ -173,7 +168,7 @@ def convert(apply: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 def _exchange(layers: Any, call: Any, args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
     if context.method_name == "__call__" and issubclass(type(layer), tuple(_OURS)) and layer.scope:
-        reason = converting.why_left(layer, _OURS)
+        reason = modules.why_left(layer, _OURS)
         layers[f"{'/'.join(layer.path)} ({type(layer).__name__})"] = reason
         if reason is None:
             # Every interceptor's chain ends in this partial. So with our method put into it, the

@@ -10,15 +10,13 @@ from typing import Any, TypeVar
 import jax
 from jax import Array
 
-from jaxnorms._layers import converting, flax_layers
+from jaxnorms._core.checks import needing
+from jaxnorms._layers import modules
 
+with needing("flax"):
+    import flax  # noqa: F401
 try:
     from flax import nnx
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "jaxnorms.nnx needs Flax. Run `pip install flax`, or install jaxnorms[flax].",
-        name=error.name,
-    ) from error
 except (AttributeError, ImportError) as error:
     raise ImportError(
         f"jaxnorms.nnx needs flax.nnx, and this Flax cannot import that on JAX {jax.__version__}. "
@@ -40,43 +38,43 @@ class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, by `jaxnorms.layer_norm`."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if not flax_layers.covers(self, x):
-            return flax_layers.by_flax(nnx.LayerNorm, self, x, mask=mask)
+        if not modules.covers(self, x):
+            return modules.by_flax(nnx.LayerNorm, self, x, mask=mask)
         operands = _promoted(self, x, self.scale, self.bias)
-        return flax_layers.apply_layer_norm(self, self.reduction_axes, mask, *operands)
+        return modules.apply_layer_norm(self, self.reduction_axes, mask, *operands)
 
 
 class RMSNorm(nnx.RMSNorm):
     """`flax.nnx.RMSNorm`, by `jaxnorms.rms_norm`."""
 
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
-        if not flax_layers.covers(self, x):
-            return flax_layers.by_flax(nnx.RMSNorm, self, x, mask=mask)
+        if not modules.covers(self, x):
+            return modules.by_flax(nnx.RMSNorm, self, x, mask=mask)
         operands = _promoted(self, x, self.scale)
-        return flax_layers.apply_layer_norm(self, self.reduction_axes, mask, *operands)
+        return modules.apply_layer_norm(self, self.reduction_axes, mask, *operands)
 
 
 class InstanceNorm(nnx.InstanceNorm):
     """`flax.nnx.InstanceNorm`, by `jaxnorms.layer_norm`."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        axes = flax_layers.instance_axes(self, x)
-        if axes is None or not flax_layers.covers(self, x):
-            return flax_layers.by_flax(nnx.InstanceNorm, self, x, mask=mask)
+        axes = modules.instance_axes(self, x)
+        if axes is None or not modules.covers(self, x):
+            return modules.by_flax(nnx.InstanceNorm, self, x, mask=mask)
         operands = _promoted(self, x, self.scale, self.bias)
-        return flax_layers.apply_layer_norm(self, axes, mask, *operands)
+        return modules.apply_layer_norm(self, axes, mask, *operands)
 
 
 class GroupNorm(nnx.GroupNorm):
     """`flax.nnx.GroupNorm`, by `jaxnorms.group_norm`."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        batch_dims = flax_layers.group_batch_dims(self, x)
+        batch_dims = modules.group_batch_dims(self, x)
         fits = x.shape[-1:] == (self.num_groups * self.group_size,)
-        if batch_dims is None or not fits or not flax_layers.covers(self, x):
-            return flax_layers.by_flax(nnx.GroupNorm, self, x, mask=mask)
+        if batch_dims is None or not fits or not modules.covers(self, x):
+            return modules.by_flax(nnx.GroupNorm, self, x, mask=mask)
         operands = _promoted(self, x, self.scale, self.bias)
-        return flax_layers.apply_group_norm(self, self.num_groups, batch_dims, mask, *operands)
+        return modules.apply_group_norm(self, self.num_groups, batch_dims, mask, *operands)
 
 
 class BatchNorm(nnx.BatchNorm):
@@ -86,16 +84,14 @@ class BatchNorm(nnx.BatchNorm):
         self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
     ) -> Array:
         frozen = self.use_running_average if use_running_average is None else use_running_average
-        if frozen is None or not flax_layers.covers(self, x):
-            return flax_layers.by_flax(nnx.BatchNorm, self, x, use_running_average, mask=mask)
+        if frozen is None or not modules.covers(self, x):
+            return modules.by_flax(nnx.BatchNorm, self, x, use_running_average, mask=mask)
         # The running statistics take part in choosing the dtype, but are used in their own.
         x, _, _, scale, bias = _promoted(self, x, self.mean, self.var, self.scale, self.bias)
         running = self.mean[...], self.var[...]
         if frozen:
-            return flax_layers.apply_running(self, running, x, scale, bias)
-        out, updated = flax_layers.apply_batch_norm(
-            self, self.axis_name, running, mask, x, scale, bias
-        )
+            return modules.apply_running(self, running, x, scale, bias)
+        out, updated = modules.apply_batch_norm(self, self.axis_name, running, mask, x, scale, bias)
         self.mean[...], self.var[...] = jax.lax.stop_gradient(updated)
         return out
 
@@ -110,7 +106,7 @@ def _why_left(layer: Any) -> str | None:
     axes = layer.reduction_axes if type(layer) is nnx.GroupNorm else None
     if axes is not None and 1 not in (axes if isinstance(axes, Iterable) else [axes]):
         return "with these `reduction_axes`, Flax may compute something other than a group norm"
-    return converting.why_left(layer, _OURS)
+    return modules.why_left(layer, _OURS)
 
 
 def convert(model: Model) -> Model:
@@ -129,7 +125,7 @@ def convert(model: Model) -> Model:
         >>> type(jaxnorms.nnx.convert(nnx.LayerNorm(8, rngs=nnx.Rngs(0))))
         <class 'jaxnorms.nnx.LayerNorm'>
     """
-    converting.check_framework("nnx.convert", model, "Flax NNX")
+    modules.check_framework("nnx.convert", model, "Flax NNX")
     model, layers = nnx.clone(model), {}
     for path, node in nnx.iter_graph(model):
         if isinstance(node, tuple(_OURS)):
@@ -137,5 +133,5 @@ def convert(model: Model) -> Model:
             layers[name] = _why_left(node)
             if layers[name] is None:
                 object.__setattr__(node, "__class__", _OURS[type(node)])
-    converting.report("nnx.convert", layers)
+    modules.report("nnx.convert", layers)
     return model

@@ -1,17 +1,11 @@
 """Gradient transformations for optax. They need the `optax` extra."""
 
-try:
-    import optax  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "jaxnorms.optim needs optax. Run `pip install optax`, or install jaxnorms[optax].",
-        name=error.name,
-    ) from error
+from jaxnorms._core.checks import needing
 
-from jaxnorms._clipping.optimizers import ClipState, clip_by_global_norm, guard
-from jaxnorms._clipping.spikes import GuardState
-from jaxnorms._sparse.optimizers import lazy, rowwise_adagrad
-from jaxnorms._sparse.stochastic_rounding import RoundingState, stochastic_rounding
+with needing("optax"):
+    from jaxnorms._clipping.optimizers import ClipState, GuardState, clip_by_global_norm, guard
+    from jaxnorms._sparse.optimizers import lazy, rowwise_adagrad
+    from jaxnorms._sparse.stochastic_rounding import RoundingState, stochastic_rounding
 
 __all__ = [
     "ClipState",
@@ -23,3 +17,6 @@ __all__ = [
     "rowwise_adagrad",
     "stochastic_rounding",
 ]
+
+for _name in __all__:
+    globals()[_name].__module__ = __name__  # This is the name that pickles store.

@@ -1,12 +1,9 @@
-"""The package's folders import one way, and the names that older pickles hold still resolve."""
+"""The package's folders import one way."""
 
 import ast
-import pickle
 
 import pytest
 from helpers import ROOT
-
-import jaxnorms
 
 # A folder may import only those before it.
 FOLDERS = [
@@ -17,7 +14,7 @@ FOLDERS = [
     "_clipping",
     "_layers",
     "_sparse",
-    "_private",
+    "_privacy",
     "_search",
 ]
 PACKAGE = ROOT / "jaxnorms"
@@ -44,11 +41,3 @@ def test_imports_run_one_way(folder):
     allowed = set(FOLDERS[: FOLDERS.index(folder) + 1])
     for path in (PACKAGE / folder).glob("*.py"):
         assert set(imported_folders(path)) <= allowed, path
-
-
-@pytest.mark.parametrize(
-    ("module", "name"), [("_sparse.selected_rows", "SelectedRows"), ("_optim.spikes", "GuardState")]
-)
-def test_the_former_modules_of_stored_classes_resolve(module, name):
-    found = pickle.loads(f"cjaxnorms.{module}\n{name}\n.".encode())
-    assert found in (jaxnorms.SelectedRows, jaxnorms.optim.GuardState) and found.__name__ == name

@@ -102,7 +102,7 @@ def ends_in_a_custom_vjp(jaxpr):
             if not all(map(ends_in_a_custom_vjp, inner_jaxprs(eqn))):
                 return False
         elif "rule" in eqn.params:  # This kernel holds the rule back until `vmap` has had its turn.
-            inner = functools.partial(eqn.primitive.kernel.reference, **eqn.params)
+            inner = functools.partial(eqn.primitive.kernel.meaning, **eqn.params)
             if not ends_in_a_custom_vjp(jax.make_jaxpr(inner)(*(x.aval for x in eqn.invars))):
                 return False
         elif FINISHING.fullmatch(name_of(eqn)) or eqn.params.get("name") == "_where":

@@ -21,8 +21,12 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorms._clipping.backward_kernels import rescale_backward
-from jaxnorms._clipping.rescale_kernel import apply_factors, clip_arrays, valid_bound, without_norm
+from jaxnorms._clipping.rescale_kernels import (
+    apply_factors,
+    rescale_backward,
+    rescaled,
+    valid_bound,
+)
 from jaxnorms._core.axes import Axes, kept_shape
 from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis, Checks, is_array
@@ -90,7 +94,8 @@ def _clip_by_norm(axes: Axes, x: Array, max_norm: Array) -> Array:
     """`max_norm` is a scalar, or has the rank of `x` and holds a bound for each slice."""
     if max_norm.ndim:
         return _forward(axes, x, max_norm)[0]
-    return without_norm(x, axes, valid_bound(max_norm), unit=False)
+    (out,), _ = rescaled(valid_bound(max_norm), x, axes=axes, unit=False, saved=False)
+    return out
 
 
 def _forward(axes: Axes, x: Array, max_norm: Array) -> tuple[Array, tuple[Array, Array, Norm]]:
@@ -99,14 +104,14 @@ def _forward(axes: Axes, x: Array, max_norm: Array) -> tuple[Array, tuple[Array,
         norm = norm_of(x, None, axes)
         out = apply_factors(x, axes, *norm.clip_factors(lax.squeeze(bound, axes)))
     else:
-        (out,), norm = clip_arrays([x], axes, bound)
+        (out,), norm = rescaled(bound, x, axes=axes, unit=False, saved=True)
     return out, (x, bound, norm.expand(axes))
 
 
 def _backward(axes: Axes, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
     x, bound, norm = saved
     unclipped = norm.at_most(bound)
-    dx, dot = rescale_backward(x, dout, norm, unclipped, norm.clip_factors(bound), axes)
+    dx, dot = rescale_backward(x, dout, norm, unclipped, norm.clip_factors(bound), axes=axes)
     dbound = jnp.where(unclipped, 0, dot)
     dbound = cotangent(dbound, bound) if bound.ndim else total(dbound, tuple(range(x.ndim)))
     return cotangent(dx, x), dbound

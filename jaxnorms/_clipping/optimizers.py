@@ -1,5 +1,6 @@
 """The optax transformations that clip: alone, or in a guard that also skips bad steps."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -10,15 +11,16 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorms._clipping import clip_by_global_norm as tree_clip
-from jaxnorms._clipping import spikes
+from jaxnorms._clipping import tree_clips
 from jaxnorms._clipping.skipping import unless
-from jaxnorms._clipping.spikes import GuardState
 from jaxnorms._core import floats
 from jaxnorms._core.checks import Checks
-from jaxnorms._core.optimizers import check_inner
+from jaxnorms._core.meshes import Names
 from jaxnorms._rows.selected_rows import is_sparse
 from jaxnorms._rows.trees import Counted, is_whole
+
+# A median of fewer norms says too little.
+LEAST_HISTORY = 10
 
 
 class ClipState(NamedTuple):
@@ -30,9 +32,6 @@ class ClipState(NamedTuple):
     """
 
     norm: Array
-
-
-ClipState.__module__ = "jaxnorms.optim"  # This is the name that pickles store.
 
 
 def clip_by_global_norm(
@@ -65,10 +64,33 @@ def clip_by_global_norm(
         return ClipState(jnp.zeros((), Counted(check, params, merge=False).dtype))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        updates, norm = tree_clip.clip_by_global_norm(updates, max_norm, axis_name=axis_name)
+        updates, norm = tree_clips.clip_by_global_norm(updates, max_norm, axis_name=axis_name)
         return updates, ClipState(norm.astype(state.norm.dtype)) if record_norm else state
 
     return optax.GradientTransformation(init, update)
+
+
+class GuardState(NamedTuple):
+    """The state of `guard`.
+
+    Attributes:
+        inner_state: The state of the optimizer inside.
+        norm: The last step's norm before clipping, skipped or not, and 0 at first. It is float32,
+            or float64 if a parameter is that precise.
+        skipped: Whether the last step was skipped.
+        total_skipped: How many steps have been, as an int32.
+        history: The last `window` accepted norms above zero, the newest last, after zeros.
+        accepted: How many norms `history` holds, as an int32.
+        spikes: How many spikes have been skipped since a norm joined `history`, as an int32.
+    """
+
+    inner_state: Any
+    norm: Array
+    skipped: Array
+    total_skipped: Array
+    history: Array
+    accepted: Array
+    spikes: Array
 
 
 def guard(
@@ -110,7 +132,7 @@ def guard(
         (Array([0., 0.], dtype=float32), Array(True, dtype=bool))
     """
     check = Checks("optim.guard")
-    inner = check_inner(check, inner)
+    inner = optax.with_extra_args_support(check.optimizer(inner))
     check.threshold("max_norm", max_norm, jnp.float32)
     window = check.count("window", window)
     max_skips = check.count("max_skips", max_skips, least=0, most=np.inf)
@@ -120,12 +142,16 @@ def guard(
             raise check.value_error(f"`spike` is {spike!r}. Pass a number above 1, or None.")
 
     def init(params: Any) -> GuardState:
-        return spikes.initial(inner.init(params), window, Counted(check, params, merge=False).dtype)
+        dtype, zero = Counted(check, params, merge=False).dtype, functools.partial(jnp.zeros, ())
+        last_step, counts = (zero(dtype), zero(bool)), (zero(np.int32), zero(np.int32))
+        return GuardState(
+            inner.init(params), *last_step, zero(np.int32), jnp.zeros(window, dtype), *counts
+        )
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        clipped, norm = tree_clip.clip_by_global_norm(updates, max_norm, axis_name=axis_name)
+        clipped, norm = tree_clips.clip_by_global_norm(updates, max_norm, axis_name=axis_name)
         fits = _merged_rows_fit(clipped, check.mesh_axes(axis_name))
-        state = spikes.judge(state, norm, fits, spike, max_skips)
+        state = _judge(state, norm, fits, spike, max_skips)
         step = lambda inner_state: inner.update(clipped, inner_state, params, **extra_args)
         updates, inner_state = unless(state.skipped, step, state.inner_state)
         return updates, state._replace(inner_state=inner_state)
@@ -133,7 +159,7 @@ def guard(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _merged_rows_fit(clipped: Any, mesh_axes: tuple[Hashable, ...]) -> Array:
+def _merged_rows_fit(clipped: Any, mesh_axes: Names) -> Array:
     """Repeated rows of 16 bits can add up to more than their dtype holds, with a finite norm."""
     leaves = jax.tree.leaves(clipped, is_whole)
     merged = [x.values if is_sparse(x) else x.data for x in leaves if is_whole(x)]
@@ -142,3 +168,35 @@ def _merged_rows_fit(clipped: Any, mesh_axes: tuple[Hashable, ...]) -> Array:
         return jnp.array(True)
     overflows = sum((~jnp.isfinite(floats.rounded(x))).any().astype(np.int32) for x in narrow)
     return lax.psum(overflows, mesh_axes) == 0
+
+
+def _judge(state: GuardState, norm: Array, fits: Array, spike: Any, max_skips: int) -> GuardState:
+    """The state after a step of this norm, apart from `inner_state`.
+
+    `fits` says whether the clipped gradient is finite in its own dtypes.
+    """
+    history, window = jnp.asarray(state.history), len(state.history)
+    norm = norm.astype(history.dtype)
+    usable, sudden = jnp.isfinite(norm) & fits, jnp.zeros((), bool)
+    if spike is not None:
+        # A checkpoint's history may hold norms of zero, so `accepted` can be more than this count.
+        known = (history > 0).sum(dtype=np.int32)
+        middle = jnp.stack([2 * window - known - 1, 2 * window - known]) // 2
+        median = (jnp.sort(history).at[middle].get(mode="clip") / 2).sum()
+        enough = known >= min(LEAST_HISTORY, window)
+        sudden = usable & enough & (norm > jnp.asarray(spike, norm.dtype) * median)
+    skipped = ~usable | (sudden & (state.spikes < min(max_skips, np.iinfo(np.int32).max)))
+    # A norm of zero, as a step with no reward gives, says nothing of how large the others are. It
+    # neither joins the history nor ends a run of spikes.
+    recorded = ~skipped & (norm > 0)
+    # A spike that is accepted is the new normal.
+    extended = jnp.concatenate([jnp.where(sudden, 0, history[1:]), norm[None]])
+    count = jnp.minimum(jnp.where(sudden, 1, state.accepted + 1), window)
+    return state._replace(
+        norm=norm,
+        skipped=skipped,
+        total_skipped=state.total_skipped + skipped.astype(np.int32),
+        history=jnp.where(recorded, extended, history),
+        accepted=jnp.where(recorded, count, state.accepted),
+        spikes=jnp.where(recorded, 0, state.spikes + sudden.astype(np.int32)),
+    )

@@ -9,9 +9,9 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
 from jaxnorms._core.checks import is_inexact, is_numeric_array
+from jaxnorms._core.jaxprs import bind, trace, walk
 from jaxnorms._core.kernel import Kernel
-from jaxnorms._core.walker import bind, trace, walk
-from jaxnorms._rows.selected_rows import is_sparse, validity, with_validity
+from jaxnorms._rows.selected_rows import is_sparse, validity, with_parts
 
 
 def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> tuple[Any, Any]:
@@ -37,7 +37,7 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
     early, settled = {}, set()
     for i, (old, new) in enumerate(zip(jaxpr.invars, jaxpr.outvars, strict=False)):
         maker = None if isinstance(new, Literal) else makers.get(new)
-        if new is old or (maker and _row_update.made(maker) and maker.invars[0] is old):
+        if new is old or (maker and row_update.made(maker) and maker.invars[0] is old):
             settled.add(i)
         elif maker and new not in early:
             early[new] = olds[i]
@@ -47,7 +47,7 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
         return jnp.where(skip, jnp.asarray(old).astype(new.dtype), new)
 
     def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> list[Array]:
-        if _droppable.made(eqn):
+        if droppable.made(eqn):
             return [jnp.where(skip, eqn.params["height"], operands[0])]
         results = zip(eqn.outvars, bind(eqn, operands), strict=True)
         return [choose(early[var], x) if var in early else x for var, x in results]
@@ -56,7 +56,7 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
         if is_sparse(like):
             rows, values, valid = x
             valid = None if valid is None else valid | skip
-            return with_validity(like, rows, zeroed(None, values), valid)
+            return with_parts(like, rows, zeroed(None, values), valid)
         if not is_numeric_array(x):
             return x
         # Adding a negative zero changes no bit of a parameter.
@@ -67,17 +67,7 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
     return updates_def.unflatten(map(zeroed, updates, parts)), state_def.unflatten(news)
 
 
-# These change nothing. They show `unless` which rows a lazy step writes, and to what.
-
-
-def droppable(rows: Array, height: int) -> Array:
-    return _droppable.bind(rows, height=height)[0]
-
-
-def row_update(old: Array, new: Array) -> Array:
-    """`new`, which differs from `old` only in rows that are `droppable`."""
-    return _row_update.bind(old, new)[0]
-
-
-_droppable = Kernel("droppable", lambda rows, *, height: [rows])
-_row_update = Kernel("row_update", lambda old, new: [new])
+# These two change nothing. They show `unless` which rows a lazy step writes, and that a `new` table
+# differs from the `old` one only there.
+droppable = Kernel("droppable", lambda rows, *, height: rows)
+row_update = Kernel("row_update", lambda old, new: new)

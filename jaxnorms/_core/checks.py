@@ -1,9 +1,10 @@
 """Checks a public function's arguments, and converts them to the forms that its rules expect."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias, TypeGuard
 
 import jax
@@ -14,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxnorms._core.axes import Axes
 from jaxnorms._core.floats import wide_dtype
+from jaxnorms._core.meshes import Names
 
 Axis: TypeAlias = int | np.integer | Sequence[int] | None
 
@@ -56,6 +58,19 @@ def describe(value: Any) -> str:
     if value is None or isinstance(value, (str, *_NUMBERS)):
         return repr(value)
     return f"a {type(value).__name__}"
+
+
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Around the import of an optional package, this names it if it is missing."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"This part of jaxnorms needs {extra}. Run `pip install {extra}`, or install "
+            f"jaxnorms[{extra}].",
+            name=error.name,
+        ) from error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +146,38 @@ class Checks:
             )
         return value
 
+    def ids(self, name: str, ids: Any, height: int) -> Array:
+        """Int32 or int64, so that `height` fits too. One out of range stays so."""
+        ids = self.numeric(name, ids)
+        if not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise self.type_error(
+                f"`{name}` must hold integer ids, got {describe(ids)}. Convert with .astype(int)."
+            )
+        height = height if isinstance(height, int) else 0  # A symbolic one must fit int32.
+        wide = ids.dtype.itemsize == 8 or height > np.iinfo(np.int32).max
+        dtype = jax.dtypes.canonicalize_dtype(np.int64 if wide else np.int32)
+        limits = np.iinfo(dtype)
+        if height > limits.max:
+            raise self.value_error(
+                f"a height of {height} needs 64-bit ids. Turn on jax_enable_x64."
+            )
+        if not isinstance(ids, Array) and ids.dtype.itemsize > dtype.itemsize:
+            ids = np.where((ids >= limits.min) & (ids <= limits.max), ids.astype(dtype), -1)
+        return jnp.asarray(ids).astype(dtype)
+
+    def where(self, value: Any, shape: tuple[int, ...], of: str = "`x`") -> Array | None:
+        """None, or a mask with the rank of `shape`."""
+        return (
+            None if value is None else self.broadcast("where", self.mask("where", value), shape, of)
+        )
+
+    def optimizer(self, inner: Any) -> Any:
+        if not (hasattr(inner, "init") and hasattr(inner, "update")):
+            raise self.type_error(
+                f"`inner` is {describe(inner)}. Pass an optax optimizer, such as optax.adam(1e-3)."
+            )
+        return inner
+
     def static(self, name: str, value: Any) -> Any:
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
             remedy = "list it in jax.jit's static_argnames if it is an argument"
@@ -186,7 +233,7 @@ class Checks:
             )
         return value
 
-    def mesh_axes(self, axis_name: Any) -> tuple[Hashable, ...]:
+    def mesh_axes(self, axis_name: Any) -> Names:
         several = isinstance(axis_name, (tuple, list))
         names = axis_name if several else [] if axis_name is None else [axis_name]
         for name in names:

@@ -62,14 +62,19 @@ def has_short_sums(xs: Sequence[Any], axes: Axes) -> bool:
     return 0 < math.prod(shape[axis] for axis in axes) <= UNROLLED_TERMS
 
 
-def can_reduce_natively(call: Call, xs: Sequence[Any], axes: Axes, subtract: bool = False) -> bool:
+def can_reduce_natively(call: Call, xs: Sequence[Any], axes: Axes, paired: bool = False) -> bool:
     usable = call.native and all(x.dtype in calls.DTYPES for x in xs)
-    return usable and calls.reduction_view(xs, axes, subtract) is not None
+    return usable and calls.reduction_view(xs, axes, paired) is not None
 
 
 def native_sum_pays(call: Call) -> bool:
     """Whether a native sum gains more than the call costs, and than writing out its operands."""
     return not is_tiny(call.operands) and _origin(call) == Origin.STORED
+
+
+def sums_natively(call: Call, xs: Sequence[Any], axes: Axes) -> bool:
+    """Whether the native loops can sum one array, or the differences of two, and should."""
+    return can_reduce_natively(call, xs, axes, paired=len(xs) == 2) and native_sum_pays(call)
 
 
 def has_native_rows(call: Call, x: Any, axes: Axes) -> bool:

@@ -30,6 +30,11 @@ def wide_dtype(*dtypes: DTypeLike) -> np.dtype:
     return np.dtype("f8" if any(real_dtype(np.dtype(d)).itemsize == 8 for d in dtypes) else "f4")
 
 
+def is_narrow(x: Any) -> bool:
+    """Whether this is an array of 16-bit floats, or the type of one."""
+    return getattr(x, "dtype", None) in (jnp.bfloat16, jnp.float16)
+
+
 def below_float64(*arrays: Any) -> bool:
     """Whether the arrays are computed in float32, so that float64 has range and digits to spare."""
     return wide_dtype(*(x.dtype for x in arrays)) == np.float32
@@ -130,19 +135,14 @@ def inverse_or_zero(x: Array) -> Array:
     return jnp.where(is_zero, 0, 1 / jnp.where(is_zero, 1, x))
 
 
-def masked(x: Array, weight: Array) -> Array:
-    """`x`, with zeros for its NaNs and infinities where `weight` is zero, ready to be multiplied.
+def masked(x: Array, *weights: Array) -> Array:
+    """`x`, with zeros for its NaNs and infinities where all the `weights` are zero.
 
-    The weight is mostly a cotangent. Finite values stay, since they are the product's derivative
-    with respect to it, which forward mode and second derivatives are made from.
+    Those are mostly cotangents. Finite values stay, since they are a product's derivative with
+    respect to the cotangent, which forward mode and second derivatives are made from.
     """
-    return jnp.where((weight == 0) & ~jnp.isfinite(x), 0, x)
-
-
-def unless_masked(gradient: Array, *cotangents: Array) -> Array:
-    """Zeroes a gradient that is not finite, where all the cotangents behind it are zero."""
-    unused = functools.reduce(jnp.logical_and, [cotangent == 0 for cotangent in cotangents])
-    return jnp.where(unused & ~jnp.isfinite(gradient), 0, gradient)
+    unused = functools.reduce(jnp.logical_and, [weight == 0 for weight in weights])
+    return jnp.where(unused & ~jnp.isfinite(x), 0, x)
 
 
 def finite_part(x: Array) -> Array:

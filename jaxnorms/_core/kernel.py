@@ -7,20 +7,20 @@ exported. Tracing therefore gives the same jaxpr everywhere.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxnorms._core.axes import BatchAxes, batch_in_place, is_static
-from jaxnorms._core.meshes import spec_of, with_spec
-from jaxnorms._core.origins import Origin, Program, is_borrowed
+from jaxnorms._core.axes import BatchAxes, is_static
+from jaxnorms._core.origins import Origin, is_borrowed, origin_of
 from jaxnorms._native import library
 
-Form = Callable[..., Sequence[Array]]
+Form = Callable[..., Any]
+P = ParamSpec("P")
+Result = TypeVar("Result")
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
 _NO_MESH = jax.sharding.AbstractMesh((), ())
@@ -31,10 +31,10 @@ class Call:
     """All that the choice of a kernel's route may depend on.
 
     Attributes:
-        operands: Their shapes and dtypes.
-        origins: One for each operand.
-        borrowed: For each operand, whether it is an argument of the program and is not donated.
-        params: The parameters of `bind`.
+        operands: The shapes and dtypes of the operands' leaves.
+        origins: One for each leaf.
+        borrowed: For each leaf, whether it is an argument of the program and is not donated.
+        params: The static parameters.
         platform: "cpu", "gpu" or "other".
         local: Whether XLA will leave the call on one device, with shapes that are known.
         native: Whether the native library can be called.
@@ -78,8 +78,10 @@ def _may_be_replicated(ctx: Any) -> bool:
     return any(size > 1 and name not in varying for name, size in sizes.items())
 
 
-def needs_x64(x: Any) -> bool:
-    return x.dtype.itemsize >= (16 if x.dtype.kind == "c" else 8)
+def needs_x64(ctx: Any) -> bool:
+    """Whether an equation has 64-bit arrays. Its caller may have had those on for it alone."""
+    arrays = (*ctx.avals_in, *ctx.avals_out)
+    return any(x.dtype.itemsize >= (16 if x.dtype.kind == "c" else 8) for x in arrays)
 
 
 def jvp_of_moving(fun: Form, primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
@@ -89,16 +91,22 @@ def jvp_of_moving(fun: Form, primals: Sequence[Array], tangents: Sequence[Any]) 
     return jax.jvp(at, [{i: primals[i] for i in moving}], [moving])
 
 
+def transposed(fun: Form, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """The transpose rule of a function that is linear where JAX asks: its pullback at zero."""
+    unknown = {i: x for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    zeros = {i: ad.zeros_like_aval(x.aval) for i, x in unknown.items()}
+    at = lambda chosen: fun(*(chosen.get(i, x) for i, x in enumerate(operands)))
+    (found,) = jax.vjp(at, zeros)[1]([*map(ad.instantiate_zeros, cotangents)])
+    return [found.get(i) for i in range(len(operands))]
+
+
+def _on_leaves(fun: Form, *first: Any, tree: Any, **params: Any) -> Form:
+    return lambda *leaves: fun(*first, *tree.unflatten(leaves), **params)
+
+
 def route_of(kernel: "Kernel", call: Call) -> str:
     choose = kernel.cpu if call.platform == "cpu" else kernel.accelerator
-    return choose(call, *call.operands, **call.params) if choose else "reference"
-
-
-def batch_in_front(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
-    """Gives every argument a leading batch axis."""
-    first = next(jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True) if d is not None)
-    moved = [batching.bdim_at_front(x, d, first.shape[0]) for x, d in zip(args, dims, strict=True)]
-    return [with_spec(x, spec_of(first)[:1] + spec_of(x)[1:], first) for x in moved]
+    return _on_leaves(choose, call, **call.params)(*call.operands) if choose else "reference"
 
 
 class KernelPrimitive(Primitive):
@@ -108,19 +116,22 @@ class KernelPrimitive(Primitive):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Kernel:
-    """A primitive with several results. Each function also gets the parameters of `bind`.
+class Kernel(Generic[P, Result]):
+    """A primitive that is called as its `reference` is: with trees of arrays, then static keywords.
+
+    Each function below also gets those keywords. `batch`, `transpose`, `on_mesh` and `mixes` see
+    only the trees' leaves.
 
     Attributes:
         name: Shown in jaxprs, after `jaxnorms_`.
         reference: The kernel's meaning, in JAX. It is the route that any call can take.
         types: A cheaper function whose results have the same types. It is traced, never run.
-        batch: Maps operands and their batch axes to results and theirs. By default, or if it gives
-            None, that is `jax.vmap` of `reference`, which suits one that is made of other kernels.
-        reduces: Whether its operands broadcast together, and every result reduces the parameter
-            `axes`. A batch is then one more axis that is kept, and needs no `batch`.
-        jvp: Maps operands, results and the operands' tangents to the results' tangents, or None
-            for a result that has none. By default that is `jax.jvp` of `reference`.
+        batch: Maps a `Bind`, the operands and their batch axes to the results and theirs, or to one
+            axis for all. It also gets JAX's record of the `vmap`. By default, or if it gives None,
+            that is `jax.vmap` of `reference`, which suits one that is made of other kernels. With
+            no batched operand, it runs only for a `vmap` that a keyword `names` lists.
+        jvp: Maps operands, results and the operands' tangents to a list of the results' tangents,
+            with None for a result that has none. By default that is `jax.jvp` of `reference`.
         linear: Whether it can be transposed, being linear in the operands that JAX would ask for.
         transpose: In place of that, maps the results' cotangents and the operands to theirs.
         on_mesh: Maps the operands' types, in a program that XLA would partition, to a form that
@@ -130,24 +141,30 @@ class Kernel:
         cpu: Maps a `Call` on the CPU and its operands' types to the name of a route, as a pure
             function. By default that is "reference".
         accelerator: The same for a GPU or TPU.
-        routes: Other ways to compute `reference`, by name.
+        routes: Other ways to compute the leaves of what `reference` gives, by name.
         counting_devices: The routes that also take the `devices` of their `Call`.
     """
 
     name: str
-    reference: Form
+    reference: Callable[P, Result]
     types: Form | None = None
-    batch: Callable[..., tuple[Sequence[Array], Sequence[int | None]] | None] | None = None
-    jvp: Callable[..., Sequence[Array | None]] | None = None
-    reduces: bool = False
+    batch: Form | None = None
+    jvp: Form | None = None
     linear: bool = False
-    transpose: Callable[..., Sequence[Array | None]] | None = None
+    transpose: Form | None = None
     on_mesh: Callable[..., Form | None] | None = None
     mixes: Callable[..., Iterable[int]] | None = None
     cpu: Callable[..., str] | None = None
     accelerator: Callable[..., str] | None = None
     routes: dict[str, Form] = dataclasses.field(default_factory=dict)
     counting_devices: Sequence[str] = ()
+
+    def __call__(self, *operands: P.args, **params: P.kwargs) -> Result:
+        leaves, tree = jax.tree.flatten(operands)
+        results = self._primitive.bind(*leaves, tree=tree, **params) if leaves else []
+        return _trace(self, map(jax.typeof, leaves), tree=tree, **params).out_tree.unflatten(
+            results
+        )
 
     def route(self, name: str) -> Callable[[Form], Form]:
         """A decorator that adds a route."""
@@ -157,8 +174,9 @@ class Kernel:
         """Whether an equation is a call of this kernel."""
         return eqn.primitive is self._primitive
 
-    def bind(self, *operands: Array, **params: Any) -> list[Array]:
-        return self._primitive.bind(*operands, **params)
+    def meaning(self, *leaves: Array, **params: Any) -> list[Array]:
+        """`reference`, from an equation's operands and parameters to its results."""
+        return jax.tree.leaves(_on_leaves(self.reference, **params)(*leaves))
 
     @functools.cached_property
     def _primitive(self) -> Primitive:
@@ -166,7 +184,9 @@ class Kernel:
         primitive.kernel = self
         primitive.multiple_results = True
         primitive.def_impl(self._run)
-        primitive.def_abstract_eval(self._result_types)
+        primitive.def_abstract_eval(
+            lambda *xs, **params: _trace(self, xs, **params).jaxpr.out_avals
+        )
         # JAX's cache would give every call with these types the route of the first.
         mlir.register_lowering(primitive, self._lower, cacheable=False)
         batching.fancy_primitive_batchers[primitive] = self._batch
@@ -175,23 +195,20 @@ class Kernel:
             ad.primitive_transposes[primitive] = self._transpose
         return primitive
 
-    def _run(self, *operands: Array, **params: Any) -> list[Array]:
+    def _run(self, *leaves: Array, **params: Any) -> list[Array]:
         with jax.disable_jit(False):
-            return _compiled(self, **params)(*operands)
+            return _jitted(self._primitive.bind, **params)(*leaves)
 
-    def _result_types(self, *operands: jax.core.ShapedArray, **params: Any) -> list[Any]:
-        types = functools.partial(self.types or self.reference, **params)
-        return jax.make_jaxpr(types)(*operands).out_avals
+    def _result_types(self, *leaves: Array, **params: Any) -> Any:
+        return _on_leaves(self.types or self.reference, **params)(*leaves)
 
     def _lower(self, ctx: Any, *values: Any, **params: Any) -> Any:
         local = _is_local(ctx.module_context)
         partitioned = not (local or ctx.module_context.lowering_parameters.for_export)
         if partitioned and self.on_mesh and (placed := self.on_mesh(*ctx.avals_in, **params)):
-            return mlir.lower_fun(placed)(ctx, *values)
+            return mlir.lower_fun(lambda *xs: jax.tree.leaves(placed(*xs)))(ctx, *values)
         # The results' types are settled, so the forms can be written as if there were no mesh.
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
-        has_64_bits = any(map(needs_x64, (*ctx.avals_in, *ctx.avals_out)))
-
         spread = _may_be_replicated(ctx), 1 if local else _devices(ctx.module_context)
 
         def form(name: str) -> Form:
@@ -199,18 +216,18 @@ class Kernel:
             native = platform == "cpu" and local and library.loaded is not None
             origins = [Origin.UNKNOWN] * len(values)
             if platform == "cpu":
-                origins = list(map(Program(ctx.module_context).origin, values))
+                origins = [origin_of(value, ctx.module_context.symbol_table) for value in values]
             borrowed = [native and is_borrowed(value) for value in values]
             call = Call(operands, origins, borrowed, params, platform, local, native, *spread)
             route = route_of(self, call)
-            chosen = self.reference if route == "reference" else self.routes[route]
+            chosen: Form = self.reference if route == "reference" else self.routes[route]
             # A CPU route may sum in float64, whatever the program's own setting. On other platforms
             # that would make a float64 constant of every Python number in the route. And JAX cannot
             # lower a symbolic size to both int32 and int64 in one program.
-            if has_64_bits or (platform == "cpu" and is_static(*operands)):
+            if needs_x64(ctx) or (platform == "cpu" and is_static(*operands)):
                 chosen = jax.enable_x64(True)(chosen)
             extra = {"devices": call.devices} if route in self.counting_devices else {}
-            return lambda *arrays: list(chosen(*arrays, **params, **extra))
+            return lambda *xs: jax.tree.leaves(_on_leaves(chosen, **params, **extra)(*xs))
 
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to
         # a platform and not cacheable.
@@ -222,28 +239,29 @@ class Kernel:
         with jax.sharding.use_abstract_mesh(_NO_MESH):
             return mlir.lower_fun(fun)(ctx.replace(avals_in=operands), *values)
 
-    def _batch(self, _: object, args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
-        if all(dim is None for dim in dims):
-            results = self.bind(*args, **params)
-            return results, [None] * len(results)
-        if self.reduces:
-            args, params["axes"], dim = batch_in_place(args, dims, params["axes"])
-            results = self.bind(*args, **params)
-            return results, [dim] * len(results)
-        if self.batch and (folded := self.batch(args, dims, **params)):
-            return folded
-        results = jax.vmap(lambda *xs: list(self.reference(*xs, **params)), tuple(dims))(*args)
-        return results, [0] * len(results)
+    def _batch(self, vmap: Any, args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
+        bind = functools.partial(self._primitive.bind, **params)
+        folded: Any = None
+        if all(dim is None for dim in dims) and vmap.name not in params.get("names", ()):
+            folded = bind(*args), None
+        elif self.batch:
+            folded = self.batch(bind, args, dims, vmap=vmap, **params)
+        if folded is None:
+            meaning = functools.partial(self.meaning, **params)
+            folded = jax.vmap(meaning, tuple(dims), axis_name=vmap.name)(*args), 0
+        results, at = folded
+        return results, at if isinstance(at, Sequence) else [at] * len(results)
 
-    def _differentiate(
-        self, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
-    ) -> Any:
+    def _differentiate(self, primals: Any, tangents: Any, *, tree: Any, **params: Any) -> Any:
         if self.jvp:
-            results = self.bind(*primals, **params)
-            out = self.jvp(primals, results, list(map(ad.instantiate_zeros, tangents)), **params)
+            operands, moved = (
+                tree.unflatten(x) for x in (primals, map(ad.instantiate_zeros, tangents))
+            )
+            found = self(*operands, **params)
+            results, out = jax.tree.leaves(found), self.jvp(operands, found, moved, **params)
         else:
-            reference = functools.partial(self.reference, **params)
-            results, out = jvp_of_moving(reference, primals, tangents)
+            meaning = functools.partial(self.meaning, tree=tree, **params)
+            results, out = jvp_of_moving(meaning, primals, tangents)
         return results, [
             ad.Zero(jax.typeof(result).to_tangent_aval())
             if tangent is None or tangent.dtype == jax.dtypes.float0
@@ -252,23 +270,16 @@ class Kernel:
         ]
 
     def _transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
-        cotangents = [ad.instantiate_zeros(c) for c in cotangents]
         if self.transpose:
-            return list(self.transpose(cotangents, *operands, **params))
-        # A linear function's transpose is its pullback, at any point.
-        zeros = {
-            i: ad.zeros_like_aval(x.aval)
-            for i, x in enumerate(operands)
-            if ad.is_undefined_primal(x)
-        }
-
-        def apply(chosen: dict[int, Array]) -> list[Array]:
-            return self.bind(*(chosen.get(i, x) for i, x in enumerate(operands)), **params)
-
-        (found,) = jax.vjp(apply, zeros)[1](cotangents)
-        return [found.get(i) for i in range(len(operands))]
+            return self.transpose([*map(ad.instantiate_zeros, cotangents)], *operands, **params)
+        return transposed(functools.partial(self._primitive.bind, **params), cotangents, operands)
 
 
-@functools.cache
-def _compiled(kernel: Kernel, **params: Any) -> Callable[..., list[Array]]:
-    return jax.jit(functools.partial(kernel.bind, **params))
+@functools.lru_cache(4096)
+def _jitted(fun: Form, **params: Any) -> Any:
+    return jax.jit(functools.partial(fun, **params))
+
+
+def _trace(kernel: Kernel, types: Iterable[Any], **params: Any) -> Any:
+    """Has the results' types and structure. `jit` caches it, so each call is traced only once."""
+    return _jitted(kernel._result_types, **params).trace(*types)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -10,16 +10,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from jaxnorms._core import older_jax
+
 T = TypeVar("T")
 
-
-def varying_axes(x: Array) -> frozenset[Hashable]:
-    """The `shard_map` axes along which `x` differs from device to device."""
-    return jax.typeof(x).manual_axis_type.varying
+# Axes of a mesh or of a `vmap`, by name.
+Names = tuple[Hashable, ...]
 
 
-def varying_axes_of(tree: Any) -> frozenset[Hashable]:
-    return frozenset().union(*map(varying_axes, jax.tree.leaves(tree)))
+def varying_axes(tree: Any) -> frozenset[Hashable]:
+    """The `shard_map` axes along which any leaf differs from device to device."""
+    leaves = jax.tree.leaves(tree)
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in leaves))
 
 
 def vary_together(tree: T, *, except_along: Collection[Hashable] = ()) -> T:
@@ -28,7 +30,7 @@ def vary_together(tree: T, *, except_along: Collection[Hashable] = ()) -> T:
     A backward rule must return the types of its arguments, and its results vary if anything does.
     The transpose of this cast sums the gradient of a replicated argument over the devices.
     """
-    return vary_along(tree, varying_axes_of(tree).difference(except_along))
+    return vary_along(tree, varying_axes(tree).difference(except_along))
 
 
 def vary_along(tree: T, axes: frozenset[Hashable]) -> T:
@@ -68,9 +70,7 @@ def around_reduced(fun: Callable[..., T], *args: Any) -> T:
 
     reduced = frozenset().union(*(s.spec.reduced for s in marked))
     split = _split_over([s.spec.partitions for s in shardings])
-    # Before JAX 0.12, XLA would take the gradient's last sum for an unreduced one without the step.
-    step = lambda x: x * 1 if jnp.issubdtype(x.dtype, jnp.inexact) else x
-    results = fun(*jax.tree.map(lambda x: step(mark(frozenset(), x)), args))
+    results = fun(*jax.tree.map(lambda x: older_jax.after_a_step(mark(frozenset(), x)), args))
     return jax.tree.map(functools.partial(mark, reduced - split), results)
 
 
@@ -101,14 +101,10 @@ def placed(x: Array, sharding: Any) -> Array:
     return (jax.reshard if mesh.explicit_axes else lax.with_sharding_constraint)(x, sharding)
 
 
-def shards_along(x: Array, axis: int) -> int:
+def shards_along(x: Array, axis: int = 0) -> int:
     """How many ways an axis of `x` is split on an Explicit mesh."""
     sizes = jax.typeof(x).sharding.mesh.shape
     return math.prod(sizes[name] for name in _split_over(spec_of(x)[axis : axis + 1]))
-
-
-def row_shards(x: Array) -> int:
-    return shards_along(x, 0)
 
 
 def spread_like(x: Array, lead: Array) -> Array:
@@ -140,31 +136,11 @@ def replicate(x: Array) -> Array:
     return unshard(x, *range(x.ndim))
 
 
-def shard_map(
-    fun: Callable[..., T], mesh: AbstractMesh, in_specs: Sequence[PartitionSpec], out_specs: Any
-) -> Callable[..., T]:
-    """`jax.shard_map`, but each device makes its own empty operands, which crash jaxlib 0.11."""
-
-    def empty_shard(x: Array, spec: PartitionSpec) -> Array:
-        zeros = jnp.zeros(NamedSharding(mesh, spec).shard_shape(x.shape), x.dtype)
-        return vary_along(zeros, _split_over(tuple(spec)))
-
-    def mapped(*arrays: Array) -> T:
-        def local(*shards: Array | None) -> T:
-            operands = zip(shards, arrays, in_specs, strict=True)
-            return fun(*(empty_shard(x, spec) if s is None else s for s, x, spec in operands))
-
-        given = (None if 0 in x.shape else x for x in arrays)
-        return jax.shard_map(local, mesh=mesh, in_specs=(*in_specs,), out_specs=out_specs)(*given)
-
-    return mapped
-
-
 def on_each_device(fun: Callable[..., T], *args: Array) -> T:
     """Calls `fun` on whole copies of `args`, so that XLA does not partition it."""
     if (mesh := partitioning_mesh(*args)) is None:
         return fun(*args)
-    return shard_map(fun, mesh, [PartitionSpec()] * len(args), PartitionSpec())(*args)
+    return older_jax.shard_map(fun, mesh, [PartitionSpec()] * len(args), PartitionSpec())(*args)
 
 
 def auto_sharded(fun: Callable[..., Array], like: Array) -> Callable[..., Array]:
@@ -185,7 +161,7 @@ def auto_sharded(fun: Callable[..., Array], like: Array) -> Callable[..., Array]
     return wrapped
 
 
-def rows_sharding(table: Array, ids: Array) -> NamedSharding | None:
+def _rows_sharding(table: Array, ids: Array) -> NamedSharding | None:
     """How `table[ids]` lies on an Explicit mesh: as `ids` does, and then as the rows do."""
     # Under `vmap`, the batch may be split though no axis that can be seen here is.
     explicit = [x for x in (ids, table) if jax.typeof(x).sharding.mesh.explicit_axes]
@@ -196,6 +172,8 @@ def rows_sharding(table: Array, ids: Array) -> NamedSharding | None:
     return NamedSharding(jax.typeof(explicit[0]).sharding.mesh, PartitionSpec(*spec_of(ids), *row))
 
 
-def take_rows(table: Array, ids: Array, **options: Any) -> Array:
-    """`table.at[ids].get(**options)`, on an Explicit mesh too."""
-    return table.at[ids].get(**options, out_sharding=rows_sharding(table, ids))
+def take_rows(table: Array, ids: Array, *, zeros: bool = False) -> Array:
+    """`table[ids]`, on an Explicit mesh too. An id out of range reads any row, or else `zeros`."""
+    options: Any = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
+    options = options if zeros else {"mode": "clip"}
+    return table.at[ids].get(**options, out_sharding=_rows_sharding(table, ids))

@@ -1,15 +1,21 @@
-"""An L2 norm held together with a scale, so that it neither overflows nor underflows."""
+"""An L2 norm held together with a scale, so that it neither overflows nor underflows.
+
+A GPU or TPU, for which a branch would have to wait for the host, sums the squares at all three
+scales in one read and then picks one. A CPU takes a sum again if it left the range, or sums in
+float64, which holds the square of any float32.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxnorms._core import floats
+from jaxnorms._core import floats, sums
 from jaxnorms._core.axes import Axes
-from jaxnorms._core.jaxprs import inline_jit
+from jaxnorms._core.older_jax import inline_jit
 
 
 def power_of_two(exponent: int, dtype: DTypeLike) -> float:
@@ -152,3 +158,34 @@ def join(parts: Sequence[Norm], add: Callable[[list[Array]], Array] | None = Non
     lower = jnp.where(has_large, middle, small) * ratio * ratio
     scale = jnp.where(has_large, down, jnp.where(has_middle, one, scale_ratio(dtype)))
     return Norm(safe_sqrt(jnp.where(has_large, large, middle) + lower), scale)
+
+
+def squares_of(xs: Sequence[Array], scale: Array | None = None) -> Array:
+    """The squares of one array, or of the difference of two, after multiplying it by `scale`."""
+    if scale is None:
+        return floats.squared_abs(sums.difference(*xs))
+    scaled = floats.times(xs[0], scale) if len(xs) == 1 else scaled_difference(xs[0], xs[1], scale)
+    return floats.squared_abs(floats.pin(scaled))
+
+
+def three_scales(dtype: np.dtype) -> list[Array]:
+    """The scales for large, middling and small values, which are those of `choose_scale`."""
+    dtype = floats.wide_dtype(dtype)
+    return [jnp.asarray(x, dtype) for x in (1 / scale_ratio(dtype), 1, scale_ratio(dtype))]
+
+
+def sum_at_three_scales(
+    terms: Callable[[Array], Array], dtype: np.dtype, axes: Axes
+) -> Sequence[Array]:
+    """The sum of `terms(scale)` for each of the `three_scales`, in one read."""
+    return sums.sum_together([terms(scale) for scale in three_scales(dtype)], axes)
+
+
+def at_scale(scale: Array, large: Array, middle: Array, small: Array) -> Array:
+    """Picks the one of three sums that was taken at `scale`."""
+    return jnp.where(scale < 1, large, jnp.where(scale > 1, small, middle))
+
+
+def norm_from_three(large: Array, middle: Array, small: Array) -> Norm:
+    scale = choose_scale(middle)
+    return Norm(jnp.sqrt(at_scale(scale, large, middle, small)), scale)

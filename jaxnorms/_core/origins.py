@@ -7,10 +7,9 @@ operand is in memory anyway. The answer may change a program's speed, and never 
 import enum
 import math
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from jax.extend.mlir import ir
-from jax.interpreters import mlir
 
 
 class Origin(enum.Enum):
@@ -57,55 +56,41 @@ _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 LONGEST_FUSION = 64
 
 
-class _Function(NamedTuple):
-    fuses: bool
-    results: list[ir.Value]
+def origin_of(value: ir.Value, functions: ir.SymbolTable) -> Origin:
+    value = _viewed(value)
+    if (op := maker(value)) is None:
+        holder = _holder(value)
+        if holder.name != "func.func":  # It is a loop or a `shard_map`.
+            return Origin.STORED
+        stored = _STORED_ARGUMENTS.fullmatch(ir.StringAttr(holder.attributes["sym_name"]).value)
+        return Origin.STORED if stored else Origin.UNKNOWN
+    if fuses(op, functions):
+        return Origin.COMPUTED
+    if op.name == "func.call":
+        returned = _called(op, functions)[-1].operands[ir.OpResult(value).result_number]
+        return Origin.STORED if origin_of(returned, functions) == Origin.STORED else Origin.UNKNOWN
+    return Origin.STORED
 
 
-class Program:
-    """The module that is being lowered."""
-
-    def __init__(self, module: mlir.ModuleContext) -> None:
-        self._symbols = module.symbol_table
-        # Each of a function's results may go to a kernel of its own. Reading the function again for
-        # each would take quadratic time, so what was read is kept for as long as the module is.
-        self._functions: dict[str, _Function] = module.cached_primitive_lowerings.setdefault(
-            Program, {}
+def fuses(op: Any, functions: ir.SymbolTable) -> bool:
+    """Whether XLA can compute the result of `op` where it is used."""
+    if op.name == "func.call":
+        # Each of a function's many results may go to a kernel, so a long one must not be read.
+        if len(body := _called(op, functions)) > 2 * LONGEST_FUSION:
+            return False
+        *steps, _ = (step.operation for step in body if not is_constant(step.operation))
+        return len(steps) <= LONGEST_FUSION and all(fuses(step, functions) for step in steps)
+    if op.name == "stablehlo.dot_general":  # Its factors must cost little to keep.
+        lhs, rhs, result = (
+            math.prod(ir.ShapedType(x.type).shape) for x in (*op.operands, op.result)
         )
+        return 0 < lhs + rhs <= 2 * result
+    return op.name in _FUSIBLE
 
-    def origin(self, value: ir.Value) -> Origin:
-        value = _viewed(value)
-        if (op := maker(value)) is None:
-            holder = _holder(value)
-            if holder.name != "func.func":  # It is a loop or a `shard_map`.
-                return Origin.STORED
-            stored = _STORED_ARGUMENTS.fullmatch(ir.StringAttr(holder.attributes["sym_name"]).value)
-            return Origin.STORED if stored else Origin.UNKNOWN
-        if self.fuses(op):
-            return Origin.COMPUTED
-        if op.name == "func.call":
-            returned = self._callee(op).results[ir.OpResult(value).result_number]
-            return Origin.STORED if self.origin(returned) == Origin.STORED else Origin.UNKNOWN
-        return Origin.STORED
 
-    def fuses(self, op: Any) -> bool:
-        """Whether XLA can compute the result of `op` where it is used."""
-        if op.name == "func.call":
-            return self._callee(op).fuses
-        if op.name == "stablehlo.dot_general":  # Its factors must cost little to keep.
-            lhs, rhs, result = (_size(x) for x in (*op.operands, op.result))
-            return 0 < lhs + rhs <= 2 * result
-        return op.name in _FUSIBLE
-
-    def _callee(self, call: Any) -> _Function:
-        name = call.attributes["callee"].value
-        if name not in self._functions:
-            block = self._symbols[name].regions[0].blocks[0]
-            *body, end = (op.operation for op in block.operations)
-            steps = [op for op in body if not is_constant(op)]
-            fuses = len(steps) <= LONGEST_FUSION and all(map(self.fuses, steps))
-            self._functions[name] = _Function(fuses, list(end.operands))
-        return self._functions[name]
+def _called(call: Any, functions: Any) -> Any:
+    """The operations of the function that is called, of which the last returns its results."""
+    return functions[call.attributes["callee"].value].regions[0].blocks[0].operations
 
 
 def is_borrowed(value: ir.Value) -> bool:
@@ -142,7 +127,3 @@ def maker(value: ir.Value) -> Any:
 
 def is_constant(op: Any) -> bool:
     return op.name == "stablehlo.constant"
-
-
-def _size(value: ir.Value) -> int:
-    return math.prod(ir.ShapedType(value.type).shape)

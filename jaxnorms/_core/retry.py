@@ -24,17 +24,19 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxnorms._core.origins import LONGEST_FUSION, Program, is_constant, maker
+from jaxnorms._core.origins import LONGEST_FUSION, fuses, is_constant, maker
 
 _NEVER_REMADE = "jaxnorms_never_remade"
 
 
 def retry_unless(
-    in_range: Array, results: Sequence[Array], fun: Callable[..., Sequence[Array]], *operands: Array
+    in_range: Array, results: Sequence[Array], fun: Callable[..., Sequence[Array]], *operands: Any
 ) -> list[Array]:
     """`results` where `in_range`, and `fun(*operands)` elsewhere. It is for use in a route."""
     any_outside = (~in_range).any().astype(np.int32)
-    return _retry.bind(any_outside, in_range, *results, *operands, fun=fun, count=len(results))
+    leaves, tree = jax.tree.flatten(operands)
+    on_leaves = lambda *xs: fun(*jax.tree.unflatten(tree, xs))
+    return _retry.bind(any_outside, in_range, *results, *leaves, fun=on_leaves, count=len(results))
 
 
 def never_remade() -> contextlib.AbstractContextManager[Any]:
@@ -45,18 +47,14 @@ def never_remade() -> contextlib.AbstractContextManager[Any]:
     return set_xla_metadata(**{_NEVER_REMADE: True})
 
 
-def may_remake(ctx: mlir.LoweringRuleContext) -> bool:
-    return _NEVER_REMADE not in ((ctx.jaxpr_eqn_ctx and ctx.jaxpr_eqn_ctx.xla_metadata) or ())
-
-
-def _made_again(x: ir.Value, program: Program, limit: int) -> ir.Value:
+def _made_again(x: ir.Value, functions: ir.SymbolTable, limit: int) -> ir.Value:
     """Copies up to `limit` of the operations that make `x` to where the program is being built."""
     copies: dict[Any, Any] = {}
 
     def copy(value: ir.Value) -> ir.Value:
         op = maker(value)
         if op not in copies:
-            if op is None or len(copies) >= limit or not (is_constant(op) or program.fuses(op)):
+            if op is None or len(copies) >= limit or not (is_constant(op) or fuses(op, functions)):
                 # Without the barrier, XLA would merge the copies with their originals, or run the
                 # branch in any case.
                 return stablehlo.optimization_barrier([value])
@@ -81,8 +79,9 @@ def _lower(ctx: Any, any_outside: ir.Value, *values: ir.Value, fun: Any, count: 
     with ir.InsertionPoint(branch.regions[0].blocks.append()):
         stablehlo.return_(results)
     with ir.InsertionPoint(branch.regions[1].blocks.append()):
-        program, limit = Program(ctx.module_context), LONGEST_FUSION if may_remake(ctx) else 0
-        copies = [_made_again(x, program, limit) for x in operands]
+        marks = (ctx.jaxpr_eqn_ctx and ctx.jaxpr_eqn_ctx.xla_metadata) or ()
+        limit = 0 if _NEVER_REMADE in marks else LONGEST_FUSION
+        copies = [_made_again(x, ctx.module_context.symbol_table, limit) for x in operands]
         lower = mlir.lower_fun(jax.enable_x64(True)(again))
         inner = ctx.replace(avals_in=ctx.avals_in[1:])
         stablehlo.return_(lower(inner, in_range, *results, *copies))

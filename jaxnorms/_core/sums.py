@@ -9,15 +9,16 @@ import enum
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats
-from jaxnorms._core.axes import Axes, BatchAxes, batch_in_place, is_static, reduced_type
+from jaxnorms._core.axes import Axes, as_kept_axis, reduced_type
 from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._native import calls
 
 
@@ -30,43 +31,36 @@ class Term(enum.IntEnum):
     LARGEST = 3  # The largest `abs(x)` takes the place of their sum.
     PRODUCT = 4  # Only the native loops have this one.
 
-
-class Sum(NamedTuple):
-    term: Term
-    axes: Axes
-    dtype: np.dtype | None
-
-    def terms(self, *operands: Array) -> Array:
-        if self.term in (Term.ABS, Term.LARGEST):
+    def of(self, *operands: Array) -> Array:
+        if self in (Term.ABS, Term.LARGEST):
             # Widening first would make a copy that the backward rule shares, and XLA writes out.
             return floats.widen(abs(*operands))
         x = difference(*operands)
-        return x if self.term == Term.IDENTITY else floats.squared_abs(x)
-
-    def finish(self, sums: Array) -> list[Array]:
-        return [sums if self.dtype is None else sums.astype(self.dtype)]
+        return x if self == Term.IDENTITY else floats.squared_abs(x)
 
 
 def total(x: Array, axes: Axes) -> Array:
-    return reduce(Sum(Term.IDENTITY, axes, None), x)
+    return reduce(Term.IDENTITY, [x], axes)
 
 
 def total_abs(x: Array, axes: Axes, dtype: np.dtype) -> Array:
-    return reduce(Sum(Term.ABS, axes, dtype), x)
+    return reduce(Term.ABS, [x], axes, dtype)
 
 
 def total_squares(x: Array, y: Array | None, axes: Axes, dtype: np.dtype) -> Array:
     """Sums the squares of `x`, or of `x - y` for a `y` of the same rank and dtype."""
-    return reduce(Sum(Term.SQUARE, axes, dtype), *([x] if y is None else [x, y]))
+    return reduce(Term.SQUARE, [x] if y is None else [x, y], axes, dtype)
 
 
 def largest(x: Array, axes: Axes) -> Array:
     """The largest `abs(x)`, which is NaN if one is, and 0 of nothing."""
-    return reduce(Sum(Term.LARGEST, axes, None), x)
+    return reduce(Term.LARGEST, [x], axes)
 
 
-def reduce(spec: Sum, *operands: Array) -> Array:
-    return (_linear if spec.term == Term.IDENTITY else kernel).bind(*operands, spec=spec)[0]
+def reduce(term: Term, operands: Sequence[Array], axes: Axes, dtype: Any = None) -> Array:
+    return (_linear if term == Term.IDENTITY else _sum)(
+        *operands, term=term, axes=axes, dtype=dtype
+    )
 
 
 def ties(x: Array, largest: Array) -> Array:
@@ -74,25 +68,14 @@ def ties(x: Array, largest: Array) -> Array:
     return (floats.widen(abs(x), largest.dtype) >= largest).astype(largest.dtype)
 
 
+def largest_gradient(x: Array, tied: Array, count: Array, dout: Array) -> Array:
+    """That of the largest `abs(x)`, which the `count` elements that are `tied` share equally."""
+    slope = floats.masked(floats.sign(floats.widen(x)).conj(), dout)
+    return floats.times(slope, tied * (dout / jnp.maximum(count, 1)))
+
+
 def difference(x: Array, y: Array | None = None) -> Array:
     return floats.widen(x) if y is None else floats.widen(x) - floats.widen(y)
-
-
-# Three ways to write a sum in XLA, for this kernel and for others.
-
-
-def sum_axis_by_axis(x: Array, axes: Axes, keepdims: bool = False) -> Array:
-    """`x.sum(axes)`, safe from a data race in XLA's CPU backend.
-
-    Before jaxlib 0.12, a reduction over several axes of a broadcast gives wrong, varying sums.
-    """
-    if len(axes) == 1:
-        return x.sum(axes, x.dtype, keepdims=keepdims)
-    # The longest axis goes first, so that what is left is small.
-    length = lambda axis: (x.shape[axis] if is_static(x) else 0, axis)
-    for axis in sorted(axes, key=length, reverse=True):
-        x = x.sum(axis, x.dtype, keepdims=True)
-    return x if keepdims else lax.squeeze(x, axes)
 
 
 def sum_together(xs: Sequence[Array], axes: Axes) -> Sequence[Array]:
@@ -111,80 +94,74 @@ def sum_unrolled(
     return functools.reduce(add, terms)
 
 
-def _reference(*operands: Array, spec: Sum) -> list[Array]:
-    terms = spec.terms(*operands)
-    if spec.term != Term.LARGEST:
-        return spec.finish(terms.sum(spec.axes))
+def sum_on_cpu(term: Callable[..., Array], operands: Sequence[Array], axes: Axes) -> Array:
+    """The sum of `term` of the operands, in the form that suits XLA's CPU backend."""
+    if cpu_costs.has_short_sums(operands, axes):
+        return sum_unrolled(term, operands, axes)
+    return sum_axis_by_axis(term(*operands), axes)
+
+
+def _rounded(sums: Array, dtype: Any) -> Array:
+    return sums if dtype is None else sums.astype(dtype)
+
+
+def _reference(*operands: Array, term: Term, axes: Axes, dtype: Any) -> Array:
+    terms = term.of(*operands)
+    if term != Term.LARGEST:
+        return _rounded(terms.sum(axes), dtype)
     # XLA's maximum of floats can drop a NaN, across devices and in some loops on the CPU. Floats
     # with no sign are ordered as their bits are, with NaN above infinity.
     word = np.dtype(f"i{terms.dtype.itemsize}")
     bits = lax.bitcast_convert_type(terms, word) & word.type(np.iinfo(word).max)
-    return spec.finish(lax.bitcast_convert_type(bits.max(spec.axes, initial=0), terms.dtype))
+    return lax.bitcast_convert_type(bits.max(axes, initial=0), terms.dtype)
 
 
-def _batch(args: Sequence[Array], dims: BatchAxes, *, spec: Sum) -> tuple[list[Array], list[int]]:
-    args, axes, dim = batch_in_place(args, dims, spec.axes)
-    return [reduce(spec._replace(axes=axes), *args)], [dim]
-
-
-def _jvp(
-    operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array], *, spec: Sum
-) -> list[Array]:
+def _jvp(operands: Any, result: Array, tangents: Any, *, term: Term, axes: Axes, dtype: Any) -> Any:
     x, dx = difference(*operands), difference(*tangents)
-    if spec.term != Term.IDENTITY:
-        slope = 2 * x if spec.term == Term.SQUARE else floats.sign(x)
+    if term != Term.IDENTITY:
+        slope = 2 * x if term == Term.SQUARE else floats.sign(x)
         # Only a second derivative comes here, and transposes this, perhaps for a masked slice.
         dx = floats.real_product(jnp.conj(floats.finite_part(slope)), dx)
-    if spec.term == Term.LARGEST:
-        tied = ties(x, lax.expand_dims(results[0], spec.axes))
-        dx *= tied / jnp.maximum(tied.sum(spec.axes, keepdims=True), 1)
-    return spec.finish(sum_axis_by_axis(dx, spec.axes))
+    if term == Term.LARGEST:
+        tied = ties(x, lax.expand_dims(result, axes))
+        dx *= tied / jnp.maximum(tied.sum(axes, keepdims=True), 1)
+    return [_rounded(sum_axis_by_axis(dx, axes), dtype)]
 
 
-def _cpu_route(call: Call, *xs: Any, spec: Sum) -> str:
-    if cpu_costs.has_short_sums(xs, spec.axes):
-        return "unrolled"
-    fits = cpu_costs.can_reduce_natively(call, xs, spec.axes, subtract=len(xs) == 2)
-    if fits and spec.dtype in (None, *calls.DTYPES) and cpu_costs.native_sum_pays(call):
+def _cpu_route(call: Call, *xs: Any, term: Term, axes: Axes, dtype: Any) -> str:
+    short = cpu_costs.has_short_sums(xs, axes)
+    if not short and dtype in (None, *calls.DTYPES) and cpu_costs.sums_natively(call, xs, axes):
         return "native"
-    if spec.term != Term.LARGEST:
-        return "by_axis"
+    if term != Term.LARGEST:
+        return "fused"
     # A reduction of a pair is slow across rows, and on a mesh XLA would gather its partial results.
-    return "nan_flag" if call.local and xs[0].ndim - 1 in spec.axes else "reference"
+    return "fused_largest" if short or (call.local and xs[0].ndim - 1 in axes) else "reference"
 
 
-kernel = Kernel("sum", _reference, batch=_batch, jvp=_jvp, cpu=_cpu_route)
+_sum = Kernel("sum", _reference, batch=as_kept_axis, jvp=_jvp, cpu=_cpu_route)
 # Only a plain sum can be transposed. This copy shares the routes.
-_linear = dataclasses.replace(kernel, linear=True)
+_linear = dataclasses.replace(_sum, linear=True)
 
 
-@kernel.route("native")
-def native(*operands: Array, spec: Sum) -> list[Array]:
-    view = calls.reduction_view(operands, spec.axes, subtract=len(operands) == 2)
-    result = reduced_type(operands[0], spec.axes, spec.dtype)
-    return calls.call("sum", [result], *operands, term=np.int64(spec.term), **view)
+@_sum.route("native")
+def _native(*operands: Array, term: Term, axes: Axes, dtype: Any) -> Array:
+    view = calls.reduction_view(operands, axes, paired=len(operands) == 2)
+    return calls.call("sum", reduced_type(operands[0], axes, dtype), operands, term=term, **view)
 
 
-@kernel.route("by_axis")
-def _by_axis(*operands: Array, spec: Sum) -> list[Array]:
-    assert spec.term != Term.LARGEST, "this route only adds"
-    terms = spec.terms(*operands)
-    if operands[0].dtype == np.float16:  # Without the pin, XLA writes out a float32 copy.
-        terms = floats.pin(terms)
-    return spec.finish(sum_axis_by_axis(terms, spec.axes))
+@_sum.route("fused")
+def _fused(*operands: Array, term: Term, axes: Axes, dtype: Any) -> Array:
+    # Without the pin, XLA writes out a float32 copy of float16.
+    pinned = lambda *xs: floats.pin(term.of(*xs)) if xs[0].dtype == np.float16 else term.of(*xs)
+    return _rounded(sum_on_cpu(pinned, operands, axes), dtype)
 
 
-@kernel.route("unrolled")
-def _unrolled(*operands: Array, spec: Sum) -> list[Array]:
-    add = lax.max if spec.term == Term.LARGEST else lax.add
-    return spec.finish(sum_unrolled(spec.terms, operands, spec.axes, add))
-
-
-@kernel.route("nan_flag")
-def _largest_with_nan_flag(x: Array, *, spec: Sum) -> list[Array]:
+@_sum.route("fused_largest")
+def _fused_largest(x: Array, *, term: Term, axes: Axes, dtype: None) -> Array:
     """Looks for a NaN beside the maximum. XLA fuses the operand into a reduction of a pair."""
-    sizes = spec.terms(x)
-    join = lambda a, b: (lax.max(a[0], b[0]), a[1] | b[1])
+    if cpu_costs.has_short_sums([x], axes):
+        return sum_unrolled(term.of, [x], axes, lax.max)
+    sizes, join = term.of(x), lambda a, b: (lax.max(a[0], b[0]), a[1] | b[1])
     start = np.zeros((), sizes.dtype), np.False_
-    largest, has_nan = lax.reduce((sizes, jnp.isnan(sizes)), start, join, spec.axes)
-    return spec.finish(jnp.where(has_nan, np.nan, largest))
+    largest, has_nan = lax.reduce((sizes, jnp.isnan(sizes)), start, join, axes)
+    return jnp.where(has_nan, np.nan, largest)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxnorms._core import floats
+from jaxnorms._core.axes import Axes
 from jaxnorms._core.checks import Checks
 
 
@@ -38,13 +39,6 @@ def layer_operands(
     return [eps, x, *(filled(*pair) for pair in weights.items())], dtype
 
 
-def picked_by(check: Checks, where: Any, x: Array) -> list[Array]:
-    """The mask with the rank of `x`, in a list that is empty if there is none."""
-    if where is None:
-        return []
-    return [check.broadcast("where", check.mask("where", where), x.shape, "`x`")]
-
-
 def valid_eps(eps: Array) -> Array:
     """A traced `eps` cannot be refused for its sign, so a negative one becomes NaN."""
     return floats.nan_unless(eps >= 0, eps)
@@ -68,3 +62,9 @@ def channel_weights(check: Checks, x: Array, axis: int, **weights: Any) -> dict[
                 "`channel_axis` that it is for."
             )
     return found
+
+
+def along(axes: Axes, x: Array, weights: Mapping[str, Any]) -> dict[str, Array | None]:
+    """Gives the rank of `x` to weights that have one value for each place along its `axes`."""
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    return {name: None if w is None else jnp.reshape(w, shape) for name, w in weights.items()}

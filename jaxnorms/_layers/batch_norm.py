@@ -1,16 +1,27 @@
-"""Batch normalisation."""
+"""Batch normalisation: by the batch's statistics in training, and by running ones in evaluation."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxnorms._core import floats
 from jaxnorms._core.axes import Axes, kept_shape
 from jaxnorms._core.checks import Checks
-from jaxnorms._layers.arguments import channel_axis_of, channel_weights, layer_operands, picked_by
-from jaxnorms._layers.batch_rule import Batch, Results, apply_in_steps
+from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._layers import channel_kernels
+from jaxnorms._layers.arguments import (
+    along,
+    channel_axis_of,
+    channel_weights,
+    layer_operands,
+    valid_eps,
+)
+from jaxnorms._layers.statistics import Moments
+from jaxnorms._layers.steps_rule import Steps, in_steps
 
 # `clipped_grad` knows a batch's statistics by this name, which profiles show too.
 SCOPE = "jaxnorms.batch_norm"
@@ -26,7 +37,7 @@ def batch_norm(
     where: ArrayLike | None = None,
     axis_name: Hashable | Sequence[Hashable] | None = None,
     dtype: DTypeLike | None = None,
-) -> Results:
+) -> tuple[Array, Array, Array]:
     """Normalises each channel over all other axes, even where its mean dwarfs its spread.
 
     This is the step of training. The caller keeps the running statistics, as the modules in
@@ -66,19 +77,55 @@ def batch_norm(
 
 def over_the_batch(
     check: Checks,
-    x: Any,
+    x: Array,
     weights: dict[str, Array | None],
     axes: Axes,
     eps: Any,
     dtype: Any,
     where: Any,
     axis_name: Any,
-) -> Results:
+) -> tuple[Array, Array, Array]:
     """As `batch_norm`, over any `axes`. The weights have the rank of `x`."""
-    x = check.real("x", x, dtype)
-    batch, picked = Batch(axes, check.mesh_axes(axis_name)), picked_by(check, where, x)
+    steps = Steps(axes, check.mesh_axes(axis_name), centred=True, gives_statistics=True)
     shape = kept_shape(x.shape, axes, keepdims=True)
     operands, dtype = layer_operands(check, x, weights, shape, eps, dtype)
     with jax.named_scope(SCOPE):
-        out, mean, variance = apply_in_steps(batch, *operands, *picked)
+        out, mean, variance = in_steps(
+            steps, *operands, *jax.tree.leaves(check.where(where, x.shape))
+        )
     return out.astype(dtype), lax.squeeze(mean, axes), lax.squeeze(variance, axes)
+
+
+def by_running_statistics(
+    x: Any, statistics: Any, scale: Any, bias: Any, features: Axes, eps: Any, dtype: Any
+) -> Array:
+    """The mean, the variance and the weights have the shape of the `features` axes of `x`."""
+    check = Checks("BatchNorm")
+    x = check.real("x", x, dtype)
+    given = zip(("mean", "variance", "scale", "bias"), (*statistics, scale, bias), strict=True)
+    placed: Any = along(features, x, {k: v if v is None else check.real(k, v) for k, v in given})
+    operands, dtype = layer_operands(check, x, placed, placed["mean"].shape, eps, dtype)
+    eps, x, mean, variance, scale, bias = operands
+    gain = scale * lax.rsqrt(variance + valid_eps(eps))
+    return call(_shift_and_scale, x, mean, gain, bias).astype(dtype)
+
+
+@jax.custom_vjp
+def _shift_and_scale(x: Array, mean: Array, gain: Array, bias: Array) -> Array:
+    return channel_kernels.affine(floats.widen(x) - mean, x, gain, bias)
+
+
+def _forward(x: Array, mean: Array, gain: Array, bias: Array) -> tuple[Array, Any]:
+    return _shift_and_scale.fun(x, mean, gain, bias), (x, mean, gain)
+
+
+def _backward(saved: Any, dout: Array) -> tuple[Array, ...]:
+    x, mean, gain = saved
+    axes = tuple(axis for axis, size in enumerate(gain.shape) if size == 1)
+    about_mean = Moments(jnp.ones_like(mean), jnp.ones_like(mean), mean, jnp.zeros_like(mean))
+    dgain, dbias = channel_kernels.gradient_sums(x, dout, about_mean, axes=axes)
+    gradients = floats.chain(gain, dout), -floats.chain(gain, dbias), dgain, dbias
+    return tuple(map(cotangent, gradients, (x, mean, gain, gain)))
+
+
+defvjp(_shift_and_scale, _forward, _backward)

@@ -9,8 +9,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core import meshes
 from jaxnorms._core.checks import Checks
-from jaxnorms._layers.arguments import channel_axis_of, channel_weights, layer_operands, picked_by
-from jaxnorms._layers.layer_rule import normalize
+from jaxnorms._layers.arguments import channel_axis_of, channel_weights, layer_operands
+from jaxnorms._layers.layer_norm import apply_rule
 
 
 def group_norm(
@@ -66,10 +66,8 @@ def apply_groups(
     check = Checks("group_norm")
     x = check.real("x", x, dtype)
     axis = channel_axis_of(check, x, channel_axis)
-    groups, batch_dims = (
-        check.count("num_groups", num_groups),
-        check.count("batch_dims", batch_dims, 0),
-    )
+    groups = check.count("num_groups", num_groups)
+    batch_dims = check.count("batch_dims", batch_dims, least=0)
     if axis < batch_dims:
         raise check.value_error(
             f"`channel_axis` is axis {axis} of shape {x.shape}, which `batch_dims={batch_dims}` "
@@ -87,11 +85,9 @@ def apply_groups(
     others = [i for i in range(grouped.ndim) if i not in (axis, axis + 1)]
     filled = [jax.lax.expand_dims(_split(w, 0, groups), others) for w in filled]
     axes = tuple(i for i in range(batch_dims, grouped.ndim) if i != axis)
-    picked = [
-        jnp.expand_dims(mask, axis) if mask.shape[axis] == 1 else _split(mask, axis, groups)
-        for mask in picked_by(check, where, x)
-    ]
-    out = normalize(axes, check.mesh_axes(axis_name), picked, eps, grouped, *filled)
+    if (mask := check.where(where, x.shape)) is not None:
+        mask = jnp.expand_dims(mask, axis) if mask.shape[axis] == 1 else _split(mask, axis, groups)
+    out = apply_rule(axes, check.mesh_axes(axis_name), mask, eps, grouped, *filled)
     return meshes.placed_like(_reshaped(out, x.shape, axis, -1), x).astype(dtype)
 
 

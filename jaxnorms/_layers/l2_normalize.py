@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._clipping.backward_kernels import rescale_backward
-from jaxnorms._clipping.rescale_kernel import normalize, without_norm
+from jaxnorms._clipping.rescale_kernels import rescale_backward, rescaled
 from jaxnorms._core import floats
 from jaxnorms._core.axes import Axes
 from jaxnorms._core.both_modes import Shortcut
@@ -44,11 +43,12 @@ def l2_normalize(x: ArrayLike, axis: Axis = -1, *, eps: ArrayLike = 0.0) -> Arra
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _l2_normalize(axes: Axes, x: Array, eps: Array) -> Array:
-    return without_norm(x, axes, eps, unit=True)
+    (out,), _ = rescaled(eps, x, axes=axes, unit=True, saved=False)
+    return out
 
 
 def _forward(axes: Axes, x: Array, eps: Array) -> tuple[Array, tuple[Array, Array, Norm]]:
-    out, norm = normalize(x, axes, eps)
+    (out,), norm = rescaled(eps, x, axes=axes, unit=True, saved=True)
     return out, (x, eps, norm.expand(axes))
 
 
@@ -56,7 +56,7 @@ def _backward(axes: Axes, saved: tuple[Array, Array, Norm], dout: Array) -> tupl
     x, eps, norm = saved
     divisor, floored = norm.at_least(eps), norm.at_most(eps)
     # The part of `dout` along the result goes to the divisor: to the norm, or else to `eps`.
-    dx, dot = rescale_backward(x, dout, divisor, floored, divisor.reciprocal(), axes)
+    dx, dot = rescale_backward(x, dout, divisor, floored, divisor.reciprocal(), axes=axes)
     deps = jnp.where(floored, -floats.times(dot, *divisor.reciprocal()), 0)
     return cotangent(dx, x), total(deps, tuple(range(x.ndim)))
 

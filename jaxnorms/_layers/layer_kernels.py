@@ -1,7 +1,7 @@
-"""The forward and backward kernels of RMS and layer normalisation.
+"""The forward and backward kernels of a layer in which few elements share a weight, as on rows.
 
-`weights` is a scale, or for a centred layer a scale and a bias. They are wide, have one shape, and
-broadcast against `x`, whose rank they have.
+`weights` is a weight, or for a centred layer a weight and a bias. They are wide, have one shape,
+and broadcast against `x`, whose rank they have.
 """
 
 import functools
@@ -11,87 +11,66 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxnorms._clipping.backward_kernels import dot_at_three_scales
-from jaxnorms._clipping.rescale_kernel import fits_one_gpu_kernel
+from jaxnorms._clipping.rescale_kernels import dot_at_three_scales, fits_one_gpu_kernel
 from jaxnorms._core import cpu_costs, floats, sums
 from jaxnorms._core.axes import (
     Axes,
     BatchAxes,
-    is_static,
+    Bind,
+    as_more_slices,
+    as_more_slices_after_eps,
     kept_shape,
     reduced_type,
     slice_length,
 )
 from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.norm import Norm
+from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._core.origins import Origin
 from jaxnorms._layers import channel_kernels
-from jaxnorms._layers.batching import batch_slices, fold_forward
-from jaxnorms._layers.channel_view import SHORTEST_CHANNEL
-from jaxnorms._layers.measuring import from_largest
-from jaxnorms._layers.moments import Moments, average, inverse_length
-from jaxnorms._layers.statistics_kernel import statistics
+from jaxnorms._layers.statistics import Moments, average, inverse_length, statistics
 from jaxnorms._native import calls
 
 # With fewer rows than this, the weights are a large share of the bytes that a layer moves.
 CPU_FEW_ROWS = 8
 
 
-def forward(x: Array, eps: Array, weights: Sequence[Array], axes: Axes) -> tuple[Array, Moments]:
-    out, *moments = forward_kernel.bind(eps, x, *weights, axes=axes, saved=True)
-    return out, Moments(*moments)
-
-
-def forward_only(x: Array, eps: Array, weights: Sequence[Array], axes: Axes) -> Array:
-    """Without the moments, a GPU reads `x` once."""
-    return forward_kernel.bind(eps, x, *weights, axes=axes, saved=False)[0]
-
-
-def backward(
-    x: Array, dout: Array, scale: Array, moments: Moments, axes: Axes
-) -> tuple[Array, Array, list[Array]]:
-    """The gradient of `x`, each slice's mean of `normalized * dout * scale`, and the weights'."""
-    shared = tuple(i for i in range(x.ndim) if scale.shape[i] != x.shape[i])
-    dx, dot, *dweights = backward_kernel.bind(
-        x, dout, scale, *moments.parts(), axes=axes, shared=shared
-    )
-    return dx, dot, dweights
-
-
-def _forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
-    moments, _ = from_largest(x, eps, axes, centred=len(weights) == 2)
-    out = channel_kernels.affine(moments.normalize(x), x, *weights)
-    return [out, *moments.parts()] if saved else [out]
+def _forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Any:
+    """The result, with the moments if they are `saved`. Without those, a GPU reads `x` once."""
+    moments, _ = statistics(eps, x, axes=axes, centred=len(weights) == 2)
+    out = channel_kernels.normalize(x, moments, *weights)
+    return (out, moments) if saved else out
 
 
 def _backward(
-    x: Array, dout: Array, scale: Array, *parts: Array, axes: Axes, shared: Axes, dot: Any = None
+    x: Array,
+    dout: Array,
+    moments: Moments,
+    weight: Array,
+    *,
+    axes: Axes,
+    shared: Axes,
+    dot: Any = None,
 ) -> list[Array]:
-    """`shared` are the axes that the weights are broadcast along."""
-    moments, dout = Moments(*parts), floats.widen(dout)
-    out, scaled = floats.masked(moments.normalize(x), dout), floats.masked(scale, dout) * dout
+    """The gradient of `x`, each slice's mean of `normalized * dout * weight`, and the weights'.
+
+    `shared` are the axes that the weights are broadcast along.
+    """
+    dout = floats.widen(dout)
+    out, scaled = floats.masked(moments.normalize(x), dout), floats.masked(weight, dout) * dout
     dot = average(out * scaled, axes) if dot is None else dot
     across = scaled - out * dot - (0 if moments.mean is None else average(scaled, axes))
-    dx = floats.unless_masked(floats.times(across, *moments.reciprocal()), dout, dot)
+    dx = floats.masked(floats.times(across, *moments.reciprocal()), dout, dot)
     terms = [dout * out] if moments.mean is None else [dout * out, dout]
-    dweights = [sums.sum_axis_by_axis(term, shared, keepdims=True) for term in terms]
-    return [dx.astype(x.dtype), dot, *dweights]
+    return [dx.astype(x.dtype), dot, *(sum_axis_by_axis(v, shared, keepdims=True) for v in terms)]
 
 
-def _batch_forward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, saved: bool) -> Any:
-    return fold_forward(functools.partial(forward_kernel.bind, saved=saved), args, dims, axes)
-
-
-def _batch_backward(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, shared: Axes) -> Any:
+def _batch_backward(bind: Bind, args: Any, dims: BatchAxes, *, shared: Axes, **params: Any) -> Any:
     """Each member of the batch gets its own gradients for the weights, even for shared ones."""
-    scale_last = lambda xs: [*xs[:2], *xs[3:], xs[2]]
-    moved, axes = batch_slices(scale_last(args), scale_last(dims), axes, len(args) - 1)
-    x, dout, *moments, scale = moved
-    shared = tuple(axis + 1 for axis in shared)
-    results = backward_kernel.bind(x, dout, scale, *moments, axes=axes, shared=shared)
-    return results, [0] * len(results)
+    bind = functools.partial(bind, shared=tuple(axis + 1 for axis in shared))
+    return as_more_slices(bind, args, dims, full=len(args) - 1, **params)
 
 
 def _weight_groups(x: Any, shape: Sequence[int], axes: Axes) -> int:
@@ -112,52 +91,44 @@ def _has_few_long_rows(x: Any, axes: Axes) -> bool:
     return cpu_costs.has_long_rows(x, axes) and x.size < CPU_FEW_ROWS * slice_length(x, axes)
 
 
-def _has_channels(x: Any, axes: Axes, shared: Axes) -> bool:
-    """Whether many of a slice's elements share each weight, as the pixels of an image do."""
-    channel_axes = tuple(axis for axis in axes if axis in shared)
-    return is_static(x) and slice_length(x, channel_axes) >= SHORTEST_CHANNEL
-
-
 def _forward_cpu_route(call: Call, eps: Any, x: Any, *weights: Any, axes: Axes, saved: bool) -> str:
     if _has_native_rows(call, x, axes):
         # Weights that the program makes, if only by a cast, would be written out for a native call.
         costly = _has_few_long_rows(x, axes) and Origin.COMPUTED in call.origins[2:]
         if _weight_groups(x, weights[0].shape, axes) and not costly:
             return "native"
-    return "in_steps"
+    return "reference"
 
 
 def _forward_accelerator_route(
     call: Call, eps: Any, x: Any, *_: Any, axes: Axes, saved: bool
 ) -> str:
-    return "one_kernel" if not saved and fits_one_gpu_kernel(x, axes) else "in_steps"
+    return "one_kernel" if not saved and fits_one_gpu_kernel(x, axes) else "reference"
 
 
 def _backward_cpu_route(call: Call, x: Any, *others: Any, axes: Axes, shared: Axes) -> str:
     """A native call finds the weights' gradients even if nothing uses them, which XLA does not."""
     if _has_native_rows(call, x, axes) and not _has_few_long_rows(x, axes):
-        shapes = others[1].shape, kept_shape(x.shape, shared, keepdims=True)
+        shapes = others[-1].shape, kept_shape(x.shape, shared, keepdims=True)
         if all(_weight_groups(x, shape, axes) for shape in shapes):
             return "native"
-    return "in_steps" if _has_channels(x, axes, shared) else "reference"
+    return "reference"
 
 
 def _backward_accelerator_route(
-    call: Call, x: Any, dout: Any, scale: Any, *parts: Any, axes: Axes, shared: Axes
+    call: Call, x: Any, dout: Any, moments: Any, *_: Any, **__: Any
 ) -> str:
-    if _has_channels(x, axes, shared):
-        return "in_steps"
-    return "three_scales" if Moments(*parts).mean is None else "reference"
+    return "three_scales" if moments.mean is None else "reference"
 
 
-forward_kernel = Kernel(
+forward = Kernel(
     "layer",
     _forward,
-    batch=_batch_forward,
+    batch=as_more_slices_after_eps,
     cpu=_forward_cpu_route,
     accelerator=_forward_accelerator_route,
 )
-backward_kernel = Kernel(
+backward = Kernel(
     "layer_backward",
     _backward,
     batch=_batch_backward,
@@ -167,44 +138,18 @@ backward_kernel = Kernel(
 )
 
 
-@forward_kernel.route("native")
-def _native_forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
+@forward.route("native")
+def _native_forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Any:
     # The threads that share a long row pass its moments from one step to the next.
     count = 2 * len(weights) if saved or cpu_costs.has_long_rows(x, axes) else 0
-    types, columns = [reduced_type(x, axes, keepdims=True)] * count, np.int64(slice_length(x, axes))
-    out, *moments = calls.call("layer", [x, *types], eps, x, *weights, columns=columns)
-    return [out, *moments] if saved else [out]
+    types = x, [reduced_type(x, axes, keepdims=True)] * count
+    out, moments = calls.call("layer", types, eps, x, weights, columns=slice_length(x, axes))
+    return (out, moments) if saved else out
 
 
-@forward_kernel.route("in_steps")
-def _forward_in_steps(
-    eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool
-) -> list[Array]:
-    moments, _ = statistics(x, eps, axes, centred=len(weights) == 2)
-    out = channel_kernels.normalize(x, moments, *weights)
-    return [out, *moments.parts()] if saved else [out]
-
-
-@backward_kernel.route("in_steps")
-def _backward_in_steps(
-    x: Array, dout: Array, scale: Array, *parts: Array, axes: Axes, shared: Axes
-) -> list[Array]:
-    """Two sums over each channel give both the slices' means and the weights' gradients."""
-    moments, channel_axes = Moments(*parts), tuple(axis for axis in axes if axis in shared)
-    both = channel_kernels.gradient_sums(x, dout, moments, channel_axes)
-    total = lambda terms, axes: sums.sum_axis_by_axis(terms, axes, keepdims=True)
-    along, common = (
-        total(floats.masked(scale, part) * part, axes) * inverse_length(x, axes) for part in both
-    )
-    if moments.mean is None:
-        both, common = both[:1], jnp.zeros_like(common)
-    dx = channel_kernels.gradient(x, dout, moments, scale, along, common)
-    return [dx, along, *(total(part, shared) for part in both)]
-
-
-@backward_kernel.route("native")
+@backward.route("native")
 def _native_backward(
-    x: Array, dout: Array, scale: Array, *moments: Array, axes: Axes, shared: Axes
+    x: Array, dout: Array, moments: Moments, weight: Array, *, axes: Axes, shared: Axes
 ) -> list[Array]:
     """Each task sums the weights' gradients over its own rows, and those sums are added here."""
     columns, shape = slice_length(x, axes), kept_shape(x.shape, shared, keepdims=True)
@@ -212,17 +157,19 @@ def _native_backward(
     # A task has enough rows for its sums to be small beside them, and few enough to keep digits.
     rows = min(max(32, cpu_costs.ROW_BYTES // (columns * x.dtype.itemsize)), 512)
     tasks = -(-x.size // (groups * columns * rows))
-    partial = jax.ShapeDtypeStruct((groups, tasks, columns), scale.dtype)
-    types = [x, reduced_type(x, axes, keepdims=True), *[partial] * (len(moments) // 2)]
-    dx, dot, *parts = calls.call(
-        "layer_backward", types, x, dout, scale, *moments, columns=np.int64(columns)
-    )
+    partial = jax.ShapeDtypeStruct((groups, tasks, columns), weight.dtype)
+    types = [
+        x,
+        reduced_type(x, axes, keepdims=True),
+        *[partial] * (1 if moments.mean is None else 2),
+    ]
+    dx, dot, *parts = calls.call("layer_backward", types, x, dout, weight, moments, columns=columns)
     return [dx, dot, *(sums.total(part, (1,)).reshape(shape) for part in parts)]
 
 
-@forward_kernel.route("one_kernel")
-def _one_kernel(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
-    """As in rescale_kernel.py. `eps` is scaled with the row, and added to each of its squares."""
+@forward.route("one_kernel")
+def _one_kernel(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Array:
+    """As in rescale_kernels.py. `eps` is scaled with the row, and added to each of its squares."""
     v, info, root = floats.pin(floats.widen(x)), jnp.finfo(eps.dtype), jnp.sqrt(eps)
     mean = lambda terms: terms.sum(axes, keepdims=True) * inverse_length(x, axes)
     centred = len(weights) == 2
@@ -238,15 +185,17 @@ def _one_kernel(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) 
         v -= mean(v)  # This removes the first mean's error, which matters beside an outlier.
     before = jnp.maximum(jnp.sqrt(v * v + root * root), 2.0**-40)
     after = before * lax.rsqrt(mean(before * before))
-    return [channel_kernels.affine(v * (after / before), x, *weights)]
+    return channel_kernels.affine(v * (after / before), x, *weights)
 
 
-@backward_kernel.route("three_scales")
+@backward.route("three_scales")
 def _rms_backward(
-    x: Array, dout: Array, weights: Array, scale: Array, inverse: Array, *, axes: Axes, shared: Axes
+    x: Array, dout: Array, moments: Moments, weight: Array, *, axes: Axes, shared: Axes
 ) -> list[Array]:
     """For a layer that is not centred, the row's sum need not wait for its moments."""
-    scaled = floats.masked(weights, dout) * floats.widen(dout)
-    (dot,) = dot_at_three_scales(x, scaled, jnp.ones_like(scale), scale, axes=axes)
-    dot *= floats.masked(inverse, dot) * inverse_length(x, axes)
-    return _backward(x, dout, weights, scale, inverse, axes=axes, shared=shared, dot=dot)
+    scaled = floats.masked(weight, dout) * floats.widen(dout)
+    dot = dot_at_three_scales(
+        x, scaled, Norm(jnp.ones_like(moments.scale), moments.scale), axes=axes
+    )
+    dot *= floats.masked(moments.inverse, dot) * inverse_length(x, axes)
+    return _backward(x, dout, moments, weight, axes=axes, shared=shared, dot=dot)

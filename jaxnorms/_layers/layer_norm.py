@@ -1,10 +1,58 @@
-"""Layer normalisation."""
+"""RMS and layer normalisation, and their rule."""
 
-from jax import Array
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxnorms._core import floats
+from jaxnorms._core.axes import Axes, as_more_slices_after_eps, is_static, slice_length
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis, Checks
-from jaxnorms._layers.layer_rule import apply_layer
+from jaxnorms._core.meshes import Names
+from jaxnorms._core.rules import cotangent, defvjp, foldable
+from jaxnorms._core.sums import total
+from jaxnorms._layers import channel_kernels, layer_kernels
+from jaxnorms._layers.arguments import layer_operands, valid_eps
+from jaxnorms._layers.channels import SHORTEST_CHANNEL
+from jaxnorms._layers.statistics import inverse_length
+from jaxnorms._layers.steps_rule import Steps, in_steps
+
+
+def rms_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    axis: Axis = -1,
+    *,
+    eps: ArrayLike = 1e-6,
+    where: ArrayLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """Computes `x * rsqrt(mean(x**2) + eps) * scale`, even where the squares leave the range.
+
+    With `eps=0`, a slice of zeros gives zeros and no gradient to `x`.
+
+    Args:
+        x: A real array. Integers and booleans are promoted to float.
+        scale: An array with the shape of the normalised axes, or with the rank of `x` and a shape
+            that broadcasts to it. It may be wider than `x`. None means 1.
+        axis: The axes that one mean is taken over. None means all.
+        eps: A number of 0 or more, or a traced scalar.
+        where: Booleans that broadcast to `x`. Only the elements that it picks count in the
+            statistics, and every element is normalised.
+        dtype: The result's dtype, by default that of `x`. The result is rounded once.
+
+    Returns:
+        An array with the shape of `x`.
+
+    Examples:
+        >>> jaxnorms.rms_norm(jnp.array([-2.0, 2.0]) * 2.0**100, jnp.array([1.0, 3.0]))
+        Array([-1.,  3.], dtype=float32)
+    """
+    return apply_layer(Checks("rms_norm"), x, {"scale": scale}, axis, eps, dtype, where)
 
 
 def layer_norm(
@@ -39,6 +87,93 @@ def layer_norm(
         >>> jaxnorms.layer_norm(jnp.array([29999.0, 30001.0]), eps=0)
         Array([-1.,  1.], dtype=float32)
     """
-    return apply_layer(
-        Checks("layer_norm"), x, {"scale": scale, "bias": bias}, axis, eps, dtype, where
+    weights = {"scale": scale, "bias": bias}
+    return apply_layer(Checks("layer_norm"), x, weights, axis, eps, dtype, where)
+
+
+def apply_layer(
+    check: Checks,
+    x: Any,
+    weights: dict[str, Any],
+    axis: Any,
+    eps: Any,
+    dtype: Any,
+    where: Any,
+    axis_name: Any = None,
+) -> Array:
+    """`weights` has a scale, and for a centred layer a bias too. Either may be None."""
+    x = check.real("x", x, dtype)
+    axes = check.axes(axis, x.shape)
+    given = {
+        name: _weight(check, name, w, x.shape, axes) for name, w in weights.items() if w is not None
+    }
+    shape = jnp.broadcast_shapes((1,) * x.ndim, *(w.shape for w in given.values()))
+    if axes == tuple(range(x.ndim - len(axes), x.ndim)) and all(shape[a] == 1 for a in axes):
+        # The loops that finish a row in cache want a weight for each of its elements.
+        shape = shape[: x.ndim - len(axes)] + x.shape[x.ndim - len(axes) :]
+    operands, dtype = layer_operands(check, x, dict.fromkeys(weights) | given, shape, eps, dtype)
+    where, names = check.where(where, x.shape), check.mesh_axes(axis_name)
+    return apply_rule(axes, names, where, *operands).astype(dtype)
+
+
+def apply_rule(
+    axes: Axes, names: Names, where: Array | None, eps: Array, x: Array, *weights: Array
+) -> Array:
+    """Applies one of the two rules to what `layer_operands` gives."""
+    # Where many of a slice's elements share each weight, as the pixels of an image do, two sums
+    # over each channel give both the slices' means and the weights' gradients.
+    pixels = tuple(axis for axis in axes if weights[0].shape[axis] == 1)
+    is_image = is_static(x) and slice_length(x, pixels) >= SHORTEST_CHANNEL
+    if where is None and not (names or is_image):
+        return _held(eps, x, *weights, rule=_layer, axes=axes)
+    weight, bias = (*weights, jnp.zeros_like(weights[0]))[:2]
+    steps = Steps(axes, names, centred=len(weights) == 2, gives_statistics=False)
+    return in_steps(steps, eps, x, weight, bias, *jax.tree.leaves(where))[0]
+
+
+def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: Axes) -> Array:
+    value, own = check.real(name, value), tuple(shape[axis] for axis in axes)
+    if value.shape == own or not value.ndim:
+        missing = [i for i in range(len(shape)) if i not in axes or not value.ndim]
+        return lax.expand_dims(value, missing)
+    if value.ndim != len(shape) or any(
+        n not in (1, full) for n, full in zip(value.shape, shape, strict=True)
+    ):
+        raise check.value_error(
+            f"`{name}` of shape {value.shape} does not fit `x` of shape {shape}. Give it the shape "
+            f"{own} of the normalised axes, or the rank of `x` and a shape that broadcasts to it."
+        )
+    return value
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _layer(axes: Axes, eps: Array, x: Array, *weights: Array) -> Array:
+    return layer_kernels.forward(valid_eps(eps), x, *weights, axes=axes, saved=False)
+
+
+def _forward(axes: Axes, eps: Array, x: Array, *weights: Array) -> tuple[Array, Any]:
+    out, moments = layer_kernels.forward(valid_eps(eps), x, *weights, axes=axes, saved=True)
+    return out, (x, weights, moments)
+
+
+def _backward(axes: Axes, saved: Any, dout: Array) -> tuple[Array, ...]:
+    x, weights, moments = saved
+    shared = tuple(axis for axis in range(x.ndim) if weights[0].shape[axis] != x.shape[axis])
+    dx, dot, *dweights = layer_kernels.backward(
+        x, dout, moments, weights[0], axes=axes, shared=shared
     )
+    # The gradient of `eps` is `-sum(normalized * dout * weight) / (2 * deviation**2)`.
+    deps = moments.over_variance(dot)
+    deps *= floats.inverse_or_zero(-2 * inverse_length(x, axes))
+    return total(deps, tuple(range(x.ndim))), *map(cotangent, [dx, *dweights], [x, *weights])
+
+
+def _tangent(axes: Axes, saved: Any, dx: Array) -> Array:
+    x, (weight, *_), moments = saved
+    totals = channel_kernels.gradient_sums(x, dx, moments, axes=axes)
+    means = [total * inverse_length(x, axes) for total in totals]
+    return channel_kernels.tangent(x, dx, moments, weight, means)
+
+
+defvjp(_layer, _forward, _backward, Shortcut(1, _tangent))
+_held = foldable("layer_rule", as_more_slices_after_eps)

@@ -1,7 +1,6 @@
 """The statistics of the elements that a mask picks."""
 
 import functools
-from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,25 +8,27 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import floats, sums
-from jaxnorms._core.axes import Axes, BatchAxes, float_length, slice_length
+from jaxnorms._core.axes import Axes, as_more_slices_after_eps, float_length, slice_length
 from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import scaled_difference
-from jaxnorms._layers.batching import fold_forward
-from jaxnorms._layers.channel_view import has_native_channels
-from jaxnorms._layers.measuring import across_shards, rounded_to_float32, with_inverse
-from jaxnorms._layers.moments import Moments, Statistics
-from jaxnorms._layers.statistics_kernel import statistics
-
-Names = tuple[Hashable, ...]
+from jaxnorms._core.older_jax import sum_axis_by_axis
+from jaxnorms._layers.channels import has_native_channels
+from jaxnorms._layers.statistics import (
+    Statistics,
+    across_shards,
+    rounded_to_float32,
+    statistics,
+    with_inverse,
+)
 
 
 def picked_statistics(
-    x: Array, where: Array, eps: Array, axes: Axes, names: Names, centred: bool
+    eps: Array, x: Array, where: Array, axes: Axes, names: Names, centred: bool
 ) -> tuple[Statistics, Array]:
     """The statistics over `axes` and the named axes, and one over the number that was picked."""
-    find = functools.partial(_by_filling, names=names) if names else kernel.bind
-    share, variance, *parts = find(eps, x, where, axes=axes, centred=centred)
-    return (Moments(*parts), variance), share
+    find = functools.partial(_by_filling, names=names) if names else kernel
+    return find(eps, x, where, axes=axes, centred=centred)
 
 
 def _by_filling(
@@ -39,7 +40,7 @@ def _by_filling(
     centred: bool,
     names: Names = (),
     wide: bool = False,
-) -> list[Array]:
+) -> tuple[Statistics, Array]:
     """Replaces every other element by a pivot, from which it then does not deviate.
 
     So the usual kernels serve, and only the count needs correcting. The pivot is the mean, rounded
@@ -50,24 +51,22 @@ def _by_filling(
     count = lax.expand_dims(sums.total(where.astype(dtype), axes), axes) * repeats
     pivot = jnp.zeros((), x.dtype)
     if centred and wide:
-        total = sums.sum_axis_by_axis(jnp.where(where, x, 0).astype(np.float64), axes, True)
+        total = sum_axis_by_axis(jnp.where(where, x, 0).astype(np.float64), axes, True)
         pivot = total / jnp.maximum(count, 1).astype(np.float64)
     elif centred:
         pivot = _mean_across_shards(x, where, count, axes, names)
     pivot = floats.rounded(pivot.astype(x.dtype))
-    found = statistics(jnp.where(where, x, pivot), eps, axes, centred)
+    found = statistics(eps, jnp.where(where, x, pivot), axes=axes, centred=centred)
     moments, variance = across_shards(found, eps, names) if names else found
     share = floats.inverse_or_zero(lax.psum(count, names)) + jnp.zeros_like(variance)
     ratio = float_length(x, axes, dtype) * lax.axis_size(names) * share
     if moments.pivot is None or moments.mean is None:
-        moments, variance = with_inverse(variance * ratio, eps, moments.scale)
-    else:
-        pivot = pivot.astype(dtype)
-        offset = floats.pin(scaled_difference(moments.pivot, pivot, moments.scale)) + moments.mean
-        mean = offset * ratio
-        variance = jnp.maximum((variance + offset * offset) * ratio - mean * mean, 0)
-        moments, variance = with_inverse(variance, eps, moments.scale, pivot, mean)
-    return [share, variance, *moments.parts()]
+        return with_inverse(variance * ratio, eps, moments.scale), share
+    pivot = pivot.astype(dtype)
+    offset = floats.pin(scaled_difference(moments.pivot, pivot, moments.scale)) + moments.mean
+    mean = offset * ratio
+    variance = jnp.maximum((variance + offset * offset) * ratio - mean * mean, 0)
+    return with_inverse(variance, eps, moments.scale, pivot, mean), share
 
 
 def _mean_across_shards(x: Array, where: Array, count: Array, axes: Axes, names: Names) -> Array:
@@ -86,31 +85,25 @@ def _mean(x: Array, weights: Array, count: Array, axes: Axes) -> Array:
     top = jnp.where(count > 0, top, 0)
     halves = floats.pin(jnp.where(picked, x, top) / 2 - top / 2)
     shares = weights.astype(x.dtype) * floats.inverse_or_zero(count)
-    half = sums.sum_axis_by_axis(halves * shares, axes, keepdims=True)
+    half = sum_axis_by_axis(halves * shares, axes, keepdims=True)
     return floats.pin(top + half) + half
 
 
-def _in_float64(eps: Array, x: Array, where: Array, *, axes: Axes, centred: bool) -> list[Array]:
+def _in_float64(eps: Array, x: Array, where: Array, *, axes: Axes, centred: bool) -> Any:
     """The form for a CPU. XLA writes out the terms of one sum, but not those of two together."""
     longest = max(axes, key=lambda axis: x.shape[axis])
 
     def totals(*terms: Array) -> list[Array]:
         found = sums.sum_together([jnp.where(where, term, 0) for term in terms], (longest,))
-        return [sums.sum_axis_by_axis(jnp.expand_dims(v, longest), axes, True) for v in found]
+        return [sum_axis_by_axis(jnp.expand_dims(v, longest), axes, True) for v in found]
 
     wide = x.astype(np.float64)
     total, count = totals(wide if centred else wide * wide, jnp.ones_like(wide))
     first, share = total / jnp.maximum(count, 1), floats.inverse_or_zero(count)
-    if centred:
-        rest, variance = (v * share for v in totals(wide - first, jnp.square(wide - first)))
-        moments, variance = rounded_to_float32(variance, eps, first, rest)
-    else:
-        moments, variance = rounded_to_float32(first, eps)
-    return [share.astype(np.float32), variance, *moments.parts()]
-
-
-def _batch(args: Sequence[Array], dims: BatchAxes, *, axes: Axes, centred: bool) -> Any:
-    return fold_forward(functools.partial(kernel.bind, centred=centred), args, dims, axes)
+    if not centred:
+        return rounded_to_float32(first, eps), share.astype(np.float32)
+    rest, variance = (v * share for v in totals(wide - first, jnp.square(wide - first)))
+    return rounded_to_float32(variance, eps, first, rest), share.astype(np.float32)
 
 
 def _cpu_route(call: Call, eps: Any, x: Any, where: Any, *, axes: Axes, centred: bool) -> str:
@@ -125,7 +118,7 @@ def _cpu_route(call: Call, eps: Any, x: Any, where: Any, *, axes: Axes, centred:
 kernel = Kernel(
     "picked_statistics",
     _by_filling,
-    batch=_batch,
+    batch=as_more_slices_after_eps,
     cpu=_cpu_route,
     routes={"float64": _in_float64, "filled": functools.partial(_by_filling, wide=True)},
 )

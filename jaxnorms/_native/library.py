@@ -19,7 +19,6 @@ HANDLERS = (
     "weighted_sums",
     "norm",
     "power_sum",
-    "power_backward",
     "dot_with_direction",
     "clip_factors",
     "scale_rows",
@@ -54,9 +53,8 @@ _REBUILD = (
 class _Unusable(Exception):
     """Says why there is no native library, and what would get one."""
 
-    def __init__(self, cause: object, remedy: str) -> None:
-        self.cause = f"no native library: {cause}"
-        self.remedy = remedy
+    def __init__(self, cause: object, remedy: str, by_design: bool = False) -> None:
+        self.cause, self.remedy, self.by_design = f"no native library: {cause}", remedy, by_design
 
 
 def _setting(variable: str, choices: Sequence[str], default: str) -> str:
@@ -105,6 +103,7 @@ def _load() -> ctypes.CDLL:
         raise _Unusable(
             "Windows has none by design, since the loops need GCC's or Clang's vector types",
             "Unset JAXNORMS_BACKEND to run in XLA, or install jaxnorms under WSL.",
+            by_design=True,
         )
     try:
         library = _open()
@@ -117,13 +116,16 @@ def _load() -> ctypes.CDLL:
         raise _Unusable(
             f"this jaxlib refused it ({error})", "Upgrade jaxnorms, or go back to an earlier JAX."
         ) from error
+    if library.jaxnorms_select_isa(ISAS.index(_cap)) < 0:
+        remedy = "Unset JAXNORMS_BACKEND to run in XLA, or raise JAXNORMS_ISA if it is set."
+        raise _Unusable("on x86-64 it needs AVX2", remedy, by_design=True)
     return library
 
 
-def select_isa(cap: str) -> str:
+def select_isa(cap: str) -> str | None:
     """Switches to the best instruction set that the processor has, up to `cap`, and names it."""
     assert loaded is not None
-    return ISAS[loaded.jaxnorms_select_isa(ISAS.index(cap))]
+    return dict(enumerate(ISAS)).get(loaded.jaxnorms_select_isa(ISAS.index(cap)))
 
 
 _backend = _setting("JAXNORMS_BACKEND", ("auto", "xla", "native"), "auto")
@@ -143,7 +145,7 @@ else:
                 f"JAXNORMS_BACKEND is 'native', but there is {_advice}"
             ) from error.__cause__
         status = f"xla ({error.cause})"
-        if sys.platform != "win32":  # There, nothing is wrong and nothing can be mended.
+        if not error.by_design:
             warnings.warn(
                 f"jaxnorms runs in XLA alone, which is slower on the CPU. There is {_advice} "
                 "To do without the library and this warning, set JAXNORMS_BACKEND=xla.",

@@ -71,7 +71,6 @@ def distance_arguments(
     if isinstance(axis, str) and axis == "row":
         axis = range(1, x.ndim) if x.ndim > 1 else None
     dtype = check.dtype(dtype, floats.real_dtype(common))
-    reduction = check_reduction(
-        check, jnp.broadcast_shapes(x.shape, y.shape), axis, keepdims, dtype
-    )
+    shape = jnp.broadcast_shapes(x.shape, y.shape)
+    reduction = check_reduction(check, shape, axis, keepdims, dtype)
     return reduction, reduction.operand(x), reduction.operand(y)

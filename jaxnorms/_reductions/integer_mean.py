@@ -2,18 +2,20 @@
 
 import functools
 import math
-from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import meshes
+from jaxnorms._core import cpu_costs, meshes, sums
+from jaxnorms._core.axes import Axes, as_kept_axis, is_static, slice_length
 from jaxnorms._core.checks import Checks
-from jaxnorms._core.jaxprs import inline_jit
+from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.meshes import Names
+from jaxnorms._core.older_jax import all_gather_invariant, inline_jit
 from jaxnorms._reductions.arguments import Reduction
-from jaxnorms._reductions.integer_mean_kernel import digit_bits, truncated_mean
 
 
 def integer_mean(
@@ -22,11 +24,11 @@ def integer_mean(
     x: Array,
     mask: Array | None,
     empty: Array | None,
-    names: tuple[Hashable, ...],
+    names: Names,
 ) -> Array:
     """The mean of `x`, truncated toward zero."""
     if names:  # No collective sums exactly, so the shards are gathered.
-        x, mask = jax.tree.map(functools.partial(_gathered, names), (x, mask))
+        x, mask = jax.tree.map(lambda v: all_gather_invariant(v, names), (x, mask))
         over_all = reduction._replace(axes=(0, *(axis + 1 for axis in reduction.axes)))
         empty = empty[None] if reduction.keepdims and empty is not None else empty
         result = integer_mean(check, over_all, x, mask, empty, ())
@@ -40,7 +42,7 @@ def integer_mean(
             f"`x` of shape {x.shape} has no elements along axes {reduction.axes}, and integers "
             "have no NaN. Pass a float `dtype`, or `empty`."
         )
-    if digit_bits(count, word) < 1:
+    if _digit_bits(count, word) < 1:
         raise check.value_error(
             f"an exact mean of {count} integers of `x` needs 64-bit sums. Turn on jax_enable_x64, "
             "or pass a float `dtype`."
@@ -51,14 +53,86 @@ def integer_mean(
     return jnp.where(mask.any(reduction.axes, keepdims=reduction.keepdims), result, empty)
 
 
-def _gathered(names: tuple[Hashable, ...], x: Array) -> Array:
-    """Before JAX 0.12, an `all_gather` whose result does not vary fails for a `vmap` axis."""
-    own = lax.iota(np.int32, lax.axis_size(names)) == lax.axis_index(names)
-    slots = jnp.where(lax.expand_dims(own, range(1, x.ndim + 1)), x[None], jnp.zeros((), x.dtype))
-    return lax.psum(slots, names).astype(x.dtype)
-
-
 @functools.partial(inline_jit, static_argnums=(0, 1))
 def _mean(reduction: Reduction, word: np.dtype, x: Array, mask: Array | None) -> Array:
     x, mask = meshes.vary_together((x, mask))
-    return reduction.finish(truncated_mean(x, mask, reduction.axes, word))
+    x = x if mask is None else jnp.where(mask, x, 0)
+    return reduction.finish(_truncated_mean(x, mask, axes=reduction.axes, word=word))
+
+
+def _digit_bits(count: Any, word: np.dtype) -> int:
+    """How many bits of `count` integers fit a word when summed, with a remainder carried in."""
+    return min(32, 8 * word.itemsize - 1 - (count - 1).bit_length()) if type(count) is int else 1
+
+
+def _picked(x: Array, mask: Array | None, *, axes: Axes, dtype: Any) -> Array:
+    """How many elements each mean is of."""
+    whole = math.prod(x.shape[a] for a in axes if mask is None or mask.shape[a] == 1)
+    return jnp.asarray(whole, dtype) * (1 if mask is None else mask.sum(axes, dtype))
+
+
+def _long_division(x: Array, mask: Array | None, *, axes: Axes, word: np.dtype) -> Array:
+    """The mean toward zero, and 0 of nothing. `word` is the widest unsigned dtype at hand.
+
+    It sums some bits of the elements at a time, and divides from the top digit down.
+    """
+    bits, digit = jnp.iinfo(x.dtype).bits, _digit_bits(slice_length(x, axes), word)
+    # Shifting the range to start at zero makes every digit non-negative.
+    shift = word.type(-jnp.iinfo(x.dtype).min)
+    shifted = jnp.where(True if mask is None else mask, x.astype(word) + shift, 0)
+    quotient = remainder = jnp.zeros_like(shifted.sum(axes, word))
+    count = quotient + _picked(x, mask, axes=axes, dtype=word)
+    divisor = jnp.maximum(count, 1)
+    for low in reversed(range(0, bits, digit)):
+        digits = (shifted >> low) & word.type((1 << digit) - 1)
+        partial = (remainder << digit) + digits.sum(axes, word)
+        quotient, remainder = (quotient << digit) + lax.div(partial, divisor), partial % divisor
+
+    round_up = (quotient < shift) & (remainder != 0)
+    mean = (quotient - shift + round_up.astype(word)).astype(x.dtype)
+    return jnp.where(count == 0, 0, mean)
+
+
+def _route(call: Call, x: Any, mask: Any, *, axes: Axes, word: np.dtype) -> str:
+    """A TPU only emulates 64 bits, and on a mesh XLA would gather the parts of a pair of sums."""
+    fits_int64 = is_static(x) and x.size << (8 * x.dtype.itemsize) <= 2**63
+    if not (x.dtype.kind in "iu" and fits_int64):
+        return "reference"
+    if call.platform == "cpu" and cpu_costs.has_short_sums([x], axes):
+        return "unrolled"
+    return "int64" if call.local and call.platform != "other" else "reference"
+
+
+_truncated_mean = Kernel(
+    "integer_mean",
+    _long_division,
+    types=lambda x, mask, axes, word: x.sum(axes, x.dtype),
+    batch=as_kept_axis,
+    jvp=lambda *_, **__: [None],
+    cpu=_route,
+    accelerator=_route,
+)
+
+
+@_truncated_mean.route("int64")
+@jax.enable_x64(True)
+def _in_int64(x: Array, mask: Array | None, *, axes: Axes, word: np.dtype) -> Array:
+    wide = x.astype(np.int64)
+    if x.ndim - 1 in axes:  # XLA writes out the terms of one sum, but not those of two together.
+        picked = jnp.broadcast_to(True if mask is None else mask, x.shape).astype(np.int64)
+        total, count = sums.sum_together([wide, picked], axes)
+    else:
+        total, count = jnp.broadcast_arrays(
+            wide.sum(axes), _picked(x, mask, axes=axes, dtype=np.int64)
+        )
+    return lax.div(total, jnp.maximum(count, 1)).astype(x.dtype)
+
+
+@_truncated_mean.route("unrolled")
+def _unrolled(x: Array, mask: Array | None, *, axes: Axes, word: np.dtype) -> Array:
+    """Half a unit away from zero keeps a rounded quotient from falling short of a whole one."""
+    total = sums.sum_unrolled(lambda v: v.astype(np.float64), [x], axes)
+    if total.size == x.size:
+        return x.reshape(total.shape)
+    count = jnp.maximum(_picked(x, mask, axes=axes, dtype=np.float64), 1)
+    return ((total + jnp.sign(total) / 2) / count).astype(x.dtype)

@@ -1,21 +1,32 @@
 """The vector norm of any order."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._core import floats, sums
+from jaxnorms._core import cpu_costs, floats, sums
+from jaxnorms._core.axes import Axes, as_kept_axis, is_static, reduced_type
 from jaxnorms._core.checks import Axis, Checks
+from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.norm import Norm, in_range
+from jaxnorms._core.older_jax import sum_axis_by_axis
+from jaxnorms._core.origins import Origin
+from jaxnorms._core.retry import retry_unless
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
+from jaxnorms._native import calls
 from jaxnorms._reductions.arguments import Reduction, norm_arguments
-from jaxnorms._reductions.l1_norm import _l1_norm
-from jaxnorms._reductions.l2_distance import l2_rule
-from jaxnorms._reductions.power_kernels import power, power_sum, signed_powers
+from jaxnorms._reductions.l1_norm import l1_norm
+from jaxnorms._reductions.l2_norm import l2_rule
+
+# Up to this order, float64 holds the power of any float32, and the sum of many.
+HIGHEST_PLAIN_ORDER = 7
 
 
 def lp_norm(
@@ -50,7 +61,7 @@ def lp_norm(
     order = Checks("lp_norm").order(ord)
     reduction, x = norm_arguments("lp_norm", x, axis, keepdims, dtype)
     if order == 1:
-        return call(_l1_norm, reduction, x)
+        return l1_norm(x, reduction.axes, keepdims=reduction.keepdims, dtype=reduction.dtype)
     if order == 2:
         return call(l2_rule, reduction, x, None)
     # No array is long enough to tell a higher order from the maximum.
@@ -71,10 +82,8 @@ def _max_forward(reduction: Reduction, x: Array) -> tuple[Array, tuple[Array, Ar
 def _max_backward(reduction: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[Array]:
     (x, top), dout = saved, reduction.expand(dout)
     tied = sums.ties(x, top)
-    ties = lax.expand_dims(sums.total(tied, reduction.axes), reduction.axes)
-    shares = tied * (dout / jnp.maximum(ties, 1))
-    slope = floats.masked(floats.sign(floats.widen(x)).conj(), dout)
-    return (cotangent(floats.times(slope, shares), x),)
+    count = lax.expand_dims(sums.total(tied, reduction.axes), reduction.axes)
+    return (cotangent(sums.largest_gradient(x, tied, count, dout), x),)
 
 
 defvjp(_max_norm, _max_forward, _max_backward)
@@ -87,17 +96,153 @@ def _lp_norm(reduction: Reduction, order: float, x: Array) -> Array:
 
 def _forward(reduction: Reduction, order: float, x: Array) -> tuple[Array, Any]:
     """Each slice is divided by a unit near its largest element, so its sum stays in range."""
-    unit, total = power_sum(x, order, reduction.axes)
-    return reduction.finish(floats.times(power(total, 1 / order), unit)), (x, unit, total)
+    unit, total = _power_sum(x, order=order, axes=reduction.axes)
+    return reduction.finish(floats.times(_power(total, 1 / order), unit)), (x, unit, total)
 
 
 def _backward(reduction: Reduction, order: float, saved: Any, dout: Array) -> tuple[Array]:
     x, unit, total = saved
     unit, total = (lax.expand_dims(part, reduction.axes) for part in (unit, total))
     # An infinite sum would give a factor of zero, as if the slice were masked.
-    slope = power(total, 1 / order - 1) + floats.nan_if_infinite(total)
+    slope = _power(total, 1 / order - 1) + floats.nan_if_infinite(total)
     factor = floats.chain(slope, reduction.expand(dout))
-    return (cotangent(signed_powers(x, unit, factor, order - 1, reduction.axes), x),)
+    finite = floats.masked(x, factor)
+    slopes = floats.chain(_powers(finite, unit, order - 1), factor)
+    return (cotangent(floats.times(floats.sign(floats.widen(finite)).conj(), slopes), x),)
 
 
 defvjp(_lp_norm, _forward, _backward)
+
+
+def _power(x: Array, exponent: float) -> Array:
+    """It is 0 at 0, and so are its derivatives."""
+    takes_only_products = exponent.is_integer() and 1 <= exponent <= 16
+    return x ** int(exponent) if takes_only_products else _real_power(x, exponent)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _real_power(x: Array, exponent: float) -> Array:
+    # XLA's CPU backend vectorises a power only inside a sum, with no `where` between them.
+    return x**exponent if exponent > 0 else jnp.where(x == 0, 0, x**exponent)
+
+
+@_real_power.defjvp
+def _real_power_jvp(exponent: float, xs: tuple[Array], dxs: tuple[Array]) -> tuple[Array, Array]:
+    slope = floats.finite_part(exponent * _power(xs[0], exponent - 1))
+    return _real_power(xs[0], exponent), slope * dxs[0]
+
+
+def _powers(x: Array, unit: Array, exponent: float) -> Array:
+    """`(abs(x) / unit)**exponent`."""
+    x = floats.widen(x)
+    magnitude = (
+        floats.real_product(floats.sign(x).conj(), x) if floats.is_complex(x.dtype) else abs(x)
+    )
+    if exponent < 1:  # The ratio may underflow where its power does not.
+        return _power(floats.times(_power(magnitude, 0.5), lax.rsqrt(unit)), 2 * exponent)
+    ratio = floats.pin(Norm.of(unit).direction(magnitude))
+    if exponent > 16:  # The power would magnify the rounding of the largest element's ratio.
+        ratio += lax.stop_gradient(jnp.where((magnitude >= unit) & (ratio < 2), 1 - ratio, 0))
+    return _power(ratio, exponent)
+
+
+def _can_be_unit(largest: Array) -> Array:
+    return (largest > 0) & (largest < np.inf)
+
+
+def _sum(x: Array, *, order: float, axes: Axes) -> list[Array]:
+    """Each slice's unit, and its `sum((abs(x) / unit)**order)`. Both are wide.
+
+    A unit is positive, and keeps the sum near 1, or at most the slice's length. For an order above
+    `HIGHEST_PLAIN_ORDER` it is the largest `abs(x)`.
+    """
+    # A second derivative transposes this, perhaps for a masked slice.
+    x = jnp.where(jnp.isfinite(x), x, lax.stop_gradient(x))
+    largest = sums.largest(lax.stop_gradient(x), axes)
+    unit = jnp.where(_can_be_unit(largest), largest, 1)
+    return [unit, sums.total(_powers(x, lax.expand_dims(unit, axes), order), axes)]
+
+
+def _has_faster_routes(x: Any) -> bool:
+    return floats.below_float64(x) and not floats.is_complex(x.dtype) and is_static(x)
+
+
+def _cpu_route(call: Call, x: Any, *, order: float, axes: Axes) -> str:
+    if not _has_faster_routes(x) or cpu_costs.has_short_sums([x], axes):
+        return "reference"
+    fits = cpu_costs.can_reduce_natively(call, [x], axes) and not cpu_costs.is_tiny([x])
+    if order > HIGHEST_PLAIN_ORDER:  # The reference reads `x` twice.
+        return "native" if fits else "reference"
+    # An unknown operand cannot be made again, so it would be written out in any case.
+    if fits and (cpu_costs.native_sum_pays(call) or call.origins[0] == Origin.UNKNOWN):
+        return "native"
+    return "checked" if cpu_costs.range_route(call) == "checked" else "reference"
+
+
+def _accelerator_route(call: Call, x: Any, **_: Any) -> str:
+    """On a mesh, XLA would gather the partial results of a reduction of a pair."""
+    return "one_read" if call.local and _has_faster_routes(x) else "reference"
+
+
+_power_sum = Kernel(
+    "power_sum", _sum, batch=as_kept_axis, cpu=_cpu_route, accelerator=_accelerator_route
+)
+
+
+@_power_sum.route("native")
+def _native(x: Array, *, order: float, axes: Axes) -> list[Array]:
+    part, view = reduced_type(x, axes), calls.reduction_view([x], axes)
+    return calls.call("power_sum", [part, part], x, order=order, **view)
+
+
+def _in_float64(x: Array, *, order: float, axes: Axes) -> list[Array]:
+    total = sum_axis_by_axis(_power(abs(x.astype(np.float64)), order), axes)
+    return [part.astype(np.float32) for part in _with_unit(total, order)]
+
+
+@_power_sum.route("checked")
+def _checked(x: Array, *, order: float, axes: Axes) -> list[Array]:
+    """Sums plainly, and in float64 only for the slices that left the range."""
+    total = sum_axis_by_axis(_power(abs(floats.widen(x)), order), axes)
+    retry = functools.partial(_in_float64, order=order, axes=axes)
+    return retry_unless(in_range(total), _with_unit(total, order), retry, x)
+
+
+def _with_unit(total: Array, order: float) -> list[Array]:
+    """A power of two near the root of a plain sum, and the sum in that unit.
+
+    The root of a sum that is far from 1 would magnify the rounding of `1 / order`.
+    """
+    info, word = jnp.finfo(total.dtype), np.dtype(f"i{total.dtype.itemsize}")
+    bias = info.maxexp - 1
+    two_to = lambda k: lax.bitcast_convert_type((k.astype(word) + bias) << info.nmant, total.dtype)
+    exponent = (lax.bitcast_convert_type(total, word) >> info.nmant) - bias
+    exponent = jnp.clip(exponent, 16 - bias, bias - 16).astype(total.dtype)
+    shift = jnp.clip(jnp.round(exponent / order), -126, 126)
+    # The order, as the sum had it, is cut into a part that multiplies `shift` exactly and the rest.
+    high = float(np.float16(order))
+    low, whole = float(total.dtype.type(order)) - high, jnp.round(shift * high)
+    total *= two_to(-whole)
+    if not order.is_integer():
+        total *= jnp.exp2(floats.pin(whole - shift * high) - shift * low)
+    return [two_to(shift), total]
+
+
+@_power_sum.route("one_read")
+def _in_one_read(x: Array, *, order: float, axes: Axes) -> list[Array]:
+    """Carries the largest element so far, and the sum in that unit, as an online softmax does."""
+
+    def join(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
+        large, large_sum, small, small_sum = (
+            lax.select(a[0] > b[0], *pair) for pair in zip((*a, *b), (*b, *a), strict=True)
+        )
+        # A division may go by way of the reciprocal, which would be flushed near overflow.
+        shrink = jnp.where(large > 2.0**64, np.float32(2.0**-32), np.float32(1))
+        ratio = jnp.where(small == large, 1, (small * shrink) / (large * shrink))
+        return large, large_sum + small_sum * _power(ratio, order)
+
+    sizes, zero = abs(floats.widen(x)), np.float32(0)
+    largest, total = lax.reduce((sizes, jnp.ones_like(sizes)), (zero, zero), join, axes)
+    usable = _can_be_unit(largest)
+    # A slice of zeros, or one with an infinity, has that as its sum. A NaN stays one.
+    return [jnp.where(usable, largest, 1), jnp.where(usable, total, total * largest)]

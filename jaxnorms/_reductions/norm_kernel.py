@@ -1,34 +1,47 @@
 """The L2 norm of one array, of a difference, or of many arrays together, at any magnitude."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, sums
-from jaxnorms._core.axes import Axes, BatchAxes, batch_in_place, reduced_type
+from jaxnorms._core import cpu_costs, floats, meshes, sums
+from jaxnorms._core.axes import Axes, BatchAxes, Bind, as_kept_axis, reduced_type
+from jaxnorms._core.checks import Checks
 from jaxnorms._core.kernel import Call, Kernel
-from jaxnorms._core.norm import Norm, in_range, join
+from jaxnorms._core.meshes import Names
+from jaxnorms._core.norm import (
+    Norm,
+    choose_scale,
+    in_range,
+    join,
+    norm_from_three,
+    squares_of,
+    sum_at_three_scales,
+)
+from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis
 from jaxnorms._core.retry import retry_unless
 from jaxnorms._native import calls
-from jaxnorms._reductions import safe_squares
 
 # On a GPU, leaves of up to this many values are joined into one array, and so share a kernel.
 GPU_JOINED_VALUES = 1 << 14
 # A row of this many values keeps a group of its threads busy.
 GPU_SHORTEST_ROW = 128
 
+# One array, or two to subtract.
+Summand = Sequence[Array]
+
 
 def norm_of(x: Array, y: Array | None, axes: Axes) -> Norm:
     """The norm over `axes` of `x`, or of `x - y` for a `y` of the same rank and dtype."""
-    operands = [x] if y is None else [x, y]
-    return Norm(*kernel.bind(*operands, axes=(axes,), subtract=y is not None))
+    return _norm([x] if y is None else [x, y], axes=(axes,))
 
 
 def joint_norm(xs: Sequence[Array], leading: int = 0) -> Norm:
@@ -36,136 +49,116 @@ def joint_norm(xs: Sequence[Array], leading: int = 0) -> Norm:
     kinds: dict[object, list[Array]] = {}
     for x in xs:
         kinds.setdefault((floats.wide_dtype(x.dtype), floats.is_complex(x.dtype)), []).append(x)
-    parts = [
-        kernel.bind(*kind, axes=tuple(tuple(range(leading, x.ndim)) for x in kind), subtract=False)
-        for kind in kinds.values()
-    ]
-    return join([Norm(*part) for part in parts])
-
-
-def _summands(
-    operands: Sequence[Array], axes: Sequence[Axes], subtract: bool
-) -> list[tuple[Sequence[Array], Axes]]:
-    """For each sum of squares, one array or two to subtract, and the axes to sum over."""
-    return list(zip([operands] if subtract else [[x] for x in operands], axes, strict=True))
+    axes = lambda kind: tuple(tuple(range(leading, x.ndim)) for x in kind)
+    return join([_norm(*([x] for x in kind), axes=axes(kind)) for kind in kinds.values()])
 
 
 def _add_all(xs: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, xs)
 
 
-def _sum_at_three_scales(xs: Sequence[Array], axes: Axes) -> Sequence[Array]:
-    squares = functools.partial(safe_squares.squares, xs)
-    return safe_squares.sum_at_three_scales(squares, xs[0].dtype, axes)
+def _sum_at_three_scales(xs: Summand, axes: Axes) -> Sequence[Array]:
+    return sum_at_three_scales(functools.partial(squares_of, xs), xs[0].dtype, axes)
 
 
-def _reference(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> Norm:
-    parts = [_sum_at_three_scales(*summand) for summand in _summands(operands, axes, subtract)]
-    return safe_squares.norm_from_three(*map(_add_all, zip(*parts, strict=True)))
+def _reference(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
+    """Each summand has axes of its own."""
+    parts = map(_sum_at_three_scales, summands, axes)
+    return norm_from_three(*map(_add_all, zip(*parts, strict=True)))
 
 
-def _types(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array]:
+def _types(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
     # Only the kept axes matter, so a thousand leaves of one type cost as little as one.
-    arrays = zip([sums.difference(*operands)] if subtract else operands, axes, strict=True)
-    distinct = {(jax.typeof(x), a): (x, a) for x, a in arrays}
-    return [_add_all(lax.reduce_sum(floats.widen(lax.abs(x)), a) for x, a in distinct.values())] * 2
+    pairs = zip(summands, axes, strict=True)
+    distinct = {(jax.typeof(xs[0]), a): (xs, a) for xs, a in pairs}.values()
+    root = _add_all(lax.reduce_sum(lax.abs(sums.difference(*xs)), a) for xs, a in distinct)
+    return Norm(root, root)
 
 
-def _batch(
-    args: Sequence[Array], dims: BatchAxes, *, axes: tuple[Axes, ...], subtract: bool
-) -> tuple[Sequence[Array], list[int]]:
+def _batch(bind: Bind, args: Any, dims: BatchAxes, *, axes: tuple[Axes, ...], **_: Any) -> Any:
     if len(axes) == 1:
-        args, moved, dim = batch_in_place(args, dims, axes[0])
-        return kernel.bind(*args, axes=(moved,), subtract=subtract), [dim, dim]
+        return as_kept_axis(lambda *xs, axes: bind(*xs, axes=(axes,)), args, dims, axes=axes[0])
     leading = args[0].ndim - len(axes[0]) - (dims[0] is not None)
     batched = [jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True) if d is not None]
     parts = [joint_norm(batched, leading + 1)]
     if shared := [x for x, d in zip(args, dims, strict=True) if d is None]:
         parts.append(joint_norm(shared, leading).expand((0,)))
-    return join(parts), [0, 0]
+    return join(parts), 0
 
 
-def _jvp(
-    operands: Any, results: Any, tangents: Any, *, axes: tuple[Axes, ...], subtract: bool
-) -> list[Array | None]:
-    norm = Norm(*results)
-    if subtract:
-        operands, tangents = [sums.difference(*operands)], [sums.difference(*tangents)]
-
-    def tangent(x: Array, dx: Array, axes: Axes) -> Array:
+def _jvp(summands: Any, norm: Norm, tangents: Any, *, axes: tuple[Axes, ...]) -> list[Array | None]:
+    def tangent(xs: Summand, dxs: Summand, axes: Axes) -> Array:
         # Only a second derivative comes here, and transposes this, perhaps for a masked slice.
-        direction = floats.finite_part(norm.expand(axes).direction(x.conj()))
-        return sums.sum_axis_by_axis(floats.real_product(direction, dx), axes)
+        direction = floats.finite_part(norm.expand(axes).direction(sums.difference(*xs).conj()))
+        return sum_axis_by_axis(floats.real_product(direction, sums.difference(*dxs)), axes)
 
-    return [_add_all(map(tangent, operands, tangents, axes)) * norm.scale, None]
+    return [_add_all(map(tangent, summands, tangents, axes)) * norm.scale, None]
 
 
-def _cpu_route(call: Call, *xs: Any, axes: Sequence[Axes], subtract: bool) -> str:
-    if len(axes) == 1 and cpu_costs.has_short_sums(xs, axes[0]) and floats.below_float64(*xs):
-        return "unrolled"
-    fits = cpu_costs.can_reduce_natively(call, xs, axes[0], subtract)
+def _cpu_route(call: Call, first: Any, *others: Any, axes: Sequence[Axes]) -> str:
+    if not others and cpu_costs.has_short_sums(first, axes[0]) and floats.below_float64(*first):
+        return "float64"
+    fits = cpu_costs.can_reduce_natively(call, call.operands, axes[0], paired=len(first) == 2)
     return "native" if fits and cpu_costs.native_sum_pays(call) else cpu_costs.range_route(call)
 
 
-def _accelerator_route(call: Call, *xs: Any, axes: Sequence[Axes], subtract: bool) -> str:
-    whole_tree = len(axes) > 1 and len(axes[0]) == xs[0].ndim
+def _accelerator_route(call: Call, first: Any, *others: Any, axes: Sequence[Axes]) -> str:
+    whole_tree = others and len(axes[0]) == first[0].ndim
     return "few_kernels" if call.local and whole_tree else "reference"
 
 
-kernel = Kernel(
+_norm = Kernel(
     "norm", _reference, _types, _batch, _jvp, cpu=_cpu_route, accelerator=_accelerator_route
 )
 
 
-@kernel.route("native")
-def _native(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> list[Array]:
-    part = reduced_type(operands[0], axes[0])
-    view = calls.reduction_view(operands, axes[0], subtract)
-    return calls.call("norm", [part, part], *operands, **view)
+@_norm.route("native")
+def _native(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
+    part = reduced_type(summands[0][0], axes[0])
+    view = calls.reduction_view(summands[0], axes[0], paired=len(summands[0]) == 2)
+    return calls.call("norm", Norm(part, part), summands, **view)
 
 
-@kernel.route("float64")
+# This is jitted so that the leaves of a tree that share a shape are traced once.
+@functools.partial(inline_jit, static_argnums=(1, 2))
+def _plain_squares(xs: Summand, axes: Axes, dtype: type) -> Array:
+    return sums.sum_on_cpu(lambda *xs: squares_of([floats.widen(x, dtype) for x in xs]), xs, axes)
+
+
+@_norm.route("float64")
 @jax.enable_x64(True)  # It also serves symbolic shapes, for which `Kernel` does not turn this on.
-def _in_float64(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> Norm:
-    summands = _summands(operands, axes, subtract)
-    total = _add_all(safe_squares.sum_in(*summand, np.float64) for summand in summands)
-    return safe_squares.norm_from_float64(total)
+def _in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
+    total = _add_all(map(_plain_squares, summands, axes, itertools.repeat(np.float64)))
+    scale = choose_scale(total, np.float32)
+    return Norm((jnp.sqrt(total) * scale).astype(np.float32), scale.astype(np.float32))
 
 
-@kernel.route("unrolled")
-def _unrolled(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> Norm:
-    squares = lambda *xs: safe_squares.squares([floats.widen(x, np.float64) for x in xs])
-    return safe_squares.norm_from_float64(sums.sum_unrolled(squares, operands, axes[0]))
-
-
-@kernel.route("checked")
-def _checked(*operands: Array, axes: tuple[Axes, ...], subtract: bool) -> Sequence[Array]:
+@_norm.route("checked")
+def _checked(*summands: Summand, axes: tuple[Axes, ...]) -> Sequence[Array]:
     """Sums plainly, and takes the safe form only for the slices that left the range."""
-    small = [x for x in operands if cpu_costs.is_tiny([x])]
-    if len(small) > 2 and len(axes[0]) == operands[0].ndim:  # One sum is quicker to compile.
+    small = [xs[0] for xs in summands if cpu_costs.is_tiny(xs)]
+    if len(small) > 2 and len(axes[0]) == summands[0][0].ndim:  # One sum is quicker to compile.
         joined = jnp.concatenate([floats.widen(x).ravel() for x in small])
-        operands = (*(x for x in operands if not cpu_costs.is_tiny([x])), joined)
-        axes = tuple(tuple(range(x.ndim)) for x in operands)
-    dtype = floats.wide_dtype(operands[0].dtype)
-    summands = _summands(operands, axes, subtract)
-    total = _add_all(safe_squares.sum_in(*summand, dtype.type) for summand in summands)
+        summands = (*(xs for xs in summands if not cpu_costs.is_tiny(xs)), [joined])
+        axes = tuple(tuple(range(xs[0].ndim)) for xs in summands)
+    dtype = floats.wide_dtype(summands[0][0].dtype)
+    total = _add_all(map(_plain_squares, summands, axes, itertools.repeat(dtype.type)))
     plain = Norm(jnp.sqrt(total), jnp.ones_like(total))
-    if all(x.dtype == np.float16 for x in operands):  # Its squares always fit float32.
+    if all(xs[0].dtype == np.float16 for xs in summands):  # Its squares always fit float32.
         return plain
     safe = _reference if dtype == np.float64 else _in_float64
-    retry = functools.partial(safe, axes=axes, subtract=subtract)
-    return retry_unless(in_range(total), plain, retry, *operands)
+    return retry_unless(in_range(total), plain, functools.partial(safe, axes=axes), *summands)
 
 
-@kernel.route("few_kernels")
-def _few_kernels(*xs: Array, axes: tuple[Axes, ...], subtract: bool) -> Norm:
+@_norm.route("few_kernels")
+def _few_kernels(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
     """The norm of whole arrays, in about one GPU kernel for each large one.
 
     A whole sum takes two or more kernels, but the sums of rows take one. These and the small arrays
     are joined and summed together. The barrier keeps XLA from splitting that sum up again.
     """
-    small = [floats.widen(x).ravel() for x in xs if x.size <= GPU_JOINED_VALUES]
-    pieces = [x for x in xs if x.size > GPU_JOINED_VALUES]
+    small = [floats.widen(x).ravel() for (x,) in summands if x.size <= GPU_JOINED_VALUES]
+    pieces = [x for (x,) in summands if x.size > GPU_JOINED_VALUES]
     if small:
         pieces.append(lax.optimization_barrier(jnp.concatenate(small)))
 
@@ -175,4 +168,42 @@ def _few_kernels(*xs: Array, axes: tuple[Axes, ...], subtract: bool) -> Norm:
         return [part.ravel() for part in _sum_at_three_scales([x], row)]
 
     joined = [jnp.concatenate(parts) for parts in zip(*map(row_sums, pieces), strict=True)]
-    return safe_squares.norm_from_three(*sums.sum_together(lax.optimization_barrier(joined), (0,)))
+    return norm_from_three(*sums.sum_together(lax.optimization_barrier(joined), (0,)))
+
+
+class Shards(NamedTuple):
+    """The mesh axes that a tree's leaves are shards along. With none, the leaves are whole."""
+
+    axis_names: Names = ()
+
+    @staticmethod
+    def along(check: Checks, axis_name: Any) -> "Shards":
+        """Checks an op's `axis_name`."""
+        names = check.mesh_axes(axis_name)
+        for name in (n for n in names if n not in meshes.varying_axes(lax.axis_index(n))):
+            raise check.value_error(
+                f"JAX does not track which leaves vary along `axis_name` {name!r}, so replicated "
+                "ones cannot be counted once. Use jax.shard_map with check_vma=True; for a vmap "
+                "axis, call this outside the vmap."
+            )
+        return Shards(names)
+
+    def joint_norm(self, xs: Sequence[Array], leading: int = 0) -> Norm:
+        if not self.axis_names:
+            return joint_norm(xs, leading)
+        groups: dict[object, list[Array]] = {}
+        for x in xs:
+            groups.setdefault(meshes.varying_axes(x), []).append(x)
+        return join([joint_norm(group, leading) for group in groups.values()], self.add)
+
+    def add(self, parts: list[Array]) -> Array:
+        """Adds up `parts` across devices, in one collective."""
+        first, *rest = map(self.once, parts)
+        return lax.psum(sum(rest, first), self.axis_names)
+
+    def once(self, part: Array) -> Array:
+        """Zeroes all copies of a replicated `part` but one."""
+        for name in self.axis_names:
+            if name not in meshes.varying_axes(part):
+                part = jnp.where(lax.axis_index(name) == 0, part, 0)
+        return part

@@ -20,13 +20,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core import floats
-from jaxnorms._core.axes import Axes, float_length, kept_shape
+from jaxnorms._core.axes import kept_shape
 from jaxnorms._core.checks import Axis, Checks, describe, float_dtype, is_inexact
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, check_reduction
 from jaxnorms._reductions.integer_mean import integer_mean
-from jaxnorms._reductions.integer_mean_kernel import count_true
-from jaxnorms._reductions.mean_kernel import mean
+from jaxnorms._reductions.mean_kernel import count_picked, mean
 from jaxnorms._reductions.weighted_mean import weighted_mean
 
 
@@ -73,10 +72,7 @@ def reduce_mean(
     check = Checks("reduce_mean")
     x, dtype = _check_dtypes(check, x if weights is None else check.floats("x", x), dtype)
     reduction = check_reduction(check, x.shape, axis, keepdims, dtype)
-    names = check.mesh_axes(axis_name)
-    mask = None
-    if where is not None:
-        mask = check.broadcast("where", check.mask("where", where), x.shape, "`x`")
+    names, mask = check.mesh_axes(axis_name), check.where(where, x.shape)
     empty = None if empty is None else _check_empty(check, empty, x.shape, reduction)
     if not is_inexact(dtype):
         return integer_mean(check, reduction, x, mask, empty, names)
@@ -95,11 +91,11 @@ def _reduce_mean(reduction: Reduction, x: Array, mask: Array | None) -> Array:
 
 
 def _forward(reduction: Reduction, x: Array, mask: Array | None) -> tuple[Array, Any]:
-    count = _count(x, mask, reduction.axes)
+    count = count_picked(x, mask, reduction.axes, floats.wide_dtype(x.dtype))
     if mask is None:
-        out = mean(x, None, reduction.axes, reduction.dtype)
+        out = mean(x, axes=reduction.axes, dtype=reduction.dtype)
     else:
-        out = mean(jnp.where(mask, x, 0), count, reduction.axes, reduction.dtype)
+        out = mean(jnp.where(mask, x, 0), count, axes=reduction.axes, dtype=reduction.dtype)
     return reduction.finish(out), (x, mask, count)
 
 
@@ -115,14 +111,6 @@ def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Non
 
 
 defvjp(_reduce_mean, _forward, _backward, is_linear=True)
-
-
-def _count(x: Array, mask: Array | None, axes: Axes) -> Array:
-    """How many elements each mean is of, as a float of the rank of `x`."""
-    dtype = floats.wide_dtype(x.dtype)
-    unmasked = tuple(axis for axis in axes if mask is None or mask.shape[axis] == 1)
-    count = jnp.full((1,) * x.ndim, float_length(x, unmasked, dtype))
-    return count if mask is None else count * lax.expand_dims(count_true(mask, axes, dtype), axes)
 
 
 def _check_weights(

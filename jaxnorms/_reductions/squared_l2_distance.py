@@ -14,7 +14,7 @@ loss be masked after it is taken.
 """
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 from jax import Array
@@ -56,22 +56,23 @@ def squared_l2_distance(
         Array([25.,  1.], dtype=float32)
     """
     reduction, x, y = distance_arguments("squared_l2_distance", x, y, axis, keepdims, dtype)
-    return call(_squared_l2_distance, reduction, x, y)
+    return call(squared_l2_rule, reduction, x, y)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _squared_l2_distance(reduction: Reduction, x: Array, y: Array) -> Array:
+def squared_l2_rule(reduction: Reduction, x: Array, y: Array | None) -> Array:
+    """A `y` of None stands for the origin, which makes this the rule of `squared_l2_norm` too."""
     return reduction.finish(total_squares(x, y, reduction.axes, reduction.dtype))
 
 
-def _forward(reduction: Reduction, x: Array, y: Array) -> tuple[Array, tuple[Array, Array]]:
-    return _squared_l2_distance.fun(reduction, x, y), (x, y)
+def _forward(reduction: Reduction, x: Array, y: Array | None) -> tuple[Array, Any]:
+    return squared_l2_rule.fun(reduction, x, y), (x, y)
 
 
-def _backward(reduction: Reduction, saved: tuple[Array, Array], dout: Array) -> tuple[Array, Array]:
+def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Array | None]:
     x, y = saved
     dx = chain(difference(x, y).conj(), 2 * reduction.expand(dout))
-    return cotangent(dx, x), -cotangent(dx, y)
+    return cotangent(dx, x), None if y is None else -cotangent(dx, y)
 
 
-defvjp(_squared_l2_distance, _forward, _backward)
+defvjp(squared_l2_rule, _forward, _backward)

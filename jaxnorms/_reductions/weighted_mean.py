@@ -1,34 +1,34 @@
-"""The mean with weights, over shards too."""
+"""The mean with weights of any size, over shards too."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, meshes, sums
-from jaxnorms._core.axes import Axes
-from jaxnorms._core.jaxprs import inline_jit
-from jaxnorms._core.norm import Norm, power_of_two
+from jaxnorms._core import cpu_costs, floats, meshes, sums
+from jaxnorms._core.axes import Axes, as_kept_axis, float_length, reduced_type
+from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.meshes import Names
+from jaxnorms._core.norm import Norm, choose_scale, in_range, power_of_two
+from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis
+from jaxnorms._core.origins import Origin
+from jaxnorms._core.retry import retry_unless
 from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._native import calls
 from jaxnorms._reductions.arguments import Reduction
-from jaxnorms._reductions.weighted_mean_kernel import mean_and_weight, relative_weights
-
-Names = tuple[Hashable, ...]
+from jaxnorms._reductions.mean_kernel import mean
 
 
+@functools.partial(inline_jit, static_argnums=(0, 1))
 def weighted_mean(
     reduction: Reduction, names: Names, x: Array, weights: Array, empty: Array | None
 ) -> Array:
     """`weights` has the rank of `x`, and may be a mask. `empty` has the rank of the result."""
-    return _compiled(reduction, names, x, weights, empty)
-
-
-@functools.partial(inline_jit, static_argnums=(0, 1))
-def _compiled(reduction: Reduction, names: Names, *arrays: Any) -> Array:
-    return meshes.around_reduced(functools.partial(_mean, reduction, names), *arrays)
+    return meshes.around_reduced(functools.partial(_mean, reduction, names), x, weights, empty)
 
 
 def _mean(
@@ -55,12 +55,12 @@ def _mean(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _weighted_mean(axes: Axes, x: Array, weights: Array) -> tuple[Array, Array]:
-    """As `mean_and_weight`, with the sum of the weights as one number."""
+    """As `_reference`, with the sum of the weights as one number."""
     return _forward(axes, x, weights)[0]
 
 
 def _forward(axes: Axes, x: Array, weights: Array) -> tuple[tuple[Array, Array], Any]:
-    result, count, unit = mean_and_weight(x, weights, axes)
+    result, count, unit = _mean_and_weight(x, weights, axes=axes)
     return (result, floats.times(count, unit)), (x, weights, result, count, unit)
 
 
@@ -69,11 +69,8 @@ def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[
     mean, count, unit, dout, dtotal = (lax.expand_dims(v, axes) for v in (*per_slice, *cotangents))
     # Where the weights cancel, the result was their plain weighted sum.
     cancel = floats.masked(count, dout) == 0
-    mean, count, unit = (
-        jnp.where(cancel, 0, mean),
-        jnp.where(cancel, 1, count),
-        jnp.where(cancel, 1, unit),
-    )
+    mean, count = jnp.where(cancel, 0, mean), jnp.where(cancel, 1, count)
+    unit = jnp.where(cancel, 1, unit)
     shares = floats.divide(Norm.of(unit).direction(weights), count)
     dx = floats.times(floats.masked(dout, shares), floats.masked(shares, dout))
 
@@ -90,3 +87,134 @@ def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[
 
 
 defvjp(_weighted_mean, _forward, _backward)
+
+
+def relative_weights(weights: Array, top: Array, axes: Axes) -> tuple[Array, Array]:
+    """The weights in a unit that brings `top`, the size of the largest, to about 1, and that unit.
+
+    No sum of them then overflows. The unit is a power of two, so weights that cancel still do.
+    """
+    info = jnp.finfo(top.dtype)
+    unit = floats.power_of_two_below(jnp.clip(top, info.tiny, 1 / info.tiny))
+    unit = jnp.where(top > 0, unit, 1)
+    return floats.times(weights, lax.expand_dims(1 / unit, axes)), unit
+
+
+def _weight_sum(x: Array, weights: Array, axes: Axes) -> Array:
+    """Each weight counts as often as it is broadcast against `x`."""
+    repeated = tuple(axis for axis in axes if weights.shape[axis] == 1)
+    return sums.total(weights, axes) * float_length(x, repeated, weights.dtype)
+
+
+def _reference(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
+    """The wide weighted mean, and the sum of the weights as a count of a positive unit.
+
+    Where that sum is zero, the weighted sum stands in for the mean.
+    """
+    dtype = floats.wide_dtype(x.dtype)
+    weights, unit = relative_weights(weights, sums.largest(lax.stop_gradient(weights), axes), axes)
+    weights = weights.astype(dtype)
+    count = _weight_sum(x, weights, axes)
+    divisor = lax.stop_gradient(jnp.where(count == 0, 1, count))
+    # The largest weight is now below 4, so a quarter of each keeps every product finite.
+    terms = floats.times(floats.masked(x, weights), weights / 4)
+    result = mean(terms, lax.expand_dims(divisor / 4, axes), axes=axes, dtype=terms.dtype)
+    # The factor is 1 unless the weights cancel. It carries the derivative of their sum.
+    factor = jnp.where(count == 0, unit.astype(dtype), divisor / jnp.where(count == 0, 1, count))
+    return list(jnp.broadcast_arrays(floats.times(result, factor), count, unit))
+
+
+def _takes_one_read(call: Call, x: Any, weights: Any) -> bool:
+    """Only real float32 has the faster routes. On a mesh, XLA would gather their partial sums."""
+    return call.local and floats.below_float64(x, weights) and not floats.is_complex(x.dtype)
+
+
+def _cpu_route(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
+    if not _takes_one_read(call, x, weights):
+        return "reference"
+    if cpu_costs.is_tiny([x]) or cpu_costs.has_short_sums([x], axes):
+        return "float64"
+    fits = cpu_costs.can_reduce_natively(call, [x, weights], axes, paired=True)
+    if not fits or x.dtype != weights.dtype:
+        return "checked"
+    # What the branch cannot make again is kept in any case. So are computed 16-bit weights, which
+    # XLA would write out in float32 for its two sums.
+    x_fuses, weights_fuse = (origin == Origin.COMPUTED for origin in call.origins)
+    fuses = x_fuses or (weights_fuse and weights.dtype == np.float32)
+    return "native" if not fuses or cpu_costs.native_sum_pays(call) else "checked"
+
+
+def _accelerator_route(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
+    return "one_read" if _takes_one_read(call, x, weights) else "reference"
+
+
+_mean_and_weight = Kernel(
+    "weighted_mean", _reference, batch=as_kept_axis, cpu=_cpu_route, accelerator=_accelerator_route
+)
+
+
+@_mean_and_weight.route("float64")
+def _in_float64(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
+    x, weights = (v.astype(np.float64) for v in jnp.broadcast_arrays(x, weights))
+    terms = [jnp.where(weights == 0, 0, x * weights), weights]
+    if cpu_costs.has_short_sums([x], axes):
+        total, count = (sums.sum_unrolled(jnp.asarray, [v], axes) for v in terms)
+    else:
+        total, count = sums.sum_together(terms, axes)
+    unit = jnp.where(count == 0, 1, 1 / choose_scale(count * count, np.float32))
+    results = total / jnp.where(count == 0, 1, count), count / unit, unit
+    return [result.astype(np.float32) for result in results]
+
+
+@_mean_and_weight.route("checked")
+def _checked(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array]:
+    wide = floats.widen(weights)
+    total = sum_axis_by_axis(floats.widen(x) * wide, axes)
+    count = jnp.broadcast_to(_weight_sum(x, wide, axes), total.shape)
+    return _from_plain_sums(total, count, x, weights, axes)
+
+
+@_mean_and_weight.route("native")
+def _native(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array]:
+    part, view = reduced_type(x, axes), calls.reduction_view([x, weights], axes, paired=True)
+    total, count = calls.call("weighted_sums", [part, part], x, weights, **view)
+    return _from_plain_sums(total, count, x, weights, axes)
+
+
+def _from_plain_sums(
+    total: Array, count: Array, x: Array, weights: Array, axes: Axes
+) -> list[Array]:
+    """Sums again in float64, but only for the slices that left the range or hold a NaN."""
+    fits = (in_range(abs(total)) & in_range(abs(count))) | ((total == 0) & (count == 0))
+    plain = [total / jnp.where(count == 0, 1, count), count, jnp.ones_like(count)]
+    return retry_unless(fits, plain, functools.partial(_in_float64, axes=axes), x, weights)
+
+
+@_mean_and_weight.route("one_read")
+def _in_one_read(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
+    """Sums the products at three scales and the weights at two, and then picks one of each.
+
+    The exponents are for float32. Each factor takes half of a product's scale.
+    """
+    x, weights = map(floats.widen, jnp.broadcast_arrays(x, weights))
+    x = jnp.where(weights == 0, 0, x)
+    scaled = lambda v, exponent: floats.pin(floats.times(v, jnp.float32(2.0**exponent)))
+    products = [scaled(x, exponent) * scaled(weights, exponent) for exponent in (-80, 0, 63)]
+    large, plain, small, large_total, total = sums.sum_together(
+        [*products, scaled(weights, -80), weights], axes
+    )
+    # A sum that is small because large terms cancel overflows at the highest scale.
+    too_large, too_small = ~jnp.isfinite(plain), (abs(plain) < 2.0**-68) & jnp.isfinite(small)
+    whole = jnp.where(too_large, large, jnp.where(too_small, small, plain))
+    exponent = jnp.where(too_large, 160, jnp.where(too_small, -126, 0))
+
+    fits = jnp.isfinite(total)
+    fraction, total_exponent = jnp.frexp(jnp.where(fits, total, large_total))
+    total_exponent += jnp.where(fits, 0, 80)
+    # The quotient is halved, since `fraction` can be as small as a half.
+    result = jnp.ldexp(
+        whole / jnp.where(total == 0, 2, 2 * fraction), exponent - total_exponent + 1
+    )
+    unit_exponent = jnp.minimum(total_exponent, 126)
+    count = jnp.ldexp(fraction, total_exponent - unit_exponent)
+    return [result, count, jnp.ldexp(jnp.ones_like(count), unit_exponent)]

@@ -1,4 +1,4 @@
-"""Sorts row ids and sums the values of equal ones, keeping the length of the list."""
+"""Sorts row ids and sums the values of equal ones, in a list whose length is static."""
 
 import functools
 from collections.abc import Sequence
@@ -10,15 +10,18 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import floats, meshes
-from jaxnorms._core.axes import BatchAxes, is_static, reduced_type
-from jaxnorms._core.jaxprs import inline_jit
-from jaxnorms._core.kernel import Call, Kernel, batch_in_front
+from jaxnorms._core.axes import as_leading_axis, is_static
+from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.older_jax import inline_jit
 from jaxnorms._native import calls
-
-# A run of equal ids is summed in pieces of at most this many rows.
-_PIECE = 1024
-# `running_sums` adds up this many neighbours for each place.
-_BLOCK = 32
+from jaxnorms._rows.row_sums import (
+    SKIP_PADDING,
+    is_native,
+    last_of_runs,
+    row_sums,
+    running_sums,
+    sorted_ids,
+)
 
 
 @functools.partial(inline_jit, static_argnums=2)
@@ -28,8 +31,18 @@ def merge_rows(rows: Array, values: Array, height: int) -> Sequence[Array]:
     Returns the distinct ids in `[0, height)` and their wide sums, padded with `height` and zeros.
     """
     rows, values = meshes.unshard(rows, -1), meshes.unshard(values, rows.ndim - 1)
-    merge = functools.partial(kernel.bind, height=height)
+    merge = functools.partial(_merge, height=height, size=None)
     return meshes.around_reduced(merge, *meshes.vary_together((rows, values)))
+
+
+@functools.partial(inline_jit, static_argnums=(3, 4))
+def merge_bags(
+    ids: Array, values: Array, weights: Array, height: int, size: int
+) -> Sequence[Array]:
+    """The rows of `table_gradient` that are hit, as `merge_rows` and then `resized` give them."""
+    flat = (lax.collapse(x, 0, ids.ndim - 1) for x in (ids, values, weights))
+    merge = functools.partial(_merge, height=height, size=size)
+    return meshes.on_each_device(merge, *meshes.vary_together(list(flat)))
 
 
 @functools.partial(inline_jit, static_argnums=(2, 3))
@@ -46,108 +59,67 @@ def resized(rows: Array, values: Array, height: int, size: int) -> tuple[Array, 
     return fit(rows, height), mark(fits, fit(values, 0))
 
 
-def sorted_ids(ids: Array, height: int) -> tuple[Array, Array]:
-    """The ids in order, with `height` for padding, and the flat position that each came from."""
-    flat = jnp.where((ids >= 0) & (ids < height), ids, height).ravel()
-    return lax.sort_key_val(flat, lax.iota(np.int32, flat.size))
+def _reference(
+    ids: Array,
+    values: Array,
+    *weights: Array,
+    height: int,
+    size: int | None,
+    in_order: bool = False,
+) -> tuple[Array, Array]:
+    """Bags come with `weights` and a `size`, and their ids have one more axis."""
+    if ids.ndim > 1 + len(weights):
+        one = functools.partial(_reference, height=height, size=size, in_order=in_order)
+        return jax.vmap(one)(ids, values, *weights)
+    length, (ordered, order) = size or ids.size, sorted_ids(ids, height)
+    starts = ordered != jnp.concatenate([ordered[:1], ordered[:-1]])
+    runs = jnp.where(ordered < height, jnp.cumsum(starts, dtype=np.int32), -1)
+    rows = jnp.full_like(ordered, height, shape=length).at[runs].min(ordered, **SKIP_PADDING)
+    zeros = jnp.zeros_like(values, shape=(length, *values.shape[1:]))
+    zeros = floats.widen(zeros, *(w.dtype for w in weights))
+    if in_order:
+        sums = running_sums(floats.widen(values)[order], runs)
+        return rows, zeros.at[last_of_runs(runs, -1)].set(sums, **SKIP_PADDING)
+    places = jnp.zeros_like(runs).at[order].set(runs, unique_indices=True).reshape(ids.shape)
+    sums = row_sums(zeros, places, values, *weights, dtype=zeros.dtype)
+    return rows, sums if size is None else floats.nan_unless(runs.max(initial=0) < size, sums)
 
 
-def _types(rows: Array, values: Array, *, height: int) -> list[Array]:
-    return [rows, floats.widen(values)]
+def _types(ids: Array, values: Array, *weights: Array, **params: Any) -> tuple[Array, Array]:
+    return _reference(ids, values, *weights, **params) if weights else (ids, floats.widen(values))
 
 
-def _reference(rows: Array, values: Array, *, height: int, add: Any = None) -> list[Array]:
-    if rows.ndim > 1:
-        return jax.vmap(functools.partial(_reference, height=height, add=add))(rows, values)
-    values, count = floats.widen(values), rows.size
-    rows, order = sorted_ids(rows, height)
-    runs = jnp.cumsum(rows != jnp.concatenate([rows[:1], rows[:-1]]), dtype=np.int32)
-    slots = jnp.where(rows < height, runs, count)
-    return [
-        jnp.full_like(rows, height).at[slots].min(rows, mode="drop", indices_are_sorted=True),
-        (add or _sum_runs)(values[order], slots),
-    ]
+def _jvp(operands: Any, results: Any, tangents: Any, **params: Any) -> list[Array | None]:
+    """The sums are linear in the values, and in the weights."""
+    ids, values, *weights = operands
+    sums = meshes.auto_sharded(lambda *args: _reference(*args, **params)[1], results[1])
+    tangent = sums(ids, tangents[1], *weights)
+    return [None, tangent + sums(ids, values, tangents[2]) if weights else tangent]
 
 
-def _sum_runs(values: Array, slots: Array) -> Array:
-    """Adds `values` into the sorted `slots`, each run in short pieces first.
-
-    A scatter adds one by one, and a million such additions in float32 drift by 1%.
-    """
-    count = slots.size
-    options: dict[str, Any] = {"mode": "drop", "indices_are_sorted": True}
-    if not isinstance(count, int) or count > _PIECE:
-        starts = (slots != jnp.roll(slots, 1)) | (lax.iota(np.int32, count) % _PIECE == 0)
-        pieces = jnp.cumsum(starts, dtype=np.int32) - 1
-        values = jnp.zeros_like(values).at[pieces].add(values, **options)
-        slots = jnp.full_like(slots, count).at[pieces].min(slots, **options)
-    return jnp.zeros_like(values).at[slots].add(values, **options)
+def _cpu_route(call: Call, *operands: Any, **_: Any) -> str:
+    return "native" if is_native(call, *operands) else "reference"
 
 
-def running_sums(values: Array, ids: Array) -> Array:
-    """For sorted `ids`, the sum of each run of equal ones up to each place, without a scatter.
-
-    A GPU scatters with atomic additions, whose order differs from device to device. These sums are
-    taken in blocks, and the blocks' last sums in blocks again, so they do not drift either.
-    """
-    count, row = len(ids), values.shape[1:]
-    size = min(count, _BLOCK)
-    ids = jnp.pad(ids, (0, -count % size), mode="edge").reshape(-1, size)
-    values = jnp.pad(values, [(0, -count % size)] + [(0, 0)] * len(row)).reshape(*ids.shape, *row)
-    where = lambda flags, x: jnp.where(lax.expand_dims(flags, range(flags.ndim, x.ndim)), x, 0)
-    earlier = (ids[:, :, None] == ids[:, None]) & np.tri(size, dtype=bool)[None]
-    sums = where(earlier, values[:, None]).sum(2)
-    if len(ids) > 1:
-        carried = running_sums(sums[:-1, -1], ids[:-1, -1])
-        carried = jnp.concatenate([jnp.zeros_like(carried[:1]), carried])
-        sums += where(ids == jnp.roll(ids[:, -1:], 1, 0), carried[:, None])
-    return lax.collapse(sums, 0, 2)[:count]
+def _accelerator_route(call: Call, ids: Any, values: Any, *weights: Any, **_: Any) -> str:
+    """A list is summed without atomic additions, whose order changes from run to run."""
+    return "in_order" if is_static(ids, values) and ids.size and not weights else "reference"
 
 
-def last_of_runs(ids: Array, elsewhere: Any) -> Array:
-    """The sorted `ids`, with `elsewhere` in all but the last place of each run."""
-    is_last = jnp.append(ids[:-1] != ids[1:], True)
-    return jnp.where(is_last, ids, elsewhere)
-
-
-def _sum_runs_in_order(values: Array, slots: Array) -> Array:
-    places = last_of_runs(slots, len(slots))
-    return jnp.zeros_like(values).at[places].set(running_sums(values, slots), mode="drop")
-
-
-def _batch(args: Sequence[Array], dims: BatchAxes, *, height: int) -> tuple[list[Array], list[int]]:
-    return kernel.bind(*batch_in_front(args, dims), height=height), [0, 0]
-
-
-def _jvp(
-    operands: Sequence[Array], results: Sequence[Array], tangents: Sequence[Array], *, height: int
-) -> list[Array | None]:
-    merged = meshes.auto_sharded(lambda *args: _reference(*args, height=height)[1], results[1])
-    return [None, merged(operands[0], tangents[1])]
-
-
-def _cpu_route(call: Call, rows: Any, values: Any, *, height: int) -> str:
-    return "native" if call.native and values.dtype in calls.DTYPES else "reference"
-
-
-def _accelerator_route(call: Call, rows: Any, values: Any, *, height: int) -> str:
-    return "in_order" if is_static(rows, values) and rows.size else "reference"
-
-
-kernel = Kernel(
+_merge = Kernel(
     "merge",
     _reference,
     _types,
-    _batch,
+    as_leading_axis,
     _jvp,
     linear=True,
     cpu=_cpu_route,
     accelerator=_accelerator_route,
-    routes={"in_order": functools.partial(_reference, add=_sum_runs_in_order)},
+    routes={"in_order": functools.partial(_reference, in_order=True)},
 )
 
 
-@kernel.route("native")
-def _native(rows: Array, values: Array, *, height: int) -> list[Array]:
-    types = [rows, reduced_type(values, ())]
-    return calls.call("merge", types, rows, values, height=np.int64(height))
+@_merge.route("native")
+def _native(*operands: Array, height: int, size: int | None) -> Any:
+    types = jax.eval_shape(functools.partial(_types, height=height, size=size), *operands)
+    return calls.call("merge", types, *operands, height=height)

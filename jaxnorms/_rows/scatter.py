@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import meshes
-from jaxnorms._core.jaxprs import inline_jit
+from jaxnorms._core import floats, meshes, older_jax
 from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.older_jax import inline_jit
 from jaxnorms._native import calls
 
 
@@ -24,7 +24,7 @@ def scatter_rows(
     """
 
     def scatter(table: Array, rows: Array, values: Array, valid: Array | None) -> Array:
-        (table,) = kernel.bind(table, rows, values, add=add)
+        table = _scatter(table, rows, values, add=add)
         return table if valid is None else _nan_unless(valid, table)
 
     def placed(table: Array, *others: Any) -> Array:
@@ -54,26 +54,25 @@ def fill_table(rows: Array, values: Array, valid: Array | None, shape: tuple[int
     return meshes.around_reduced(placed, rows, values, valid)
 
 
-def _reference(table: Array, rows: Array, values: Array, *, add: bool) -> list[Array]:
+def _reference(table: Array, rows: Array, values: Array, *, add: bool) -> Array:
     if rows.ndim > 1:
         return jax.vmap(functools.partial(_reference, add=add))(table, rows, values)
     # With ids of its own for the padding, all are distinct, and a GPU needs no atomic additions.
     rows = jnp.where(rows < table.shape[0], rows, -1 - lax.iota(rows.dtype, rows.size))
     write = table.at[rows].add if add else table.at[rows].set
-    return [write(values, mode="drop", unique_indices=True, wrap_negative_indices=False)]
+    return write(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
 def _cpu_route(call: Call, table: Any, rows: Any, values: Any, *, add: bool) -> str:
-    """To scatter 16-bit floats, jaxlib 0.10 converts the whole table to float32 and back."""
-    narrow = table.dtype in calls.DTYPES and table.dtype.itemsize == 2
-    return "native" if call.native and narrow and rows.ndim == 1 and table.size else "reference"
+    widened = older_jax.WIDENS_TO_SCATTER and floats.is_narrow(table)
+    return "native" if call.native and widened and rows.ndim == 1 and table.size else "reference"
 
 
-kernel = Kernel("scatter", _reference, linear=True, cpu=_cpu_route)
+_scatter = Kernel("scatter", _reference, linear=True, cpu=_cpu_route)
 
 
-@kernel.route("native")
-def _native(table: Array, rows: Array, values: Array, *, add: bool) -> list[Array]:
+@_scatter.route("native")
+def _native(table: Array, rows: Array, values: Array, *, add: bool) -> Array:
     if add:
         values += jnp.take(table, rows, axis=0, mode="clip")
-    return calls.call("set_rows", [table], table, rows, values, in_place=True)
+    return calls.call("set_rows", table, table, rows, values, in_place=True)

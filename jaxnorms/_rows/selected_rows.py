@@ -1,6 +1,7 @@
 """`SelectedRows`, an array of which few rows are not zero."""
 
 import abc
+import functools
 import json
 import operator
 from collections.abc import Callable
@@ -14,17 +15,17 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks, describe, is_array, is_inexact
-from jaxnorms._rows.ids import check_ids, seal_of
 from jaxnorms._rows.merge import merge_rows, resized
 from jaxnorms._rows.scatter import fill_table, scatter_rows
 
 _check = Checks("SelectedRows")
 
-# The names and order of the leaves are part of every checkpoint that holds a SelectedRows.
+# The names and order of the leaves are part of every checkpoint that holds a SelectedRows. The last
+# holds a checksum of each id, which shows whether the ids were changed.
 _LEAVES = ("values", "rows", "seal")
 
-# No id has this seal, since theirs are odd. It marks what was made from ids that were changed.
-_BROKEN_SEAL = 2
+# No id has this checksum, since theirs are odd. It marks what was made from ids that were changed.
+_BROKEN = 2
 
 
 class _Advising(abc.ABCMeta):  # A subclass may then still have an abstract base.
@@ -61,8 +62,8 @@ class SelectedRows(metaclass=_Advising):
 
     # `_checked`, `_valid` and `_merged` only save work. They are not part of the pytree, whose
     # structure must not depend on them, and so are lost when it is rebuilt from leaves. Once the
-    # seals are `_checked`, `_valid` is the traced outcome, or None if there never was a doubt.
-    __slots__ = ("_checked", "_height", "_merged", "_rows", "_seal", "_valid", "_values")
+    # ids are `_checked`, `_valid` is the traced outcome, or None if there never was a doubt.
+    __slots__ = ("_checked", "_checksums", "_height", "_merged", "_rows", "_valid", "_values")
     _valid: Array | None
     __array_ufunc__ = None  # NumPy then leaves `array + a` and `scalar * a` to this class
 
@@ -73,13 +74,13 @@ class SelectedRows(metaclass=_Advising):
         height = operator.index(height)
         if height < 0:
             raise _check.value_error(f"`height` is {height}. Pass the number of rows, 0 or more.")
-        rows, values = check_ids(_check, "rows", rows, height), _check.floats("values", values)
+        rows, values = _check.ids("rows", rows, height), _check.floats("values", values)
         if rows.ndim != 1 or values.shape[:1] != rows.shape:
             raise _check.value_error(
                 f"`rows` has shape {rows.shape} and `values` has shape {values.shape}. Reshape "
                 "them to (n,) and (n, ...), one id for each row of values."
             )
-        self._values, self._rows, self._seal = values, rows, seal_of(rows)
+        self._values, self._rows, self._checksums = values, rows, _checksum(rows)
         self._height, self._checked, self._valid, self._merged = height, True, None, False
 
     @property
@@ -121,7 +122,8 @@ class SelectedRows(metaclass=_Advising):
         if max_rows is None:
             return merged
         size = Checks("SelectedRows.merge").count("max_rows", max_rows)
-        return with_parts(merged, *resized(*merged._parts(), self._height, size))
+        rows, values = resized(*merged._parts(), self._height, size)
+        return with_parts(merged, rows, values, merged._valid)
 
     def to_dense(self) -> Array:
         """The array that this stands for."""
@@ -145,8 +147,7 @@ class SelectedRows(metaclass=_Advising):
             return self._add_to(_check.array("dense", other))
         axis, a, b = self._rows.ndim - 1, _checked(self), _checked(other)
         rows, values = (jnp.concatenate(p, axis) for p in zip(a._parts(), b._parts(), strict=True))
-        valid = None if a._valid is None and b._valid is None else is_intact(a) & is_intact(b)
-        return _assemble(rows, values, self._height, valid, merged=False)
+        return assemble(rows, values, self._height, validity(a, b), merged=False)
 
     __radd__ = __add__
 
@@ -174,12 +175,12 @@ class SelectedRows(metaclass=_Advising):
         return _flatten(self)
 
     def __setstate__(self, state: tuple[Any, int]) -> None:
-        (self._values, self._rows, self._seal), self._height = state
+        (self._values, self._rows, self._checksums), self._height = state
         self._checked, self._valid, self._merged = False, None, False
 
     def _map(self, fun: Callable[[Array], Array]) -> "SelectedRows":
         a = _checked(self)
-        return with_parts(a, a._rows, fun(a._values))
+        return with_parts(a, a._rows, fun(a._values), a._valid)
 
     def _scaled(self, op: Callable[[Array, Any], Array], scalar: Any) -> "SelectedRows":
         if shape := _check.numeric("scalar", scalar).shape:
@@ -196,7 +197,7 @@ class SelectedRows(metaclass=_Advising):
         rows, values = merged._parts()
         if dtype.itemsize == 2 < self.dtype.itemsize and rows.ndim == 1 and dense.size:
             # The sum is rounded once, as a dense one is.
-            values += meshes.take_rows(dense, rows, mode="clip").astype(values.dtype)
+            values += meshes.take_rows(dense, rows).astype(values.dtype)
             return scatter_rows(dense, rows, values, add=False, valid=merged._valid)
         return scatter_rows(dense, rows, values, add=True, valid=merged._valid)
 
@@ -206,14 +207,14 @@ class SelectedRows(metaclass=_Advising):
         return a._rows, a._values
 
     def _inspect(self) -> tuple[Array, Array]:
-        """Which entries are blank, and whether all the others still match their seals."""
-        rows, values, seal = leaves = self._rows, self._values, self._seal
+        """Which entries are blank, and whether all the others still match their checksums."""
+        rows, values, checksums = leaves = self._rows, self._values, self._checksums
         if not (
             all(map(is_array, leaves))
             and rows.dtype in (np.int32, np.int64)
-            and seal.dtype == np.int32
+            and checksums.dtype == np.int32
             and is_inexact(values.dtype)
-            and values.shape[: rows.ndim] == rows.shape == seal.shape != ()
+            and values.shape[: rows.ndim] == rows.shape == checksums.shape != ()
         ):
             raise _check.type_error(
                 f"its ids are {describe(rows)} and its values {describe(values)}, so its leaves "
@@ -222,11 +223,20 @@ class SelectedRows(metaclass=_Advising):
             )
         rows, values = jnp.asarray(rows), jnp.asarray(values)
         # `zeros_like` leaves all three zero. That is padding, so that it touches no row.
-        blank = (seal == 0) & (rows == 0) & (values == 0).all(range(rows.ndim, values.ndim))
-        return blank, jnp.all(blank | (seal == seal_of(rows)))
+        blank = (checksums == 0) & (rows == 0) & (values == 0).all(range(rows.ndim, values.ndim))
+        return blank, jnp.all(blank | (checksums == _checksum(rows)))
 
 
-SelectedRows.__module__ = "jaxnorms"  # This is the name that pickles store.
+@jax.jit
+def _checksum(rows: Array) -> Array:
+    """A hash of each id that is never zero. It is stored in checkpoints, and so is fixed.
+
+    It is far from linear, so ids and hashes that go through the same arithmetic stop agreeing.
+    """
+    bits = rows.astype(np.uint32) + np.uint32(0x9E3779B9)
+    for _ in range(2):
+        bits = (bits ^ (bits >> 16)) * np.uint32(0x45D9F3B)
+    return ((bits >> 1) | 1).astype(np.int32)
 
 
 def is_sparse(leaf: Any) -> TypeGuard[SelectedRows]:
@@ -234,20 +244,14 @@ def is_sparse(leaf: Any) -> TypeGuard[SelectedRows]:
 
 
 def _checked(a: SelectedRows) -> SelectedRows:
-    """`a` with its seals checked, and with padding for its blank entries."""
+    """`a` with its ids checked, and with padding for its blank entries."""
     if a._checked:
         return a
     blank, valid = a._inspect()
     # Changed ids may all be out of range, where a norm would not see their NaNs.
     rows = jnp.where(valid, jnp.where(blank, a._height, a._rows), 0)
     values = floats.nan_unless(valid, jnp.asarray(a._values))
-    return _assemble(rows, values, a._height, valid, merged=False)
-
-
-def is_intact(a: SelectedRows) -> Array:
-    """Whether the ids are as they were made, and not changed leaf by leaf."""
-    valid = _checked(a)._valid
-    return jnp.array(True) if valid is None else valid
+    return assemble(rows, values, a._height, valid, merged=False)
 
 
 def sparse_leaf_name(path: Any) -> str:
@@ -261,7 +265,7 @@ def merged_wide(a: SelectedRows) -> SelectedRows:
         return a._map(floats.widen)
     a = _checked(a)
     rows, values = merge_rows(*a._parts(), a.height)
-    return _assemble(rows, values, a.height, a._valid, merged=True)
+    return assemble(rows, values, a.height, a._valid, merged=True)
 
 
 def with_values(a: SelectedRows, values: Array) -> SelectedRows:
@@ -271,7 +275,7 @@ def with_values(a: SelectedRows, values: Array) -> SelectedRows:
     if a._merged:
         real = lax.expand_dims(rows < a.height, range(rows.ndim, values.ndim))
         values = meshes.around_reduced(lambda real, x: jnp.where(real, x, 0), real, values)
-    return with_parts(a, rows, values)
+    return with_parts(a, rows, values, a._valid)
 
 
 def weakly_typed(update: Any) -> Any:
@@ -283,44 +287,29 @@ def weakly_typed(update: Any) -> Any:
     return update._map(weaken) if is_sparse(update) else weaken(update)
 
 
-def as_merged(rows: Array, values: Array, height: int) -> SelectedRows:
-    """From what a kernel has merged."""
-    return _assemble(rows, values, height, None, merged=True)
+def validity(*arrays: SelectedRows) -> Array | None:
+    """Whether all ids are as they were made, or None where that is known while tracing."""
+    flags = [valid for a in arrays if (valid := _checked(a)._valid) is not None]
+    return functools.reduce(operator.and_, flags) if flags else None
 
 
-def with_parts(a: SelectedRows, rows: Array, values: Array) -> SelectedRows:
-    """`a` with new arrays, which are merged if it is, and valid if it is."""
-    return _assemble(rows, values, a.height, _checked(a)._valid, merged=a._merged)
+def with_parts(a: SelectedRows, rows: Array, values: Array, valid: Array | None) -> SelectedRows:
+    """`a` with new arrays, which are merged if it is."""
+    return assemble(rows, values, a.height, valid, merged=a._merged)
 
 
-def added_up(examples: SelectedRows, values: Array) -> SelectedRows:
-    """The sum over the leading axis of a batch, with these values for its own."""
-    a = _checked(examples)
-    rows, values = (lax.collapse(x, 0, 2) for x in (a._rows, values))
-    return _assemble(rows, values, a.height, a._valid, merged=False).merge()
-
-
-def validity(a: SelectedRows) -> Array | None:
-    """As `is_intact`, but None where that is known while tracing."""
-    return _checked(a)._valid
-
-
-def with_validity(a: SelectedRows, rows: Array, values: Array, valid: Array | None) -> SelectedRows:
-    """As `with_parts`, for arrays and a `validity` that have been through a jaxpr."""
-    return _assemble(rows, values, a.height, valid, merged=a._merged)
-
-
-def _assemble(
+def assemble(
     rows: Array, values: Array, height: int, valid: Array | None, *, merged: bool
 ) -> SelectedRows:
-    seal = seal_of(rows) if valid is None else jnp.where(valid, seal_of(rows), _BROKEN_SEAL)
-    a = _unflatten(height, (values, rows, seal))
+    """From arrays that need no checks, and a `validity`."""
+    checksums = _checksum(rows) if valid is None else jnp.where(valid, _checksum(rows), _BROKEN)
+    a = _unflatten(height, (values, rows, checksums))
     a._checked, a._valid, a._merged = True, valid, merged
     return a
 
 
 def _flatten(a: SelectedRows) -> tuple[tuple[Any, ...], int]:
-    return (a._values, a._rows, a._seal), a._height
+    return (a._values, a._rows, a._checksums), a._height
 
 
 def _flatten_with_keys(a: SelectedRows) -> tuple[list[tuple[Any, Any]], int]:

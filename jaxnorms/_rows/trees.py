@@ -2,17 +2,19 @@
 
 import enum
 import inspect
+import sys
 import types
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxnorms._core import floats
 from jaxnorms._core.checks import Checks, describe, is_array, is_inexact, is_numeric_array
-from jaxnorms._rows import bcoo
+from jaxnorms._rows.merge import merge_rows
 from jaxnorms._rows.selected_rows import is_sparse, merged_wide, with_values
 
 _HOLD_NO_DATA = (str, bytes, range, type, types.ModuleType, enum.Enum, jax.ShapeDtypeStruct)
@@ -20,11 +22,11 @@ _HOLD_NO_DATA = (str, bytes, range, type, types.ModuleType, enum.Enum, jax.Shape
 
 def is_whole(node: Any) -> bool:
     """Whether this is a sparse array, whose parts make sense only together."""
-    return is_sparse(node) or bcoo.is_bcoo(node)
+    return is_sparse(node) or is_bcoo(node)
 
 
 def _is_inexact(leaf: Any) -> bool:
-    return is_sparse(leaf) or ((is_array(leaf) or bcoo.is_bcoo(leaf)) and is_inexact(leaf.dtype))
+    return is_sparse(leaf) or ((is_array(leaf) or is_bcoo(leaf)) and is_inexact(leaf.dtype))
 
 
 def _is_number(leaf: Any) -> bool:
@@ -72,7 +74,7 @@ def check_tree(check: Checks, tree: Any) -> None:
     for (path, leaf), is_entry in zip(found, _are_entries(treedef), strict=True):
         if _is_inexact(leaf) or (is_entry and _is_number(leaf)):
             has_floats = True
-        elif is_numeric_array(leaf) or bcoo.is_bcoo(leaf) or isinstance(leaf, int):
+        elif is_numeric_array(leaf) or is_bcoo(leaf) or isinstance(leaf, int):
             has_integers |= is_entry or not isinstance(leaf, int)
         elif _hides_floats(leaf, is_entry):
             raise check.type_error(
@@ -99,7 +101,6 @@ class Counted:
     ) -> None:
         self._check = check
         found, self._treedef = jax.tree.flatten_with_path(tree, is_leaf=is_whole)
-        self._paths = [path for path, _ in found]
         self._all = [leaf for _, leaf in found]
         entries = numbers and any(map(_is_number, self._all)) and _are_entries(self._treedef)
         self.places = [
@@ -107,27 +108,22 @@ class Counted:
             for i, leaf in enumerate(self._all)
             if _is_inexact(leaf) or (entries and entries[i] and _is_number(leaf))
         ]
+        self.paths = [found[i][0] for i in self.places]
 
         def counted(leaf: Any) -> Any:
             if is_sparse(leaf):
                 return merged_wide(leaf) if merge else leaf
-            if bcoo.is_bcoo(leaf):
-                return bcoo.merged_data(leaf) if merge else leaf.data
+            if is_bcoo(leaf):
+                return _merged_data(leaf) if merge else leaf.data
             return check.floats("tree", leaf)
 
         self.leaves: list[Any] = [counted(self._all[i]) for i in self.places]
         self.arrays: list[Array] = [x.values if is_sparse(x) else x for x in self.leaves]
         self.dtype: np.dtype = floats.wide_dtype(*(x.dtype for x in self.arrays))
 
-    def key_path(self, i: int) -> Any:
-        return self._paths[self.places[i]]
-
-    def path(self, i: int) -> str:
-        return jax.tree_util.keystr(self.key_path(i))
-
     def name(self, i: int) -> str:
         """Names counted leaf `i` in an error."""
-        return f"`tree{self.path(i)}`"
+        return f"`tree{jax.tree_util.keystr(self.paths[i])}`"
 
     def with_leaves(self, leaves: Sequence[Any], *, keep_others: bool = True) -> Any:
         new = dict(zip(self.places, leaves, strict=True))
@@ -150,7 +146,7 @@ class Counted:
         def rebuilt(given: Any, leaf: Any, x: Array) -> Any:
             if is_sparse(given):
                 return with_values(leaf, x.astype(given.dtype))
-            return bcoo.with_data(given, x) if bcoo.is_bcoo(given) else x
+            return _with_data(given, x) if is_bcoo(given) else x
 
         given = (self._all[i] for i in self.places)
         return self.with_leaves(list(map(rebuilt, given, self.leaves, arrays)))
@@ -182,3 +178,37 @@ def _split(check: Checks, prefix: Any, tree: Any) -> list[Any]:
             "`max_norm` is not a prefix of the tree. Pass one real number, or give it the tree's "
             f"structure down to each bound. {error}"
         ) from None
+
+
+def is_bcoo(leaf: Any) -> bool:
+    """Whether `leaf` is a BCOO or a BCSR. Nothing can be one before their module is imported."""
+    module = sys.modules.get("jax.experimental.sparse")
+    return module is not None and isinstance(leaf, (module.BCOO, module.BCSR))
+
+
+def _merged_data(leaf: Any) -> Array:
+    """Wide data for the indices of `leaf`: each index's sum at its first place, and zeros."""
+    leaf = leaf.to_bcoo() if hasattr(leaf, "to_bcoo") else leaf
+    sizes = jnp.array(leaf.shape[leaf.n_batch :][: leaf.n_sparse], int)
+
+    def merge(indices: Array, data: Array) -> Array:
+        count = len(indices)
+        _, first, kind = jnp.unique(indices, True, True, axis=0, size=count)
+        ids = jnp.where((indices < sizes[None]).all(1), first[kind.ravel()], count)
+        places, sums = merge_rows(ids, data, count)
+        return jnp.zeros_like(sums).at[places].set(sums, mode="drop")
+
+    if leaf.nse == 0:
+        return floats.widen(leaf.data)
+    for _ in range(leaf.n_batch):
+        merge = jax.vmap(merge)
+    batch = leaf.shape[: leaf.n_batch]
+    indices, data = (
+        jnp.broadcast_to(x, batch + x.shape[leaf.n_batch :]) for x in (leaf.indices, leaf.data)
+    )
+    return merge(indices.astype(int), data)
+
+
+def _with_data(leaf: Any, data: Array) -> Any:
+    (_, *indices), treedef = jax.tree.flatten(leaf)
+    return jax.tree.unflatten(treedef, [data.astype(leaf.dtype), *indices])

@@ -1,6 +1,6 @@
 """The arguments that the ops on two sets of points share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,38 @@ from jax.typing import DTypeLike
 
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks, describe, float_dtype, is_inexact
-from jaxnorms._search.request import Filter
 
 BYTES = frozenset({np.dtype(np.int8), np.dtype(np.uint8)})
+
+
+class Search(NamedTuple):
+    k: int
+    metric: str
+    exact: bool
+    scaled: bool = False  # The queries have been scaled so that their inner products stay in range.
+
+
+class Filter(NamedTuple):
+    """A query may choose a point if `where` is true and their labels differ.
+
+    Each array has the rank of the queries, and broadcasts against them on all but its last axis.
+    That axis runs over the points, or has size 1 for `query_labels`. It is empty if the array is
+    not in use.
+    """
+
+    where: Array
+    query_labels: Array
+    point_labels: Array
+
+    @staticmethod
+    def none(rank: int) -> "Filter":
+        empty = lambda dtype: jnp.zeros((1,) * (rank - 1) + (0,), dtype)
+        return Filter(empty(bool), empty(np.int32), empty(np.int32))
+
+
+def in_use(array: Any) -> bool:
+    """For one of a filter's arrays."""
+    return array.shape[-1] != 0
 
 
 def is_exact(check: Checks, method: Any, metric: str) -> bool:

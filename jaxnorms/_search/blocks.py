@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._search.request import Filter, in_use
+from jaxnorms._search.arguments import Filter, in_use
 
 # The best of a long row are sought only in its best groups of this many neighbours.
 GROUP = 32

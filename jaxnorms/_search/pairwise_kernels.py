@@ -14,13 +14,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, meshes
-from jaxnorms._core.axes import BatchAxes, is_static
-from jaxnorms._core.kernel import Call, Form, Kernel, batch_in_front
-from jaxnorms._core.norm import choose_scale
+from jaxnorms._core.axes import BatchAxes, Bind, as_leading_axis, batch_in_front, is_static
+from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.norm import choose_scale, norm_from_three, squares_of, three_scales
 from jaxnorms._core.stored import stored
 from jaxnorms._core.sums import Term
 from jaxnorms._native import calls
-from jaxnorms._reductions import safe_squares
 from jaxnorms._reductions.norm_kernel import norm_of
 from jaxnorms._search.splits import Split
 
@@ -32,21 +31,6 @@ GPU_FEW_FEATURES = 8
 GPU_RUN = 32
 
 
-def exact_distances(x: Array, y: Array, metric: str) -> Array:
-    """They have the wide dtype of both sets."""
-    return distances_kernel.bind(x, y, metric=metric)[0]
-
-
-def exact_gradients(weights: Array, x: Array, y: Array, *, metric: str) -> tuple[Array, Array]:
-    """The sums of `weights[i, j] * slope(x[i] - y[j])` over `j`, and of their negatives over `i`.
-
-    For "l2" the weights hold the division by the distance. All three have one wide dtype.
-    """
-    (on_x,) = backward_kernel.bind(weights, x, y, metric=metric, transposed=False)
-    (on_y,) = backward_kernel.bind(weights, y, x, metric=metric, transposed=True)
-    return on_x, on_y
-
-
 def _differences(x: Array, y: Array) -> Array:
     return floats.widen(x, y.dtype)[..., :, None, :] - floats.widen(y, x.dtype)[..., None, :, :]
 
@@ -55,11 +39,12 @@ def _term(offsets: Array, metric: str) -> Array:
     return offsets * lax.sign(offsets) if metric == "l1" else jnp.square(offsets)
 
 
-def _distances(x: Array, y: Array, *, metric: str) -> list[Array]:
+def _distances(x: Array, y: Array, *, metric: str) -> Array:
+    """They have the wide dtype of both sets."""
     if metric == "l2":
         x, y = floats.widen(x, y.dtype), floats.widen(y, x.dtype)
-        return [norm_of(x[..., :, None, :], y[..., None, :, :], (x.ndim,)).value()]
-    return [_term(_differences(x, y), metric).sum(-1)]
+        return norm_of(x[..., :, None, :], y[..., None, :, :], (x.ndim,)).value()
+    return _term(_differences(x, y), metric).sum(-1)
 
 
 def _pulls(weights: Array, offsets: Array, metric: str) -> Array:
@@ -69,14 +54,18 @@ def _pulls(weights: Array, offsets: Array, metric: str) -> Array:
     return weights * jnp.where(weights == finite, finite, slopes)
 
 
-def _backward(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> list[Array]:
+def _backward(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> Array:
+    """The sum of `weights[i, j] * slope(x[i] - y[j])` over `j`. The weights may be `transposed`.
+
+    For "l2" they hold the division by the distance. All three arrays have one wide dtype.
+    """
     # The slope of a squared distance does not jump at zero, and needs no exact zero there.
     subtract = jnp.subtract if metric == "squared_l2" else floats.offset
     if transposed:
         offsets = subtract(x[..., None, :, :], y[..., None, :])
     else:
         offsets = subtract(x[..., None, :], y[..., None, :, :])
-    return [_pulls(weights[..., None], offsets, metric).sum(-3 if transposed else -2)]
+    return _pulls(weights[..., None], offsets, metric).sum(-3 if transposed else -2)
 
 
 # A GPU or TPU fuses the forms above into one loop. The CPU would write out all (n, m, d)
@@ -142,22 +131,22 @@ def squares_by_runs(x: Array, y: Array, at_once: bool) -> Array:
 
 def scaled_squares(x: Array, y: Array, scale: Array) -> Array:
     """The squared distances after scaling. `scale` broadcasts against them."""
-    return _sum_by_feature(lambda *pair: safe_squares.squares(pair, scale), x, y)
+    return _sum_by_feature(lambda *pair: squares_of(pair, scale), x, y)
 
 
-def _distances_by_feature(x: Array, y: Array, *, metric: str) -> list[Array]:
+def _distances_by_feature(x: Array, y: Array, *, metric: str) -> Array:
     plain = sums_in_order(x, y, metric)
     if metric != "l2":
-        return [plain]
+        return plain
 
     def safe() -> Array:
-        scales = safe_squares.three_scales(floats.wide_dtype(x.dtype, y.dtype))
-        return safe_squares.norm_from_three(*(scaled_squares(x, y, s) for s in scales)).value()
+        scales = three_scales(floats.wide_dtype(x.dtype, y.dtype))
+        return norm_from_three(*(scaled_squares(x, y, s) for s in scales)).value()
 
     # A pair that needs no scale keeps its first result, whatever the other points hold.
     first, x_tame, y_tame = jnp.sqrt(plain), _is_tame(x), _is_tame(y)
     mended = lambda: jnp.where(x_tame & y_tame.mT, first, safe())
-    return [lax.cond(x_tame.all() & y_tame.all(), lambda: first, mended)]
+    return lax.cond(x_tame.all() & y_tame.all(), lambda: first, mended)
 
 
 def _is_tame(x: Array) -> Array:
@@ -168,14 +157,14 @@ def _is_tame(x: Array) -> Array:
 
 def _backward_by_feature(
     weights: Array, x: Array, y: Array, *, metric: str, transposed: bool
-) -> list[Array]:
+) -> Array:
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def one(feature: list[Array]) -> Array:
         if transposed:
             return _pulls(weights, feature[0].mT - feature[1], metric).sum(-2)
         return _pulls(weights, feature[0] - feature[1].mT, metric).sum(-1)
 
-    return [jnp.moveaxis(lax.map(one, stored(_features(x, y))), 0, -1)]
+    return jnp.moveaxis(lax.map(one, stored(_features(x, y))), 0, -1)
 
 
 def _join_batch(x: Array, dim: int, axis: int) -> Array:
@@ -184,69 +173,61 @@ def _join_batch(x: Array, dim: int, axis: int) -> Array:
     return lax.collapse(meshes.unshard(x, axis), x.ndim + axis - 1, x.ndim + axis + 1)
 
 
-def _split_batch(x: Array, axis: int, sizes: tuple[int, int]) -> tuple[list[Array], list[int]]:
+def _split_batch(x: Array, axis: int, sizes: tuple[int, int]) -> tuple[list[Array], int]:
     axis += x.ndim
-    return [x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])], [axis]
+    return [x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])], axis
 
 
 def _sizes(points: Array, dim: int) -> tuple[int, int]:
     return points.shape[dim], jnp.moveaxis(points, dim, 0).shape[-2]
 
 
-def batch_pairs(
-    pairwise: Callable[[Array, Array], Array], args: Sequence[Array], dims: BatchAxes
-) -> tuple[list[Array], list[int]] | None:
+def as_more_points(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any) -> Any:
     """If one set of points is shared, takes the batch for more points of the other."""
     (x, y), (x_dim, y_dim) = args, dims
     if y_dim is None and x_dim is not None:
-        return _split_batch(pairwise(_join_batch(x, x_dim, -2), y), -2, _sizes(x, x_dim))
+        return _split_batch(bind(_join_batch(x, x_dim, -2), y)[0], -2, _sizes(x, x_dim))
     if x_dim is None and y_dim is not None and not any(meshes.spec_of(x)):
-        return _split_batch(pairwise(x, _join_batch(y, y_dim, -2)), -1, _sizes(y, y_dim))
+        return _split_batch(bind(x, _join_batch(y, y_dim, -2))[0], -1, _sizes(y, y_dim))
     return None
 
 
-def _batch_distances(args: Sequence[Array], dims: BatchAxes, *, metric: str) -> Any:
-    joined = batch_pairs(functools.partial(exact_distances, metric=metric), args, dims)
-    return joined or (distances_kernel.bind(*batch_in_front(args, dims), metric=metric), [0])
-
-
-def _batch_backward(args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
+def _batch_backward(bind: Bind, args: Any, dims: BatchAxes, *, transposed: bool, **_: Any) -> Any:
     if dims[2] is not None:
-        return backward_kernel.bind(*batch_in_front(args, dims), **params), [0]
+        return as_leading_axis(bind, args, dims)
     # Here `x` is as large as the result, so only a copy of `y` would cost anything.
     weights, x = batch_in_front(args[:2], dims[:2])
-    joined = _join_batch(weights, 0, -1 if params["transposed"] else -2), _join_batch(x, 0, -2)
-    (gradient,) = backward_kernel.bind(*joined, args[2], **params)
-    return _split_batch(gradient, -2, _sizes(x, 0))
+    joined = _join_batch(weights, 0, -1 if transposed else -2), _join_batch(x, 0, -2)
+    return _split_batch(bind(*joined, args[2])[0], -2, _sizes(x, 0))
 
 
-def _jvp(form: Form, operands: Sequence[Array], _: object, tangents: Any, **params: Any) -> Any:
-    return jax.jvp(functools.partial(form, **params), tuple(operands), tuple(tangents))[1]
+def _jvp(form: Form, operands: Any, _: Array, tangents: Any, **params: Any) -> list[Array]:
+    return [jax.jvp(functools.partial(form, **params), operands, tangents)[1]]
 
 
-def _distances_jvp(operands: Any, results: Sequence[Array], tangents: Any, *, metric: str) -> Any:
+def _distances_jvp(operands: Any, result: Array, tangents: Any, *, metric: str) -> list[Array]:
     if metric != "l2":
-        return _jvp(_distances_by_feature, operands, results, tangents, metric=metric)
-    (of_squares,) = _jvp(_distances_by_feature, operands, results, tangents, metric="squared_l2")
-    return [of_squares * floats.inverse_or_zero(2 * results[0])]
+        return _jvp(_distances_by_feature, operands, result, tangents, metric=metric)
+    (of_squares,) = _jvp(_distances_by_feature, operands, result, tangents, metric="squared_l2")
+    return [of_squares * floats.inverse_or_zero(2 * result)]
 
 
-def _distances_on_mesh(x: Any, y: Any, *, metric: str) -> Form | None:
+def _distances_on_mesh(x: Any, y: Any, *, metric: str, **_: Any) -> Form | None:
     split = Split.of(x, y)
-    local = functools.partial(distances_kernel.bind, metric=metric)
+    local = functools.partial(exact_distances, metric=metric)
     return split and split.map(local, [split.x, split.y], [split.pairs])
 
 
 def _backward_on_mesh(
-    weights: Any, x: Any, y: Any, *, metric: str, transposed: bool
+    weights: Any, x: Any, y: Any, *, metric: str, transposed: bool, **_: Any
 ) -> Form | None:
     """Both gradients are split as the distances were, so their weights stay where they are."""
     if not (split := Split.of(y, x) if transposed else Split.of(x, y)):
         return None
     own, other = (split.y, split.x) if transposed else (split.x, split.y)
 
-    def local(*shards: Array) -> list[Array]:
-        own_pairs = backward_kernel.bind(*shards, metric=metric, transposed=transposed)
+    def local(*shards: Array) -> Array:
+        own_pairs = pulls(*shards, metric=metric, transposed=transposed)
         return lax.psum(own_pairs, other[-2] or ())
 
     return split.map(local, [split.pairs, own, other], [own])
@@ -281,11 +262,11 @@ def _backward_cpu_route(call: Call, weights: Any, x: Any, y: Any, **_: Any) -> s
     return "native" if call.native and panels else "reference"
 
 
-distances_kernel = Kernel(
+exact_distances = Kernel(
     "pairwise",
     _distances,
-    types=lambda x, y, metric: [_differences(x, y).sum(-1)],
-    batch=_batch_distances,
+    types=lambda x, y, metric: _differences(x, y).sum(-1),
+    batch=lambda *args, **_: as_more_points(*args) or as_leading_axis(*args),
     jvp=_distances_jvp,
     on_mesh=_distances_on_mesh,
     # One set's points stay apart, unless the other set is made of the same rows.
@@ -294,7 +275,7 @@ distances_kernel = Kernel(
     accelerator=_distances_accelerator_route,
     routes={"by_feature": _distances_by_feature},
 )
-backward_kernel = Kernel(
+pulls = Kernel(
     "pairwise_backward",
     _backward,
     batch=_batch_backward,
@@ -306,38 +287,36 @@ backward_kernel = Kernel(
 )
 
 
-@distances_kernel.route("own_scales")
-def _at_own_scales(x: Array, y: Array, *, metric: str) -> list[Array]:
+@exact_distances.route("own_scales")
+def _at_own_scales(x: Array, y: Array, *, metric: str) -> Array:
     """Divides each pair's differences by a power of two near the largest, which is held as a byte.
 
     The sums at three scales would take twice the arithmetic, and XLA would write out all three.
     """
     offsets = _differences(x, y)
     exponents = (lax.bitcast_convert_type(abs(offsets), np.int32) >> 23).astype(np.uint8)
-    few = x.shape[-1] <= GPU_FEW_FEATURES  # Spelled out, these take one kernel.
+    few = x.shape[-1] <= GPU_FEW_FEATURES  # These are spelled out, which spares a reduction.
     spelled_out = lambda join, terms: functools.reduce(join, jnp.unstack(terms, axis=-1))
     # The barrier keeps XLA from writing out a float for each pair in place of the byte.
     byte = spelled_out(lax.max, exponents) if few else lax.optimization_barrier(exponents.max(-1))
     largest = byte.astype(np.int32).clip(1, 253)
     power = lambda exponent: lax.bitcast_convert_type(exponent << 23, np.float32)
     squares = jnp.square(floats.pin(offsets * power(254 - largest)[..., None]))
-    return [jnp.sqrt(spelled_out(lax.add, squares) if few else squares.sum(-1)) * power(largest)]
+    return jnp.sqrt(spelled_out(lax.add, squares) if few else squares.sum(-1)) * power(largest)
 
 
-def native_term(metric: str) -> np.int64:
-    return np.int64({"l1": Term.ABS, "inner_product": Term.PRODUCT}.get(metric, Term.SQUARE))
+def native_term(metric: str) -> Term:
+    return {"l1": Term.ABS, "inner_product": Term.PRODUCT}.get(metric, Term.SQUARE)
 
 
-@distances_kernel.route("native")
-def _native_distances(x: Array, y: Array, *, metric: str) -> list[Array]:
+@exact_distances.route("native")
+def _native_distances(x: Array, y: Array, *, metric: str) -> Array:
     result = jax.ShapeDtypeStruct((*x.shape[:-1], y.shape[-2]), floats.wide_dtype(x.dtype, y.dtype))
-    return calls.call("pairwise", [result], x, y, term=native_term(metric), root=metric == "l2")
+    return calls.call("pairwise", result, x, y, term=native_term(metric), root=metric == "l2")
 
 
-@backward_kernel.route("native")
-def _native_backward(
-    weights: Array, x: Array, y: Array, *, metric: str, transposed: bool
-) -> list[Array]:
+@pulls.route("native")
+def _native_backward(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> Array:
     term = native_term(metric)
-    (dx,) = calls.call("pairwise_backward", [x], weights, x, y, term=term, transposed=transposed)
-    return [2 * dx if metric == "squared_l2" else dx]
+    dx = calls.call("pairwise_backward", x, weights, x, y, term=term, transposed=transposed)
+    return 2 * dx if metric == "squared_l2" else dx

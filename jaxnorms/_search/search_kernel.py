@@ -1,4 +1,4 @@
-"""The `k` nearest points of each query, without all the distances at once.
+"""The indices and distances of each query's `k` nearest points, nearest first.
 
 Queries are wide and `(*batch, ..., d)`, points are `(*batch, m, d)`, and the arrays of a `Filter`
 follow them. Any axis of the batch may have size 1. A metric is one of
@@ -18,21 +18,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import floats, sums
-from jaxnorms._core.axes import BatchAxes
-from jaxnorms._core.kernel import Call, Form, Kernel, batch_in_front
+from jaxnorms._core.axes import BatchAxes, Bind, batch_in_front
+from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import norm_of
-from jaxnorms._search.arguments import BYTES
+from jaxnorms._search.arguments import BYTES, Filter, Search
 from jaxnorms._search.blocks import ACCELERATOR_PLAN, CPU_PLAN, Plan
 from jaxnorms._search.pairwise_kernels import native_term
-from jaxnorms._search.request import Filter, Search
 from jaxnorms._search.splits import Spec, Split
 from jaxnorms._search.xla_search import search_in_blocks
-
-
-def find(search: Search, x: Array, points: Array, pairs: Filter) -> list[Array]:
-    """The indices and distances, nearest first. They have no derivative."""
-    return kernel.bind(x, points, *pairs, search=search)
 
 
 def _products_in_range(x: Array, points: Array, *pairs: Array, search: Search) -> list[Array]:
@@ -48,9 +42,8 @@ def _products_in_range(x: Array, points: Array, *pairs: Array, search: Search) -
     safe = jnp.where(jnp.isfinite(top), floats.power_of_two_below(safe), 1)
 
     def search_at(root: Array) -> list[Array]:
-        indices, found = find(
-            search._replace(scaled=True), floats.times(x, root, root), points, Filter(*pairs)
-        )
+        scaled = floats.times(x, root, root)
+        indices, found = find(scaled, points, *pairs, search=search._replace(scaled=True))
         return [indices, floats.times(found, 1 / root, 1 / root)]
 
     first = search_at(jnp.maximum(safe, 1))
@@ -92,9 +85,8 @@ def _on_matrices(form: Form) -> Form:
         points = lax.expand_dims(points, range(points.ndim - 2, lead))
         batch = jnp.broadcast_shapes(x.shape[:lead], points.shape[:lead])
         labels = pairs.query_labels
-        labels = jnp.broadcast_to(
-            labels, (*labels.shape[:lead], *x.shape[lead:-1], labels.shape[-1])
-        )
+        for_each_query = *labels.shape[:lead], *x.shape[lead:-1], labels.shape[-1]
+        labels = jnp.broadcast_to(labels, for_each_query)
         matrix = lambda v: v.reshape(*v.shape[:lead], math.prod(v.shape[lead:-1]), v.shape[-1])
         matrices = map(matrix, pairs._replace(query_labels=labels))
         results = form(matrix(x), points, *matrices, search=search, batch=batch)
@@ -107,27 +99,25 @@ def _with_batch_axis(x: Array, dim: int | None, axis: int) -> Array:
     return lax.expand_dims(x, [axis]) if dim is None else jnp.moveaxis(x, dim, axis)
 
 
-def as_more_queries(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
-    """Makes a `vmap`'s batch the queries' first axis, for operands whose points it shares."""
+def as_more_queries(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any) -> Any:
+    """If the points are shared, makes the batch the queries' first axis."""
+    if dims[1] is not None:
+        return None
     x, points, *pairs = args
     axis = points.ndim - 2
     if dims[0] is None:
         other = next(i for i, dim in enumerate(dims) if dim is not None)
         x = batch_in_front([x, args[other]], [None, dims[other]])[0]
     moved = (_with_batch_axis(v, dim, axis) for v, dim in zip(pairs, dims[2:], strict=True))
-    return [jnp.moveaxis(x, dims[0] or 0, axis), points, *moved]
+    return bind(jnp.moveaxis(x, dims[0] or 0, axis), points, *moved), axis
 
 
-def _batch(
-    args: Sequence[Array], dims: BatchAxes, *, search: Search
-) -> tuple[list[Array], list[int]]:
-    if dims[1] is None:
-        return kernel.bind(*as_more_queries(args, dims), search=search), [args[1].ndim - 2] * 2
+def _batch(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any) -> Any:
     moved = (_with_batch_axis(v, dim, 0) for v, dim in zip(args, dims, strict=True))
-    return kernel.bind(*moved, search=search), [0, 0]
+    return as_more_queries(bind, args, dims) or (bind(*moved), 0)
 
 
-def _on_mesh(x: Any, points: Any, *pairs: Any, search: Search) -> Form | None:
+def _on_mesh(x: Any, points: Any, *pairs: Any, search: Search, **_: Any) -> Form | None:
     """Points that are split are searched where they lie, and each shard's best are gathered."""
     if _needs_scaling(search):
         return functools.partial(_products_in_range, search=search)
@@ -137,7 +127,7 @@ def _on_mesh(x: Any, points: Any, *pairs: Any, search: Search) -> Form | None:
     batch = [a or b for a, b in zip(split.x[:lead], split.y[:lead], strict=True)]
 
     def local(x: Array, points: Array, *pairs: Array) -> Sequence[Array]:
-        indices, distances = kernel.bind(x, points, *pairs, search=search)
+        indices, distances = find(x, points, *pairs, search=search)
         if names is None:
             return indices, distances
         keys = [indices < 0, distances]
@@ -188,27 +178,25 @@ def _cpu_route(call: Call, x: Any, points: Any, *_: Any, search: Search) -> str:
     return "native" if native else "reference"
 
 
-kernel = Kernel(
+find: Kernel = Kernel(
     "nearest",
     functools.partial(_in_xla, CPU_PLAN),
     _types,
     _batch,
     on_mesh=_on_mesh,
-    mixes=lambda x, points, *_, search: points[-2:],
+    mixes=lambda x, points, *_, **__: points[-2:],
     cpu=_cpu_route,
     accelerator=lambda *_, search: "large_blocks",
     routes={"large_blocks": functools.partial(_in_xla, ACCELERATOR_PLAN)},
 )
 
 
-@kernel.route("native")
+@find.route("native")
 @_on_matrices
 def _native(
     x: Array, points: Array, where: Array, *labels: Array, search: Search, batch: tuple[int, ...]
 ) -> list[Array]:
     types = [jax.ShapeDtypeStruct((*batch, x.shape[-2], search.k), t) for t in (np.int32, x.dtype)]
     operands = x, points, where, *(v.astype(np.int64) for v in labels)
-    root, unit = search.metric == "l2", search.metric == "cosine"
-    return calls.call(
-        "nearest", types, *operands, term=native_term(search.metric), root=root, unit=unit
-    )
+    options = {"root": search.metric == "l2", "unit": search.metric == "cosine"}
+    return calls.call("nearest", types, operands, term=native_term(search.metric), **options)

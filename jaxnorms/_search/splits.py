@@ -11,7 +11,7 @@ import jax
 from jax import Array
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxnorms._core import meshes
+from jaxnorms._core import meshes, older_jax
 
 Spec = tuple[Any, ...]
 
@@ -53,12 +53,12 @@ class Split(NamedTuple):
         return (*self.x[:-1], self.y[-2])
 
     def map(
-        self, fun: Callable[..., Sequence[Array]], operands: Sequence[Spec], results: Sequence[Spec]
+        self, fun: Callable[..., Any], operands: Sequence[Spec], results: Sequence[Spec]
     ) -> Callable[..., list[Array]]:
         """`fun` on each device's shards."""
         ins, outs = ([PartitionSpec(*spec) for spec in specs] for specs in (operands, results))
-        local = lambda *shards: list(fun(*meshes.vary_together(shards)))
-        mapped = meshes.shard_map(local, self.mesh, ins, outs)
+        local = lambda *shards: jax.tree.leaves(fun(*meshes.vary_together(shards)))
+        mapped = older_jax.shard_map(local, self.mesh, ins, outs)
         if not self.mesh.explicit_axes:
             return mapped
         place = lambda x, spec: jax.reshard(x, jax.NamedSharding(self.mesh, spec))

@@ -18,16 +18,16 @@ from jaxnorms._core.axes import is_static
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.stored import stored
 from jaxnorms._reductions.norm_kernel import norm_of
-from jaxnorms._search import blocks, screen
+from jaxnorms._search import blocks
+from jaxnorms._search.arguments import Filter, Search, in_use
 from jaxnorms._search.blocks import Plan, take
-from jaxnorms._search.matmul_distances import matmul, matmul_distances
+from jaxnorms._search.matmul_forms import centre_of, lower_bounds, matmul, matmul_distances
 from jaxnorms._search.pairwise_kernels import (
     exact_distances,
     scaled_squares,
     squares_by_runs,
     sums_in_order,
 )
-from jaxnorms._search.request import Filter, Search, in_use
 
 # With fewer queries or features, preparing the points for a product costs more than it saves.
 SCREENED_QUERIES = 8
@@ -128,7 +128,7 @@ class _Problem(NamedTuple):
     def screened(self) -> Sequence[Array]:
         """Also says for each query whether no other point can be as near as its last one."""
         (count, features), kept = self.x.shape, _candidates(self.search.k)
-        screening = functools.partial(self._screen, screen.centre_of(self.x))
+        screening = functools.partial(self._screen, centre_of(self.x))
         candidates, others = blocks.solve_all(screening, count, self._block_queries(kept))
         copies = 2 if self.plan.accelerator else 4  # XLA holds this many of the candidates' rows.
         verifying = functools.partial(self._verify, candidates, others)
@@ -170,9 +170,7 @@ class _Problem(NamedTuple):
 
     def _screen(self, centre: Array, queries: Array) -> Sequence[Array]:
         """The points with the least bounds, and a bound for all the others."""
-        bound = functools.partial(
-            screen.lower_bounds, centre=centre, narrow_products=self.plan.accelerator
-        )
+        bound = lambda x: lower_bounds(x, centre, narrow_products=self.plan.accelerator)
         measure = self._measure(bound, take(self.x, queries), root=False)
         bounds, candidates = self._best(measure, queries, _candidates(self.search.k))
         return candidates, bounds[:, -1]
@@ -199,7 +197,7 @@ class _Problem(NamedTuple):
             return matmul_distances(x, block, metric)
         # A sum in a fixed order has the same bits with and without a screen, and so for any `k`.
         if not self._can_screen(1):
-            return exact_distances(x, block, metric)
+            return exact_distances(x, block, metric=metric)
         if self.plan.accelerator:
             return squares_by_runs(x, block, at_once=few)
         return sums_in_order(x, block, metric)

@@ -1,18 +1,18 @@
 """One optimizer step that reads and writes only the rows that its sparse gradients name."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Literal
 
 from jaxnorms._clipping.skipping import droppable, row_update
-from jaxnorms._core import meshes
+from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.jaxprs import inner_jaxprs
 from jaxnorms._rows.scatter import scatter_rows
@@ -23,7 +23,6 @@ from jaxnorms._rows.selected_rows import (
     weakly_typed,
     with_values,
 )
-from jaxnorms._sparse import lazy_shards as sharded
 from jaxnorms._sparse.mixing import first_mixing
 
 check = Checks("optim.lazy")
@@ -53,6 +52,16 @@ def lazy_update(
     leaves = [leaf for _, leaf in found]
     weights = None if params is None else treedef.flatten_up_to(params)
     tables = {i: leaf.merge() for i, leaf in enumerate(leaves) if is_sparse(leaf)}
+    if _states_of(state, optax.MultiStepsState, optax.ApplyEvery):
+        raise check.value_error(
+            f"MultiSteps and apply_every cannot accumulate {names[min(tables)]}. "
+            "Add the gradients with `a + b` or jaxnorms.accumulate instead."
+        )
+    if _states_of(state, optax.LookaheadState):
+        raise check.value_error(
+            f"lookahead moves every row of {names[min(tables)]} when it synchronises. Use its fast "
+            "optimizer alone, or give the leaf a dense gradient."
+        )
     for i, table in tables.items():
         if table.rows.ndim > 1 or (weights and jnp.shape(weights[i]) != table.shape):
             raise check.value_error(
@@ -95,24 +104,21 @@ def lazy_update(
             "leaf a dense gradient."
         )
 
-    rows = {i: droppable(table.rows, table.height) for i, table in tables.items()}
+    rows = {i: droppable(table.rows, height=table.height) for i, table in tables.items()}
     values = [tables[i].values if i in tables else leaves[i] for i in everyone]
 
     # The state and the parameters, as one list.
     arrays, owners = [*slots, *(weights or ())], [*owners, *(everyone if weights else ())]
     arrays = [jnp.asarray(x) if i in tables else x for x, i in zip(arrays, owners, strict=True)]
     places = {i: [k for k, owner in enumerate(owners) if owner == i] for i in tables}
-    counts = {i: sharded.count([arrays[k] for k in places[i]], shards) for i in tables}
+    counts = {i: _shard_count([arrays[k] for k in places[i]], shards) for i in tables}
     hit = list(arrays)
     for i in tables:
         for k in places[i]:
-            shape = rows[i].shape + arrays[k].shape[1:]
-            whole = counts[i] == 1
-            hit[k] = (
-                meshes.take_rows(arrays[k], rows[i], mode="clip")
-                if whole
-                else jnp.zeros(shape, arrays[k].dtype)  # These rows' results go unused.
-            )
+            if counts[i] == 1:
+                hit[k] = meshes.take_rows(arrays[k], rows[i])
+            else:  # These rows' results go unused.
+                hit[k] = jnp.zeros(rows[i].shape + arrays[k].shape[1:], arrays[k].dtype)
 
     def run(values: list[Any], hit: list[Any]) -> Any:
         return step(values, hit[: len(slots)], weights and hit[len(slots) :])
@@ -131,7 +137,9 @@ def lazy_update(
             after = [scatter_rows(arrays[k], rows[i], new[k], add=False) for k in stored]
         else:
             own, one = [arrays[k] for k in places[i]], functools.partial(run_one, i)
-            updates[i], after = sharded.step(one, rows[i], values[i], own, len(stored), counts[i])
+            updates[i], after = _step_on_shards(
+                one, rows[i], values[i], own, len(stored), counts[i]
+            )
         for k, x in zip(stored, after, strict=True):
             new[k] = row_update(arrays[k], x)
         updates[i] = weakly_typed(with_values(table, updates[i]))
@@ -174,10 +182,16 @@ def _owners(
     return owners
 
 
+def _states_of(state: Any, *kinds: type) -> list[Any]:
+    is_one = lambda node: isinstance(node, kinds)
+    return list(filter(is_one, jax.tree.leaves(state, is_one)))
+
+
 def _refuse_revisits(state: Any, names: dict[int, str]) -> None:
     """Some optimizers keep rows apart, but must later visit rows that are not hit."""
-    revisits = lambda x: isinstance(x, (optax.contrib.SAMState, optax.contrib.ScheduleFreeState))
-    own = jax.tree.leaves(list(filter(revisits, jax.tree.leaves(state, revisits))))
+    own = jax.tree.leaves(
+        _states_of(state, optax.contrib.SAMState, optax.contrib.ScheduleFreeState)
+    )
     for height in (size for x in own for size in x.shape if size in names):
         raise check.value_error(
             f"sam and the schedule-free optimizers must visit every row of {names[height]} again. "
@@ -192,7 +206,7 @@ def _trace_rows_apart(step: Callable[..., Any], args: Any, names: dict[int, str]
         jaxpr = jax.make_jaxpr(step)(*args)
         mixing = first_mixing(jaxpr, names)
     except (TypeError, ValueError) as error:
-        # JAX's message about shapes that do not fit has those shapes in it.
+        # This searches JAX's message about shapes that do not fit for a made-up height.
         mixing = next(((h, "broadcast") for h in names if str(h) in str(error)), None)
         if mixing is None:
             raise
@@ -211,3 +225,67 @@ def _numbers_in(jaxpr: Any) -> set[bytes]:
         found |= {np.asarray(x.val).tobytes() for x in eqn.invars if isinstance(x, Literal)}
         found = found.union(*map(_numbers_in, inner_jaxprs(eqn)))
     return found
+
+
+def _shard_count(arrays: Sequence[Array], given: int | None) -> int:
+    """How many shards a table's state and parameter have. Only an Explicit mesh says so itself."""
+    if not arrays or given == 1:
+        return 1
+    shards = max(given or 1, *map(meshes.shards_along, arrays))
+    return 1 if len(arrays[0]) % shards else shards
+
+
+def _step_on_shards(
+    update: Callable[[Array, list[Array]], tuple[Array, list[Array]]],
+    rows: Array,
+    gradient: Array,
+    tables: Sequence[Array],
+    stored: int,
+    shards: int,
+) -> tuple[Array, list[Array]]:
+    """Applies `update` to the merged `rows` of `tables`, and writes back to the first `stored`.
+
+    No row of a table leaves its device. Any one shard may own all the rows. So every shard goes
+    through them all, a piece at a time to bound the memory, and takes those of the others for
+    padding. Only the updates are summed.
+    """
+    height, size = len(tables[0]) // shards, -(-len(rows) // shards)
+    blocks = [x.reshape(shards, height, *x.shape[1:]) for x in tables]
+    lead = max(blocks, key=meshes.shards_along)
+    blocks = [meshes.spread_like(x, lead) for x in blocks]
+    starts = meshes.spread_like(lax.iota(rows.dtype, shards)[:, None] * height, lead)
+    # One more row shows an optimizer that tests for NaN what the other pieces hold.
+    witness = floats.nan_unless(jnp.isfinite(gradient).all(), jnp.zeros_like(gradient[:1]))
+
+    def piece(state: list[Array], part: tuple[Array, Array]) -> tuple[list[Array], Array]:
+        local = jnp.pad(part[0], (0, 1), constant_values=-1)[None] - starts
+        owned = (local >= 0) & (local < height)
+        local = jnp.where(owned, local, height)
+        values = meshes.spread_like(jnp.concatenate([part[1], witness])[None], lead)
+        take = jax.vmap(lambda x, ids: meshes.take_rows(x, ids))
+        hit = [take(x, local) for x in [*state, *blocks[stored:]]]
+        flat = lambda x: lax.collapse(x, 0, 2)
+        found = update(flat(values), list(map(flat, hit)))
+        updates, new = jax.tree.map(lambda x: x.reshape(*local.shape, *x.shape[1:]), found)
+        updates = jnp.where(lax.expand_dims(owned, range(2, updates.ndim)), updates, 0)
+        write = lambda x, values: scatter_rows(x, local, values, add=False)
+        return list(map(write, state, new)), updates.sum(0)[:size]
+
+    def pieces(x: Array, fill: int) -> Array:
+        edges = [(0, shards * size - len(x), 0)] + [(0, 0, 0)] * (x.ndim - 1)
+        return lax.pad(x, jnp.asarray(fill, x.dtype), edges).reshape(shards, size, *x.shape[1:])
+
+    state, updates = _scan(piece, blocks[:stored], (pieces(rows, -1), pieces(gradient, 0)))
+    state = [meshes.placed_like(x.reshape(t.shape), t) for x, t in zip(state, tables, strict=False)]
+    return lax.collapse(updates, 0, 2)[: len(rows)], state
+
+
+def _scan(body: Callable[..., Any], carry: Any, parts: tuple[Array, ...]) -> tuple[Any, Array]:
+    """`lax.scan`, which outside `jit` would compile the user's optimizer anew on every step."""
+    if isinstance(parts[0], jax.core.Tracer):
+        return lax.scan(body, carry, parts)
+    results = []
+    for i in range(len(parts[0])):
+        carry, result = body(carry, tuple(x[i] for x in parts))
+        results.append(result)
+    return carry, jnp.stack(results)

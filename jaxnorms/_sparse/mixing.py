@@ -58,7 +58,7 @@ def _mixed_by(kernel: Kernel, eqn: JaxprEqn, heights: Collection[int]) -> int | 
     if kernel.mixes:
         sizes = kernel.mixes(*_shapes(eqn.invars), **eqn.params)
         return next((size for size in sizes if size in heights), None)
-    meaning = jax.make_jaxpr(functools.partial(kernel.reference, **eqn.params))
+    meaning = jax.make_jaxpr(functools.partial(kernel.meaning, **eqn.params))
     found = first_mixing(meaning(*(x.aval for x in eqn.invars)), heights)
     return found[0] if found else None
 

@@ -10,14 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxnorms._core import floats
-from jaxnorms._core.checks import Checks
+from jaxnorms._core.checks import Checks, is_array
 from jaxnorms._core.norm import safe_sqrt
-from jaxnorms._core.optimizers import check_inner
-from jaxnorms._rows.bcoo import is_bcoo
-from jaxnorms._rows.selected_rows import is_sparse, sparse_leaf_name
-from jaxnorms._rows.trees import is_whole
+from jaxnorms._rows.selected_rows import is_sparse, sparse_leaf_name, weakly_typed
+from jaxnorms._rows.trees import is_bcoo, is_whole
 from jaxnorms._sparse import lazy as _lazy
-from jaxnorms._sparse.widening import in_float32
 
 
 def lazy(
@@ -48,7 +45,7 @@ def lazy(
         >>> optax.apply_updates(table, update)
         Array([ 0.,  0., -2.], dtype=float32)
     """
-    inner = in_float32(check_inner(_lazy.check, inner))
+    inner = _in_float32(optax.with_extra_args_support(_lazy.check.optimizer(inner)))
     shards = None if shards is None else _lazy.check.count("shards", shards)
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
@@ -59,10 +56,8 @@ def lazy(
                 f"{sparse_leaf_name(path)} is a BCOO or BCSR array, whose indices an optimizer "
                 "would change. Pass its .todense(), or train its .data."
             )
-        sparse = [path for path, x in leaves if is_sparse(x)]
-        if not sparse:
+        if not any(is_sparse(x) for _, x in leaves):
             return step(updates, state, params)
-        _check_state(state, sparse_leaf_name(sparse[0]))
         return _lazy.lazy_update(inner.init, step, updates, state, params, shards)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
@@ -117,23 +112,61 @@ def rowwise_adagrad(
         return jax.tree.map(scaled, updates, totals), optax.ScaleByRssState(totals)
 
     rate = optax.scale_by_learning_rate(learning_rate)
-    return in_float32(optax.chain(optax.GradientTransformation(init, update), rate))
+    return _in_float32(optax.chain(optax.GradientTransformation(init, update), rate))
 
 
-def _check_state(state: Any, leaf: str) -> None:
-    """Looks for optimizers that keep rows apart, but must later visit rows that are not hit."""
+def _in_float32(inner: Any) -> optax.GradientTransformationExtraArgs:
+    """`inner`, which sees a 16-bit leaf as a float32 one.
 
-    def holds(*kinds: type) -> bool:
-        is_one = lambda node: isinstance(node, kinds)
-        return any(map(is_one, jax.tree.leaves(state, is_one)))
+    In their own dtype its sums would stall, and small steps and decays would round to nothing.
+    """
 
-    if holds(optax.MultiStepsState, optax.ApplyEvery):
-        raise _lazy.check.value_error(
-            f"MultiSteps and apply_every cannot accumulate {leaf}. "
-            "Add the gradients with `a + b` or jaxnorms.accumulate instead."
-        )
-    if holds(optax.LookaheadState):
-        raise _lazy.check.value_error(
-            f"lookahead moves every row of {leaf} when it synchronises. Use its fast optimizer "
-            "alone, or give the leaf a dense gradient."
-        )
+    def init(params: Any) -> Any:
+        # Widening copies a table, so it is done only for a state that would have 16 bits.
+        if _has_narrow(params) and _has_narrow(_state_types(inner, params)):
+            params = jax.tree.map(_widened, params)
+        return inner.init(params)
+
+    def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        grads, weights = updates, updates if params is None else params
+        if not _has_narrow(weights):
+            return inner.update(grads, state, params, **extra_args)
+        wide_grads, wide_weights = (jax.tree.map(_widened, x) for x in (grads, weights))
+        wide_state = state
+        if _has_narrow(state):  # It was stored so, or `inner` asks for that.
+            wide_state = _typed_like(state, _state_types(inner, wide_weights))
+        wide_params = None if params is None else wide_weights
+        updates, new = inner.update(wide_grads, wide_state, wide_params, **extra_args)
+        updates = jax.tree.map(_for_parameter, grads, weights, updates, is_leaf=lambda x: x is None)
+        return updates, _typed_like(new, state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _has_narrow(tree: Any) -> bool:
+    return any(map(floats.is_narrow, jax.tree.leaves(tree)))
+
+
+def _widened(x: Any) -> Any:
+    return jnp.asarray(x, jnp.float32) if is_array(x) and floats.is_narrow(x) else x
+
+
+def _state_types(inner: Any, params: Any) -> Any:
+    return jax.eval_shape(lambda: inner.init(params))
+
+
+def _typed_like(state: Any, like: Any) -> Any:
+    """Casts the leaves that have 16 bits on either side, so that a loop's carry keeps its types."""
+    leaves, structure = jax.tree.flatten(state)
+    cast = lambda x, y: jnp.asarray(x, y.dtype) if _has_narrow((x, y)) else x
+    return jax.tree.unflatten(structure, map(cast, leaves, jax.tree.leaves(like)))
+
+
+def _for_parameter(grad: Any, param: Any, update: Any) -> Any:
+    """An update that leaves its parameter's dtype as it is.
+
+    optax.apply_if_finite needs it to have the gradient's dtype, but float16 has too little range.
+    """
+    if not floats.is_narrow(param) or grad is None:
+        return update
+    return update.astype(grad.dtype) if grad.dtype == jnp.bfloat16 else weakly_typed(update)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,20 @@ from jax.extend.core import JaxprEqn, Var
 from jax.typing import DTypeLike
 
 from jaxnorms._core.checks import Checks, is_inexact
-from jaxnorms._core.jaxprs import MOVES, name_of, params_of, split_scan
-from jaxnorms._core.walker import bind, reaching, walk
-from jaxnorms._sparse.reads import rows_read
+from jaxnorms._core.jaxprs import (
+    CALLS,
+    MOVES,
+    bind,
+    body_arguments,
+    body_of,
+    name_of,
+    params_of,
+    reaching,
+    scan_like,
+    split_scan,
+    walk,
+)
+from jaxnorms._sparse.embeddings import bag_rule, lookup
 
 
 @jax.tree_util.register_dataclass
@@ -79,14 +90,13 @@ class Interpreter:
 
     def _use(self, eqn: JaxprEqn, operands: list[Any], probe: Any, flags: list[bool]) -> Outcome:
         name, params = name_of(eqn), params_of(eqn)
-        if name == "jit":
-            return self.run(params["jaxpr"], operands, probe, flags)
         if name == "checkpoint":
-            body = functools.partial(self.run, params["jaxpr"], outputs=flags)
+            body: Any = functools.partial(self.run, body_of(eqn), outputs=flags)
             prevent_cse = params.get("prevent_cse") is not False
-            return jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)(
-                operands, probe
-            )
+            body = jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)
+            return body(operands, probe)
+        if name in CALLS:
+            return self.run(body_of(eqn), operands, probe, flags)
         if name == "scan":
             return self._scan(eqn, operands, probe, flags)
         if name in MOVES:
@@ -100,7 +110,7 @@ class Interpreter:
             return [dataclasses.replace(table, casts=(*table.casts, params["new_dtype"]))], None
         if name == "stop_gradient":
             return _bind(eqn, operands), None
-        rows = None if any(isinstance(x, Table) for x in indices) else rows_read(eqn, indices)
+        rows = None if any(isinstance(x, Table) for x in indices) else _rows_read(eqn, indices)
         if rows is None:
             raise self._refusal(eqn, operands)
         fill = params.get("fill_value")
@@ -122,22 +132,19 @@ class Interpreter:
     def _scan(
         self, eqn: JaxprEqn, operands: list[Any], probes: Nest | None, flags: list[bool]
     ) -> Outcome:
-        params, places = params_of(eqn), split_scan(eqn, operands)
-        consts, init, xs = ([operands[i] for i in part] for part in places)
+        consts, init, xs = ([operands[i] for i in part] for part in split_scan(eqn))
         if any(isinstance(x, Table) for x in init + xs):
             raise self._refusal(eqn, init + xs)
 
         def step(carry: list[Array], inputs: tuple[list[Array], Nest | None]) -> Outcome:
-            args = dict(zip(itertools.chain(*places), consts + carry + inputs[0], strict=True))
-            ordered = [args[i] for i in sorted(args)]
+            args = body_arguments(eqn, consts, carry, inputs[0])
             outputs = [True] * len(init) + flags[len(init) :]
-            results, reads = self.run(params["jaxpr"], ordered, inputs[1], outputs)
+            results, reads = self.run(body_of(eqn), args, inputs[1], outputs)
             if any(isinstance(x, Table) for x in results):
                 raise self._refusal(eqn, results)
             return results[: len(init)], (results[len(init) :], reads)
 
-        options = {key: params[key] for key in ("length", "reverse", "unroll")}
-        carry, (ys, reads) = lax.scan(step, init, (xs, probes), **options)
+        carry, (ys, reads) = scan_like(eqn, step, init, (xs, probes))
         return carry + ys, reads
 
     def _refusal(self, eqn: JaxprEqn, operands: list[Any]) -> ValueError:
@@ -157,7 +164,7 @@ def _has_gradient(var: Var) -> bool:
 
 def _differentiated_operands(eqn: JaxprEqn) -> Iterable[bool] | None:
     name = name_of(eqn)
-    return None if name in ("jit", "checkpoint") else itertools.repeat(name != "stop_gradient")
+    return None if name in CALLS else itertools.repeat(name != "stop_gradient")
 
 
 def _bind(eqn: JaxprEqn, operands: list[Any]) -> list[Array]:
@@ -171,3 +178,66 @@ def is_read(x: Any) -> bool:
 def probes_for(reads: Nest) -> Nest:
     """Negative zeros, which unlike positive ones change no bit of what they are added to."""
     return jax.tree.map(lambda read: -jnp.zeros_like(read.result), reads, is_leaf=is_read)
+
+
+class _RowsRead(NamedTuple):
+    """The rows that the gradient of a read goes to."""
+
+    ids: Array  # An id is -1 where JAX drops the gradient.
+    row_axes: tuple[int, ...]  # These axes of the result, from its end, lie within a row.
+    weights: Array | None = None  # With these, the last axis of the ids is a bag.
+
+
+def _rows_read(eqn: Any, indices: list[Array]) -> _RowsRead | None:
+    """The rows that `eqn` reads of its first operand, or None if it is no read of whole rows."""
+    name, params = eqn.primitive.name, eqn.params
+    if bag_rule.made(eqn) or (lookup.made(eqn) and not params["batched"]):
+        ids, *weights = indices
+        return _RowsRead(signed(ids), tuple(range(1 - eqn.invars[0].aval.ndim, 0)), *weights)
+    if name not in ("gather", "dynamic_slice", "slice"):
+        return None
+    shape = eqn.invars[0].aval.shape
+    if name == "gather":
+        return _gathered(shape, indices[0], eqn)
+    count, *row_shape = eqn.outvars[0].aval.shape
+    if tuple(row_shape) != shape[1:]:
+        return None
+    if name == "slice":
+        start, stride = params["start_indices"][0], (params["strides"] or [1])[0]
+    else:
+        start, stride = jnp.clip(signed(indices[0]), 0, shape[0] - count), 1
+    ids = start + stride * lax.iota(jnp.result_type(int), count)
+    return _RowsRead(ids, tuple(range(1 - len(shape), 0)))
+
+
+def _gathered(shape: tuple[int, ...], indices: Array, eqn: Any) -> _RowsRead | None:
+    numbers, mode = eqn.params["dimension_numbers"], eqn.params["mode"]
+    if eqn.params["slice_sizes"] != (1, *shape[1:]) or numbers.operand_batching_dims:
+        return None
+    ids = window_rows(shape[0], indices, numbers.start_index_map, mode)
+    rank = eqn.outvars[0].aval.ndim
+    return (
+        None if ids is None else _RowsRead(ids, tuple(axis - rank for axis in numbers.offset_dims))
+    )
+
+
+def window_rows(height: int, indices: Array, axes: Sequence[int], mode: Any) -> Array | None:
+    """The rows of a gather's or scatter's windows, which start at `indices` along `axes`."""
+    if 0 not in axes or mode == lax.GatherScatterMode.ONE_HOT:
+        return None
+    starts = dict(zip(axes, jnp.unstack(signed(indices), axis=-1), strict=True))
+    ids = starts.pop(0)
+    if mode == lax.GatherScatterMode.CLIP:
+        return jnp.clip(ids, 0, height - 1)
+    # Even where the read is clamped, JAX drops the gradient of a window that is out of range.
+    for start in starts.values():
+        ids = jnp.where(start == 0, ids, -1)
+    return ids
+
+
+def signed(indices: Array) -> Array:
+    """Indices in JAX's default integer dtype, to which unsigned ones saturate."""
+    indices, dtype = jnp.asarray(indices), jax.dtypes.canonicalize_dtype(int)
+    if np.iinfo(indices.dtype).max > np.iinfo(dtype).max:
+        indices = jnp.minimum(indices, indices.dtype.type(np.iinfo(dtype).max))
+    return indices.astype(dtype)

@@ -1,18 +1,26 @@
 """`jax.grad` for models with embedding tables, whose gradients it returns as `SelectedRows`."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxnorms._core.checks import Checks
-from jaxnorms._core.walker import trace
+from jaxnorms._core import floats, meshes
+from jaxnorms._core.checks import Checks, is_numeric_array
+from jaxnorms._core.jaxprs import trace
+from jaxnorms._rows.merge import merge_bags
+from jaxnorms._rows.row_sums import row_terms
+from jaxnorms._rows.selected_rows import SelectedRows, assemble
 from jaxnorms._rows.trees import Counted, check_tree
 from jaxnorms._sparse.arguments import Positions, call_pure, check_function, split_aux, table_names
-from jaxnorms._sparse.probes import Interpreter, Table, is_read, plain, probes_for
-from jaxnorms._sparse.table_gradient import Size, finished, rows_of
+from jaxnorms._sparse.probes import Interpreter, Read, Table, is_read, plain, probes_for
+
+# The length that a gradient is merged to.
+Size = int | Literal["auto"] | None
 
 
 def sparse_value_and_grad(
@@ -167,9 +175,76 @@ def _differentiate(options: _Options, fun: Callable[[Any], Any], argument: Any) 
     )
     found = list(zip(jax.tree.leaves(reads, is_read), jax.tree.leaves(read_grads), strict=True))
     given = 0 if options.gives_value else 1
-    results[given:], done = finished(results[given:])
+    results[given:], done = _after(results[given:])
     for i, table in tables.items():
         own = [(read, g) for read, g in found if read.table == i]
-        grads[i] = rows_of(table.value, own, size_of(counted.key_path(i)), done)
+        grads[i] = _table_rows(table.value, own, size_of(counted.paths[i]), done)
     gradient = counted.with_leaves([grads[i] for i in range(len(leaves))], keep_others=False)
     return rebuild(iter(results)), gradient
+
+
+def _after(results: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    """The results, and for each a token that XLA can compute only once it has that result.
+
+    XLA updates a table in place only if it can see that every read of it comes first.
+    """
+
+    def token(x: Array) -> Array:
+        """Always false. It makes the table's write wait for its reads."""
+        is_zero = x == jnp.zeros((), x.dtype)
+        return is_zero.all() & (~is_zero).all()
+
+    results = [lax.optimization_barrier(x) if is_numeric_array(x) else x for x in results]
+    return results, [token(x) for x in results if is_numeric_array(x) and x.size]
+
+
+def _table_rows(
+    table: Array, reads: Sequence[tuple[Read, Array]], size: Size, after: Sequence[Array]
+) -> SelectedRows:
+    """`reads` has each read and its gradient. The result depends on the tokens `after`."""
+    height = table.shape[0]
+    if size == "auto":
+        size = max(1, min(height, sum(_ids_read(table, *read) for read in reads)))
+    parts = [_part(table, read, gradient, size, after) for read, gradient in reads]
+    if size is not None and len(reads) == 1 and reads[0][0].weights is not None:
+        return assemble(parts[0][0], parts[0][1], height, None, merged=True).astype(table.dtype)
+    nothing = jnp.zeros(0, int), meshes.replicate(table[:0])
+    rows, values = zip(*(parts or [nothing]), strict=True)
+    if size is None:
+        values = tuple(x.astype(table.dtype) for x in values)
+    elif any(x.dtype != table.dtype for x in values):
+        values = tuple(map(floats.widen, values))
+    joined = SelectedRows(jnp.concatenate(rows), jnp.concatenate(values), height)
+    return joined if size is None else joined.merge(size).astype(table.dtype)
+
+
+def _gathered_axes(table: Array, *arrays: Any) -> tuple[Hashable, ...]:
+    """In `shard_map`, a replicated table's gradient is the sum over the devices that read it."""
+    return tuple(sorted(meshes.varying_axes(arrays) - meshes.varying_axes(table), key=str))
+
+
+def _ids_read(table: Array, read: Read, gradient: Array) -> int:
+    axes = _gathered_axes(table, read.ids, read.weights, gradient)
+    return read.ids.size * math.prod(map(lax.axis_size, axes))
+
+
+def _part(
+    table: Array, read: Read, gradient: Array, size: int | None, after: Sequence[Array]
+) -> Sequence[Array]:
+    """Flat ids and values, from the gradient of one read. With a `size`, bags come merged."""
+    ids, weights, gradient = jax.tree.map(meshes.replicate, (read.ids, read.weights, gradient))
+    gradient = gradient if floats.is_complex(table.dtype) else gradient.real
+    values = jnp.moveaxis(gradient, read.row_axes, range(-len(read.row_axes), 0))
+    ids, weights, values = meshes.vary_together((ids, weights, values))
+    for token in after:
+        if meshes.varying_axes(token) <= meshes.varying_axes(ids):
+            ids = jnp.where(token, -1, ids)
+    if axes := _gathered_axes(table, values):
+        ids, weights, values = lax.all_gather((ids, weights, values), axes, to="invarying")
+    if weights is not None and size is not None:
+        return merge_bags(ids, values, weights, table.shape[0], size)
+    values = values if weights is None else row_terms(values, weights)
+    rows, values = ids.ravel(), values.reshape(math.prod(ids.shape), *table.shape[1:])
+    # Whatever looks at the values alone, such as `apply_if_finite`, must not see the padding's.
+    real = lax.expand_dims((rows >= 0) & (rows < table.shape[0]), range(1, values.ndim))
+    return rows, jnp.where(real, values.astype(table.dtype), 0)

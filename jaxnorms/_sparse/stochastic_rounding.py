@@ -28,9 +28,6 @@ class RoundingState(NamedTuple):
     seed: Array
 
 
-RoundingState.__module__ = "jaxnorms.optim"  # This is the name that pickles store.
-
-
 def stochastic_rounding(seed: Any) -> optax.GradientTransformation:
     """Has adding the updates round each 16-bit weight up or down at random, without bias.
 
@@ -97,7 +94,7 @@ def _mixed(word: Array, counter: Any) -> Array:
 
 
 def _for_leaf(update: Any, param: Any, word: Array) -> Any:
-    if not (is_array(param) and param.dtype in (jnp.bfloat16, jnp.float16)):
+    if not floats.is_narrow(param):
         return update
     if update.shape != param.shape:
         raise _check.value_error(
@@ -114,7 +111,7 @@ def _for_leaf(update: Any, param: Any, word: Array) -> Any:
         change = _landing(param, jnp.asarray(update, np.float32), draws, param.dtype)
         return weakly_typed(change.astype(dtype))
     update = merged_wide(update)
-    weights = meshes.take_rows(param, update.rows, mode="clip")
+    weights = meshes.take_rows(param, update.rows)
     draws = _draws(word, update.rows.astype(np.uint32), weights.shape)
     # Unlike a dense update, a sparse one of float32 is not rounded before it is added.
     change = _landing(weights, update.values.astype(np.float32), draws, dtype)

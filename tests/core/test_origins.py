@@ -93,12 +93,12 @@ def test_the_name_of_a_helper_costs_no_memory(on_cpu, fused):
     assert program.lower(x, x).compile().memory_analysis().temp_size_in_bytes < 1e6
 
 
-def test_a_function_is_read_once_for_all_its_results(on_cpu, monkeypatch):
-    read, fuses = [], origins.Program.fuses
-    monkeypatch.setattr(origins.Program, "fuses", lambda *args: read.append(1) or fuses(*args))
+def test_a_long_function_is_not_read_again_for_each_of_its_results(on_cpu, monkeypatch):
+    read, fuses = [], origins.fuses
+    monkeypatch.setattr(origins, "fuses", lambda *args: read.append(1) or fuses(*args))
     doubled = jax.jit(lambda xs: [2 * x for x in xs])
-    jax.jit(lambda xs: [*map(jn.l1_norm, doubled(xs))]).lower([jnp.ones(3)] * 30)
-    assert 30 <= len(read) <= 4 * 30
+    jax.jit(lambda xs: [*map(jn.l1_norm, doubled(xs))]).lower([jnp.ones(3)] * 150)
+    assert 150 <= len(read) <= 4 * 150
 
 
 def _with_rules(decorator):

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 from ops_table import OPS, N, Op, scalar
 
 import jaxnorms as jn
+from jaxnorms._core import cpu_costs
 from jaxnorms._core import kernel as primitive
 
 _counted = lambda x: (1000 * jax.lax.stop_gradient(x)).astype(np.float32).astype(np.int32)
@@ -50,34 +51,29 @@ MEANS = ["reduce_mean", "reduce_mean_where"]
 
 # For each kernel and route, the ops that can take it.
 ROUTES = {
-    "sum": dict.fromkeys(
-        ["reference", "unrolled", "native"], ("l1_norm", "squared_l2_distance", "max_norm")
-    )
-    | {"by_axis": ["l1_norm", "squared_l2_distance"], "nan_flag": ["max_norm"]},
+    "sum": dict.fromkeys(["reference", "native"], ("l1_norm", "squared_l2_distance", "max_norm"))
+    | {"fused": ["l1_norm", "squared_l2_distance"], "fused_largest": ["max_norm"]},
     "stored": dict.fromkeys(["reference", "branch"], ("max_norm", "clipped_sum")),
     "leaf_sums": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
     "mean": dict.fromkeys(["reference", "float64", "checked", "unrolled", "native"], MEANS),
     "weighted_mean": dict.fromkeys(
-        ["reference", "float64", "checked", "unrolled", "one_read"], ("weighted_mean",)
+        ["reference", "float64", "checked", "one_read"], ("weighted_mean",)
     )
     | {"native": ["mean_with_full_weights"]},
     "power_sum": dict.fromkeys(
-        ["reference", "float64", "checked", "one_read", "native"], ("lp_norm", "cubic_norm")
+        ["reference", "checked", "one_read", "native"], ("lp_norm", "cubic_norm")
     ),
-    "power_backward": dict.fromkeys(["reference", "native"], ("lp_norm", "cubic_norm")),
-    "count": dict.fromkeys(["reference", "native"], MEANS[1:]),
-    "integer_mean": dict.fromkeys(["reference", "int64", "unrolled", "native"], ("integer_mean",)),
+    "integer_mean": dict.fromkeys(["reference", "int64", "unrolled"], ("integer_mean",)),
     "norm": dict.fromkeys(["reference", "float64", "checked", "native"], NORMS)
-    | {"few_kernels": ["global_norm"], "unrolled": NORMS[:2]},
+    | {"few_kernels": ["global_norm"]},
     "dot_with_direction": dict.fromkeys(["reference", "three_scales", "native"], ("clip_rows",)),
     "rescale": dict.fromkeys(
         ["reference", "native_rows", "one_kernel"], ("clip_rows", "l2_normalize")
     )
-    | {"native_norm": ["clip_rows", "clip_by_global_norm", "l2_normalize"]},
+    | {"native_norm": ["clip_rows", "clip_by_global_norm"]},
     "rescale_backward": dict.fromkeys(["reference", "native"], ("clip_rows", "l2_normalize")),
-    "layer": dict.fromkeys(["reference", "in_steps", "one_kernel", "native"], LAYERS),
-    "layer_backward": dict.fromkeys(["reference", "native"], LAYERS)
-    | {"three_scales": LAYERS[:1], "in_steps": ["group_norm", *LAYERS]},
+    "layer": dict.fromkeys(["reference", "one_kernel", "native"], LAYERS),
+    "layer_backward": dict.fromkeys(["reference", "native"], LAYERS) | {"three_scales": LAYERS[:1]},
     "statistics": dict.fromkeys(
         ["reference", "float64", "three_scales", "one_read", "native"], ("batch_norm",)
     ),
@@ -86,7 +82,7 @@ ROUTES = {
     "gradient_sums": dict.fromkeys(["reference", "one_read", "native"], ("batch_norm",)),
     "gradient": dict.fromkeys(["reference", "native"], ("batch_norm",)),
     "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
-    "batch_of_clipped_sums": dict.fromkeys(["reference", "one_by_one"], ("clipped_sum",)),
+    "few_at_a_time": dict.fromkeys(["reference", "in_steps"], ("clipped_sum",)),
     "pairwise": dict.fromkeys(
         ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
     )
@@ -99,27 +95,20 @@ ROUTES = {
     ),
     "bag": dict.fromkeys(["reference", "by_slot", "native"], ("embedding_bag",)),
     "bag_dot": dict.fromkeys(["reference", "by_slot"], ("embedding_bag",)),
-    "bag_merge": dict.fromkeys(["reference", "native"], ("sparse_bags",)),
     "bag_backward": dict.fromkeys(
-        [
-            "reference",
-            "float64",
-            "in_blocks",
-            "in_blocks_by_slot",
-            "in_chunks",
-            "native",
-        ],
+        ["reference", "in_blocks", "in_blocks_by_slot", "in_chunks", "native"],
         ("embedding_bag", "nearest"),
     ),
-    # Only `clipped_grad` has this kernel, so test_at_scale.py takes it through its routes.
-    "few_at_a_time": dict.fromkeys(["reference", "in_steps"], ()),
-    "merge": dict.fromkeys(["reference", "in_order", "native"], ("clip_selected_rows",)),
+    "merge": dict.fromkeys(["reference", "native"], ("clip_selected_rows", "sparse_bags"))
+    | {"in_order": ["clip_selected_rows"]},
     "scatter": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
 }
 
 
 # These use float64 or a branch that only a CPU is given.
 CPU_ROUTES = {"checked", "filled", "float64", "unrolled"}
+# These spell out a short sum, and take a long one as a reduction.
+TWO_FORMS = {"float64", "fused", "fused_largest"}
 
 CAN_TAKE = {
     ("rescale", "one_kernel"): lambda call: not call.params["saved"],
@@ -127,7 +116,8 @@ CAN_TAKE = {
         (s := call.params["search"]).scaled or s.metric != "inner_product"
     ),
     ("pairwise", "own_scales"): lambda call: call.params["metric"] == "l2",
-    ("sum", "nan_flag"): lambda call: call.params["spec"].term.name == "LARGEST",
+    ("sum", "fused"): lambda call: call.params["term"].name != "LARGEST",
+    ("sum", "fused_largest"): lambda call: call.params["term"].name == "LARGEST",
     ("layer", "one_kernel"): lambda call: not call.params["saved"],
     ("scatter", "native"): lambda call: call.operands[1].ndim == 1,
     ("norm", "few_kernels"): lambda call: len(call.params["axes"][0]) == call.operands[0].ndim,
@@ -173,7 +163,12 @@ def test_route(kernel, route, name, backend, monkeypatch, request):
         return route
 
     monkeypatch.setattr(primitive, "route_of", route_of)
-    for shape in [(9, 7), (17, 33)] if native else [(9, 7) if route == "unrolled" else (17, 33)]:
+    if route in TWO_FORMS or kernel == "few_at_a_time":
+        monkeypatch.setattr(cpu_costs, "CALL_OPERATIONS", 0)
+    if kernel == "few_at_a_time":  # Whether it is used is settled while tracing.
+        jax.clear_caches()
+    both = native or route in TWO_FORMS
+    for shape in [(9, 7), (17, 33)] if both else [(9, 7) if route == "unrolled" else (17, 33)]:
         op = BY_NAME[name].resized(*shape)
         args = (
             [np.asarray(x) / (4 if x.ndim else 1) for x in op.args()],

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import FLOATS, assert_close, isas, normal, tolerance, wide
+from helpers import FLOATS, assert_close, isas, normal, wide
 from searches import hard_data
 
 from jaxnorms._core import floats
 from jaxnorms._core.sums import Term
-from jaxnorms._layers import channel_view
+from jaxnorms._layers import channels
 from jaxnorms._native import calls, library
 
 pytestmark = pytest.mark.usefixtures("native_only", "x64")
@@ -45,7 +45,7 @@ def like(x, dtype=None):
 
 
 def middle(*operands):
-    return calls.reduction_view(operands, (1,), subtract=len(operands) == 2)
+    return calls.reduction_view(operands, (1,), paired=len(operands) == 2)
 
 
 def at_every_size(rng, shape, dtype):
@@ -73,16 +73,6 @@ def test_sum(shape, dtype, rng):
         result = like(right, floats.wide_dtype(dtype))
         for found in results_of("sum", [result], *operands, term=int(term), **middle(*operands)):
             assert_close(found, [right])
-
-
-@pytest.mark.parametrize("dtype", [bool, "i1", "u1", "i2", "u2", "i4", "u4"])
-@pytest.mark.parametrize("shape", VIEWS[1::4], ids=str)
-def test_sums_of_integers_are_exact(shape, dtype, rng):
-    x = rng.integers(-(2**31), 2**31, shape)
-    x = x > 0 if dtype is bool else x.astype(dtype)
-    right = wide(x).sum(1)
-    for found in results_of("sum", [like(right)], x, term=int(Term.IDENTITY), **middle(x)):
-        np.testing.assert_array_equal(found[0], right)
 
 
 @every_float
@@ -136,22 +126,6 @@ def test_power_sum(shape, dtype, rng):
         types = [like(right, np.float32)] * 2
         for unit, total in results_of("power_sum", types, x, order=order, **middle(x)):
             np.testing.assert_allclose(wide(unit) * wide(total) ** (1 / order), right, 1e-6)
-
-
-@below_float64
-@pytest.mark.parametrize("shape", VIEWS[:2] + VIEWS[-1:], ids=str)
-def test_power_backward(shape, dtype, rng):
-    limit = 3 if dtype == np.float16 else 36
-    x = (normal(rng, shape) * 10 ** rng.uniform(-limit, limit, shape)).astype(dtype)
-    x[abs(wide(x)) < 2e-38], x[0, 0] = 0, 0
-    units = abs(x).max(1, keepdims=True).astype(np.float32)
-    factors = normal(rng, units.shape)
-    for exponent in (0.01, 0.7, 19.0):
-        right = np.sign(wide(x)) * (abs(wide(x)) / wide(units)) ** exponent * factors
-        options = middle(x) | {"exponent": exponent}
-        for (found,) in results_of("power_backward", [like(x)], x, units, factors, **options):
-            floor = max(1e-36, float(jnp.finfo(dtype).smallest_subnormal))
-            np.testing.assert_allclose(wide(found), right, 2 * tolerance(dtype), floor)
 
 
 def _close(dtype):
@@ -248,7 +222,7 @@ def test_statistics(axis, eps, dtype, rng):
     offsets = wide(x) - wide(x).mean(axis, keepdims=True)
     variance = np.mean(offsets**2, axis, keepdims=True)
     right = offsets / np.where(variance + eps == 0, 1, np.sqrt(variance + eps))
-    view = channel_view.view_of(x.shape, (axis,))
+    view = channels.view_of(x.shape, (axis,))
     types = [like(view.block_sums()), *[like(variance, np.float32)] * 5]
     for _, *found in results_of("statistics", types, np.float32(eps), x, view=np.array(view)):
         scaled_variance, scale, inverse, pivot, mean = map(wide, found)
@@ -283,7 +257,7 @@ def _channel_case(rng, shape, axes, dtype, count):
 @every_channel_view
 def test_normalize(shape, axes, dtype, rng):
     x, deviations, numbers = _channel_case(rng, shape, axes, dtype, 6)
-    attributes = channel_view.describe(shape, axes, numbers)[2]
+    attributes = channels.describe(shape, axes, numbers)[2]
     for found in results_of("normalize", [like(x)], x, *numbers, **attributes):
         assert_close(found, [deviations * numbers[1] * numbers[4] + numbers[5]])
 
@@ -293,7 +267,7 @@ def test_normalize(shape, axes, dtype, rng):
 def test_gradient_sums(shape, axes, dtype, rng):
     x, deviations, numbers = _channel_case(rng, shape, axes, dtype, 4)
     dout = abs(normal(rng, shape, dtype))
-    view, _, attributes = channel_view.describe(shape, axes, numbers)
+    view, _, attributes = channels.describe(shape, axes, numbers)
     types = [like(view.block_sums()), like(numbers[0]), like(numbers[0])]
     terms = deviations * numbers[1] * wide(dout), wide(dout)
     for _, *found in results_of("gradient_sums", types, x, dout, *numbers, **attributes):
@@ -309,7 +283,7 @@ def test_gradient(shape, axes, dtype, rng):
         numbers,
     )
     across = wide(dout) * weight - deviations * inverse * along - common
-    attributes = channel_view.describe(shape, axes, numbers)[2]
+    attributes = channels.describe(shape, axes, numbers)[2]
     for found in results_of("gradient", [like(x)], x, dout, *numbers, **attributes):
         assert_close(found, [across * inverse + deviations * slope + shift])
 

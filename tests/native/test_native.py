@@ -22,7 +22,7 @@ def array(*shape, dtype=np.float32):
 def view(**changes):
     sizes = {"leading": 1, "trailing": 0, "repeats": 1, "period": 1, "term": 2} | changes
     return {k: np.int64(v) for k, v in sizes.items()} | {
-        "subtract": np.bool_(sizes.get("subtract")),
+        "paired": np.bool_(sizes.get("paired")),
         "divisor": np.float64(1),
         "scaled": np.array(changes.get("scaled", []), np.int64),
         "unit": np.False_,
@@ -65,7 +65,6 @@ LABELS = [np.zeros((4, 1), np.int64), np.zeros((1, 4), np.int64)]
         ("weighted_sums", [X, X], [ROWS, ONE], view(subtract=True), "wrong size"),
         ("power_sum", [X], [ROWS, ROWS], view() | {"order": 0.5}, "1 or more"),
         ("power_sum", [X], [ROWS, ONE], view() | {"order": 3.0}, "wrong size"),
-        ("power_backward", [X, ROWS, ONE], [X], view() | {"exponent": 0.5}, "wrong size"),
         ("statistics", [ONE, X], [SUMS, *[CHANNELS] * 3], channels(), "wrong dtype"),
         ("statistics", [ONE, X], [SUMS], channels(rows=5), "does not fit"),
         ("statistics", [ONE, X], [SUMS], channels(group=2), "does not fit"),
@@ -132,8 +131,8 @@ def test_handlers_check_what_they_are_given(handler, operands, results, attribut
 
 def test_every_instruction_set_of_the_processor_is_found():
     has = np._core._multiarray_umath.__cpu_features__
-    levels = 1 + has["AVX2"] + has["AVX512_SKX"] + has["AVX512_CLX"]
-    assert list(isas()) == ["baseline", "avx2", "avx512", "avx512vnni"][:levels]
+    levels = has["AVX2"] + has["AVX512_SKX"] + has["AVX512_CLX"]
+    assert list(isas()) == ["avx2", "avx512", "avx512vnni"][:levels]
 
 
 @jax.jit

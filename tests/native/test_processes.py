@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 import split_tables
-from helpers import ROOT, assert_close, finish, run_python, start_python
+from helpers import ROOT, assert_close, finish, isas, run_python, start_python
 from ops_table import OPS, scalar
 
 from jaxnorms._native import library
@@ -50,8 +50,17 @@ def test_optim_says_what_to_install():
 
 def test_the_report_names_the_backend(backend):
     code = "import runpy; runpy.run_module('jaxnorms', run_name='__main__')"
-    expected = "native (baseline)" if backend == "native" else "xla ("
-    assert f"CPU backend: {expected}" in run_python(code, JAXNORMS_ISA="baseline")
+    lowest, *_ = isas()
+    expected = f"native ({lowest})" if backend == "native" else "xla ("
+    assert f"CPU backend: {expected}" in run_python(code, JAXNORMS_ISA=lowest.replace("xla", ""))
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="only x86-64 has a least level")
+def test_a_processor_without_avx2_runs_in_xla_in_silence(native_only):
+    code = "import jaxnorms, numpy; print(jaxnorms.l1_norm(numpy.ones(9000)))"
+    run = lambda backend: start_python(code, JAXNORMS_ISA="baseline", JAXNORMS_BACKEND=backend)
+    assert run("auto").communicate() == ("9000.0\n", "")
+    assert "it needs AVX2" in run("native").communicate()[1]
 
 
 def test_bad_settings_are_errors():

@@ -21,7 +21,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxnorms as jn
 from jaxnorms._core import kernel
-from jaxnorms._reductions import power_kernels
+from jaxnorms._reductions import lp_norm
 
 pytestmark = pytest.mark.usefixtures("beyond_tiny")
 ORDERS = [1, 2, np.inf]
@@ -288,13 +288,13 @@ def test_the_maximum_of_a_computed_or_split_array_keeps_a_nan(split, axis):
 
 
 @pytest.mark.parametrize("order", [1.01, 1.3, 3, 7, 100])
-@pytest.mark.parametrize("route", ["reference", "float64", "checked", "one_read", "native"])
+@pytest.mark.parametrize("route", ["reference", "checked", "one_read", "native"])
 def test_each_route_of_an_order_at_every_size(route, order, backend, monkeypatch, rng, request):
-    if route in ("float64", "checked"):
+    if route == "checked":
         request.getfixturevalue("on_cpu")
     if route == "native" and backend != "native":
         pytest.skip("a route of the native library")
-    if route in ("float64", "checked") and order > power_kernels.HIGHEST_PLAIN_ORDER:
+    if route == "checked" and order > lp_norm.HIGHEST_PLAIN_ORDER:
         pytest.skip("such powers do not fit float64")
     planned = kernel.route_of
     forced = lambda own, call: route if own.name == "power_sum" else planned(own, call)

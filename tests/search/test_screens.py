@@ -12,8 +12,9 @@ from scipy.spatial.distance import cdist
 from searches import HARD_DATA, METRICS, assert_nearest, hard_data, searcher
 
 import jaxnorms as jn
-from jaxnorms._search import pairwise_kernels, screen, search_kernel, xla_search
+from jaxnorms._search import pairwise_kernels, search_kernel, xla_search
 from jaxnorms._search.blocks import ACCELERATOR_PLAN
+from jaxnorms._search.matmul_forms import centre_of, lower_bounds
 
 K = 7
 # The first has few features, and enough queries to pay for a tree.
@@ -78,7 +79,7 @@ def test_nearly_everything_masked(shape, rng):
 @pytest.mark.parametrize("narrow", [False, True], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("depth", [8, 300])
 def test_no_bound_is_above_its_distance(depth, narrow, rng):
-    bound = jax.jit(lambda x, y: screen.lower_bounds(x, screen.centre_of(x), narrow)(y))
+    bound = jax.jit(lambda x, y: lower_bounds(x, centre_of(x), narrow)(y))
     plain = jax.jit(lambda x, y: pairwise_kernels.sums_in_order(x, y, "squared_l2"))
     for kind in HARD_DATA:
         x, y = hard_data(kind, rng, 100, 900, depth)

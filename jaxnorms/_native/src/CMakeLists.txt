@@ -26,6 +26,8 @@ execute_process(
 add_library(
   jaxnorms MODULE
   channels.cc clipped_sum.cc distance.cc isa.cc layer.cc powers.cc reduce.cc rows.cc search.cc)
+# XLA's headers take longer to compile than most handlers, so all share one unit.
+set_target_properties(jaxnorms PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(jaxnorms SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 target_link_libraries(jaxnorms PRIVATE Threads::Threads)
 
@@ -49,8 +51,7 @@ foreach(source ${sources})
   string(APPEND digests ${digest})
 endforeach()
 string(SHA256 digest ${digests})
-set_source_files_properties(
-  isa.cc PROPERTIES COMPILE_DEFINITIONS JAXNORMS_SOURCES=jaxnorms_sources_${digest})
+target_compile_definitions(jaxnorms PRIVATE JAXNORMS_SOURCES=jaxnorms_sources_${digest})
 
 # The loops are compiled once for each instruction set, and isa.cc picks one at run time.
 function(add_loops isa sources)
@@ -62,7 +63,6 @@ function(add_loops isa sources)
   endforeach()
 endfunction()
 
-add_loops(baseline "loops;screen_loops")
 check_cxx_symbol_exists(__x86_64__ "" FOR_X86_64)  # the target may not be this machine's processor
 check_cxx_symbol_exists(__aarch64__ "" FOR_ARM64)
 if(FOR_X86_64)
@@ -70,7 +70,10 @@ if(FOR_X86_64)
   add_loops(avx2 "loops;screen_loops" -mavx2 -mfma -mf16c)
   add_loops(avx512 "loops;screen_loops" ${avx512})
   add_loops(avx512vnni screen_loops ${avx512} -mavx512vnni)
-elseif(FOR_ARM64 AND CMAKE_SYSTEM_NAME STREQUAL "Linux")  # Apple's baseline has these products
+else()
+  add_loops(baseline "loops;screen_loops")
+endif()
+if(FOR_ARM64 AND CMAKE_SYSTEM_NAME STREQUAL "Linux")  # Apple's baseline has these products
   # GCC's intrinsics need the architecture's name, which Zig's Clang does not take.
   add_loops(dotprod screen_loops
             $<IF:$<CXX_COMPILER_ID:GNU>,-march=armv8.2-a+dotprod,-mcpu=generic+dotprod>)

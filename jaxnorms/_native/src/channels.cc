@@ -164,7 +164,7 @@ void ForEachGroup(Pool pool, const Channels& view, const double* sums, const Tas
   });
 }
 
-Channels ViewOf(const ffi::AnyBuffer& x, Numbers sizes) {
+Channels ChannelsOf(const ffi::AnyBuffer& x, Numbers sizes) {
   Require(sizes.size() == 7, "the view does not fit the array");
   const Channels view{sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], sizes[6]};
   int64_t left = x.element_count();
@@ -182,7 +182,7 @@ Channels ViewOf(const ffi::AnyBuffer& x, Numbers sizes) {
 // The job of a handler that is given the first `count` of the numbers that `Part` lists.
 Job JobOf(Sweep sweep, const ffi::AnyBuffer& x, Numbers sizes, const ffi::RemainingArgs& parts,
           Numbers repeats, size_t count) {
-  Job job{sweep, ViewOf(x, sizes), TypeOf(x), x.untyped_data()};
+  Job job{sweep, ChannelsOf(x, sizes), TypeOf(x), x.untyped_data()};
   Require(repeats.size() == count, "an attribute is missing");
   for (size_t k = 0; k < count; ++k) {
     const ffi::AnyBuffer part = Argument(parts, k);
@@ -201,7 +201,7 @@ void* Like(const Job& job, const ffi::AnyBuffer& buffer) {
 // The results are room for the blocks' sums, the variances, and two or four moments.
 void Statistics(Pool pool, ffi::AnyBuffer eps, ffi::AnyBuffer x, ffi::RemainingRets rets,
                 Numbers sizes) {
-  const Channels view = ViewOf(x, sizes);
+  const Channels view = ChannelsOf(x, sizes);
   const auto result = [&](size_t i) {
     return i < 4 || rets.size() > 4 ? Checked<float>(Result(rets, i), view.Groups()) : nullptr;
   };
@@ -232,8 +232,8 @@ void GradientSums(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::Remaini
   });
 }
 
-void Gradient(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::RemainingArgs parts,
-              ffi::RemainingRets rets, Numbers sizes, Numbers repeats) {
+void WriteGradient(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::RemainingArgs parts,
+                   ffi::RemainingRets rets, Numbers sizes, Numbers repeats) {
   Job job = JobOf(Sweep::kWriteGradient, x, sizes, parts, repeats, kParts);
   job.dout = Like(job, dout), job.out = Like(job, Result(rets, 0));
   job.Run(pool);
@@ -281,7 +281,7 @@ JAXNORMS_HANDLER(
 JAXNORMS_HANDLER(jaxnorms_normalize, Normalize, .Arg<ffi::AnyBuffer>() JAXNORMS_PER_CHANNEL);
 JAXNORMS_HANDLER(jaxnorms_gradient_sums, GradientSums,
                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>() JAXNORMS_PER_CHANNEL);
-JAXNORMS_HANDLER(jaxnorms_gradient, Gradient,
+JAXNORMS_HANDLER(jaxnorms_gradient, WriteGradient,
                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>() JAXNORMS_PER_CHANNEL);
 
 }  // namespace jaxnorms

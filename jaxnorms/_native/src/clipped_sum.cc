@@ -12,7 +12,7 @@
 namespace jaxnorms {
 namespace {
 
-constexpr int64_t kPiece = 4096;           // values of one example
+constexpr int64_t kSpan = 4096;            // values of one example
 constexpr int64_t kSharedBytes = 4 << 20;  // what all threads together keep in cache
 constexpr int64_t kOwnBytes = 128 << 10;   // and what one does
 constexpr int64_t kMostAtOnce = 64;        // examples
@@ -117,7 +117,7 @@ struct Batch {
       const auto [leaf, first, size] = pieces[p];
       if (!leaf->sum) return;
       T* out = static_cast<T*>(leaf->sum) + first;
-      double total[kPiece];
+      double total[kSpan];
       std::copy_n(out, size, total);
       ActiveLoops().sum_columns({Widened(leaf->type), Term::kIdentity, sums + leaf->offset + first,
                                  nullptr, nullptr, groups - 1, size, sum_size, 0},
@@ -162,8 +162,8 @@ void ClippedSum(Pool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi::PRED> whe
   int64_t example_bytes = 0;
   for (const Leaf& leaf : leaves) {
     example_bytes += leaf.size * SizeOf(leaf.type);
-    for (int64_t i = 0; i < leaf.size; i += kPiece) {
-      pieces.push_back({&leaf, i, std::min(kPiece, leaf.size - i)});
+    for (int64_t i = 0; i < leaf.size; i += kSpan) {
+      pieces.push_back({&leaf, i, std::min(kSpan, leaf.size - i)});
     }
   }
   WithWide(wide, [&](auto zero) {

@@ -85,20 +85,6 @@ inline Type TypeOf(const ffi::AnyBuffer& buffer) {
   }
 }
 
-// For a plain sum, which can also be of integers.
-inline Type TermTypeOf(const ffi::AnyBuffer& buffer) {
-  switch (buffer.element_type()) {
-    case ffi::S8: return Type::kS8;
-    case ffi::PRED:
-    case ffi::U8: return Type::kU8;
-    case ffi::S16: return Type::kS16;
-    case ffi::U16: return Type::kU16;
-    case ffi::S32: return Type::kS32;
-    case ffi::U32: return Type::kU32;
-    default: return TypeOf(buffer);
-  }
-}
-
 inline Type Widened(Type type) { return type == Type::kF64 ? Type::kF64 : Type::kF32; }
 
 // Calls f with a zero of the C++ type that `type` is computed in.
@@ -108,7 +94,7 @@ auto WithWide(Type type, F f) {
 }
 
 inline int64_t SizeOf(Type type) {
-  constexpr int64_t sizes[] = {2, 2, 4, 8, 1, 1, 2, 2, 4, 4};
+  constexpr int64_t sizes[] = {2, 2, 4, 8, 1, 1};
   return sizes[static_cast<int>(type)];
 }
 

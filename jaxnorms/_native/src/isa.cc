@@ -24,12 +24,14 @@ struct InstructionSet {
 
 // Some levels add nothing but products of bytes, which only the screen uses.
 const InstructionSet kBuilt[] = {
-    {kBaseline, &baseline_loops, &baseline_screen_loops},
 #ifdef __x86_64__
     {kAvx2, &avx2_loops, &avx2_screen_loops},
     {kAvx512, &avx512_loops, &avx512_screen_loops},
     {kAvx512Vnni, &avx512_loops, &avx512vnni_screen_loops},
-#elif defined(JAXNORMS_DOTPROD)
+#else
+    {kBaseline, &baseline_loops, &baseline_screen_loops},
+#endif
+#ifdef JAXNORMS_DOTPROD
     {kDotProd, &baseline_loops, &dotprod_screen_loops},
 #endif
 };
@@ -74,14 +76,15 @@ extern "C" __attribute__((visibility("default"))) int64_t jaxnorms_scratch_peak(
   return scratch_peak.exchange(0);
 }
 
-// Switches to the best level that the processor has, up to `cap`, and returns that level.
+// Switches to the best level that the processor has, up to `cap`, and returns that level. It is -1
+// if there is none, as on x86-64 without AVX2.
 extern "C" __attribute__((visibility("default"))) int jaxnorms_select_isa(int cap) {
-  const InstructionSet* best = kBuilt;
+  const InstructionSet* best = nullptr;
   for (const InstructionSet& built : kBuilt) {
     if (built.level <= cap && built.level <= BestLevel()) best = &built;
   }
-  active = best;
-  return best->level;
+  if (best) active = best;
+  return best ? best->level : -1;
 }
 
 }  // namespace jaxnorms

@@ -4,7 +4,6 @@
 #include "channel_loops.h"
 #include "distance_loops.h"
 #include "layer_loops.h"
-#include "power_loops.h"
 #include "short_row_loops.h"
 #include "sum_loops.h"
 
@@ -21,15 +20,6 @@ auto WithType(Type type, F f) {
 
 template <class F>
 void WithTerms(const Block& block, F f) {
-  const auto plain = [&](auto element) {
-    f(Terms<decltype(element), Term::kIdentity, false, false>(block));
-  };
-  if (block.type == Type::kS8) return plain(int8_t{});
-  if (block.type == Type::kU8) return plain(uint8_t{});
-  if (block.type == Type::kS16) return plain(int16_t{});
-  if (block.type == Type::kU16) return plain(uint16_t{});
-  if (block.type == Type::kS32) return plain(int32_t{});
-  if (block.type == Type::kU32) return plain(uint32_t{});
   WithType(block.type, [&](auto element) {
     using T = decltype(element);
     if constexpr (sizeof(T) < 8) {
@@ -39,7 +29,7 @@ void WithTerms(const Block& block, F f) {
     }
     if (block.term == Term::kIdentity && block.scale)
       f(Terms<T, Term::kIdentity, false, true>(block));
-    else if (block.term == Term::kIdentity) plain(element);
+    else if (block.term == Term::kIdentity) f(Terms<T, Term::kIdentity, false, false>(block));
     else if (block.term == Term::kProduct) f(Terms<T, Term::kProduct, false, true>(block));
     else if (block.term == Term::kAbs && block.y) f(Terms<T, Term::kAbs, true, false>(block));
     else if (block.term == Term::kAbs) f(Terms<T, Term::kAbs, false, false>(block));
@@ -137,14 +127,6 @@ void AnyNarrow(Type type, const float* values, int64_t size, void* out) {
   else NarrowAll(values, size, static_cast<BF16*>(out));
 }
 
-void AnySlopes(Type type, const Slopes& run) {
-  WithType(type, [&](auto element) {
-    using T = decltype(element);
-    if constexpr (sizeof(T) < 8)
-      run.size < kLanes<T> ? WriteFewSlopes<T>(run) : WriteSlopes<T>(run);
-  });
-}
-
 void AnyForward(Type type, const Forward& rows) {
   WithType(type, [&](auto element) {
     using T = decltype(element);
@@ -214,7 +196,6 @@ const Loops JAXNORMS_LOOPS = {AnySumRows,
                               AnyScale,
                               AnyStore,
                               AnyNarrow,
-                              AnySlopes,
                               AnyForward,
                               AnyBackward,
                               AnyChannels,

@@ -5,8 +5,8 @@
 
 namespace jaxnorms {
 
-// Loops compute in double for kF64, and in float for the other floats. Integers are only summed.
-enum class Type { kF16, kBF16, kF32, kF64, kS8, kU8, kS16, kU16, kS32, kU32 };
+// Loops compute in double for kF64, and in float for the other floats. Only points can be bytes.
+enum class Type { kF16, kBF16, kF32, kF64, kS8, kU8 };
 
 // What is summed. These are those of `Term` in sums.py. The "sum" of kLargest is the
 // largest abs(x), or NaN if one is. Only the loops have the last two, which are not for float64.
@@ -26,16 +26,6 @@ struct Block {
   const double* scale;  // one for each sum, or null
   int64_t rows, columns, x_stride, y_stride;
   double order = 0;
-};
-
-// A run of out = sign(x) * (abs(x) / unit)^exponent * factor.
-struct Slopes {
-  const void* x;
-  int64_t size;
-  double exponent;
-  const float *units, *factors;
-  bool own_factors;  // whether each element has its own unit and factor, or the run has one
-  void* out;
 };
 
 // Loops read this many distant parts of an array at once. One stream keeps too few loads in flight
@@ -220,7 +210,6 @@ struct Loops {
   void (*store)(Type type, const double* values, const double* scales, int64_t size, double divisor,
                 void* out);
   void (*narrow)(Type type, const float* values, int64_t size, void* out);  // to 16 bits
-  void (*slopes)(Type type, const Slopes& run);
   void (*forward)(Type type, const Forward& rows);
   void (*backward)(Type type, const Backward& rows);
   void (*channels)(Type type, Sweep sweep, const Patch& patch);

@@ -28,8 +28,8 @@ inline Term PairTermOf(int64_t number) {
 }
 
 inline Type PointTypeOf(const ffi::AnyBuffer& x) {
-  const bool bytes = x.element_type() == ffi::S8 || x.element_type() == ffi::U8;
-  return bytes ? TermTypeOf(x) : TypeOf(x);
+  if (x.element_type() == ffi::S8) return Type::kS8;
+  return x.element_type() == ffi::U8 ? Type::kU8 : TypeOf(x);
 }
 
 // Points of any float type or of 8 bits, which are read as T a tile at a time.

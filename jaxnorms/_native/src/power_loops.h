@@ -68,35 +68,5 @@ struct AnyPower {
   }
 };
 
-// For `Many`, the last vector ends where the run does, and writes some values again.
-template <class T, bool kOwnFactors, class Width>
-JAXNORMS_INLINE void EachSlope(const Slopes& run, Width width, int64_t lanes) {
-  const T* const x = static_cast<const T*>(run.x);
-  T* const out = static_cast<T*>(run.out);
-  const float *const units = run.units, *const factors = run.factors;
-  const float unit = *units, factor = *factors;
-  const int64_t size = run.size;
-  const AnyPower power(run.exponent);
-  for (int64_t next = 0; next < size; next += lanes) {
-    const int64_t i = Min(next, size - lanes);
-    const auto value = width.Load(x + i), zero = decltype(value){};
-    const auto slope = power.Of(Abs(value), kOwnFactors ? width.Load(units + i) : zero + unit);
-    const auto by = kOwnFactors ? width.Load(factors + i) : zero + factor;
-    Store(UnlessZero(by, value < 0 ? -slope : slope) * by, out + i);
-  }
-}
-
-template <class T>
-JAXNORMS_HOT void WriteSlopes(const Slopes& run) {
-  run.own_factors ? EachSlope<T, true>(run, Many{}, kLanes<T>)
-                  : EachSlope<T, false>(run, Many{}, kLanes<T>);
-}
-
-// For a run that does not fill a vector.
-template <class T>
-void WriteFewSlopes(const Slopes& run) {
-  run.own_factors ? EachSlope<T, true>(run, One{}, 1) : EachSlope<T, false>(run, One{}, 1);
-}
-
 }  // namespace
 }  // namespace jaxnorms

@@ -1,4 +1,4 @@
-// The handlers for the norm of any order, of arrays that are computed in float.
+// The handler for the norm of any order, of arrays that are computed in float.
 #include <algorithm>
 #include <cmath>
 
@@ -70,44 +70,8 @@ void PowerSum(Pool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
       });
 }
 
-// out = sign(x) * (abs(x) / unit)^exponent * factor, with a unit and a factor for each slice.
-void PowerBackward(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer units, ffi::AnyBuffer factors,
-                   ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
-  const View view = ViewOf(attributes);
-  const Type type = TypeOf(x);
-  const int64_t stop = Rank(x) - view.trailing, size = x.element_count();
-  const int64_t reduced = Extent(x, view.leading, stop), inner = Extent(x, stop, Rank(x));
-  const int64_t slices = Extent(x, 0, view.leading) * inner;
-  Require(Widened(type) == Type::kF32, "a buffer has the wrong dtype");
-  RequireArray(*out, type, size);
-  const float *const all_units = Checked<float>(units, slices), *const all_factors =
-                                                                    Checked<float>(factors, slices);
-  const double exponent = Attribute<double>(attributes, "exponent");
-
-  // Along a run, either the slice stays the same or each element is of the next one.
-  const bool across = inner > 1;
-  const int64_t run = across ? inner : reduced;
-  ParallelFor(pool, CeilDiv(size, kTaskSize), 16 * size, [&](int64_t task) {
-    const int64_t end = std::min(size, (task + 1) * kTaskSize);
-    for (int64_t i = task * kTaskSize, count; i < end; i += count) {
-      const int64_t row = i / run, column = i % run;
-      const int64_t slice = across ? row / reduced * inner + column : row;
-      count = std::min(run - column, end - i);
-      ActiveLoops().slopes(type,
-                           {Advance(x.untyped_data(), type, i), count, exponent, all_units + slice,
-                            all_factors + slice, across, Advance(out->untyped_data(), type, i)});
-    }
-  });
-}
-
 }  // namespace
 
 JAXNORMS_HANDLER(jaxnorms_power_sum, PowerSum, .RemainingArgs().RemainingRets().Attrs());
-JAXNORMS_HANDLER(jaxnorms_power_backward, PowerBackward,
-                 .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
-                     .Attrs());
 
 }  // namespace jaxnorms

@@ -71,7 +71,7 @@ void Mean(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out,
 void DotWithDirection(Pool pool, ffi::AnyBuffer scales, ffi::RemainingArgs args,
                       ffi::Result<ffi::AnyBuffer> out, ffi::Dictionary attributes) {
   const View view = ViewOf(attributes);
-  Require(view.subtract, "a product takes two operands");
+  Require(view.paired, "a product takes two operands");
   const Reduction reduction(args, Term::kProduct, view);
   const Type type = TypeOf(*out);
   RequireArray(*out, type, reduction.results());
@@ -96,7 +96,7 @@ void DotWithDirection(Pool pool, ffi::AnyBuffer scales, ffi::RemainingArgs args,
 void WeightedSums(Pool pool, ffi::RemainingArgs args, ffi::RemainingRets rets,
                   ffi::Dictionary attributes) {
   const View view = ViewOf(attributes);
-  Require(view.subtract, "a product takes two operands");
+  Require(view.paired, "a product takes two operands");
   const Reduction reduction(args, Term::kProduct, view);
   float* const out_totals = Checked<float>(Result(rets, 0), reduction.results());
   float* const out_weights = Checked<float>(Result(rets, 1), reduction.results());

@@ -21,15 +21,15 @@ constexpr int64_t kNarrow = 64;         // columns; narrower rows are read kSide
 constexpr int64_t kSideBySide = 16;
 
 // The handlers' attributes. Operands keep their first `leading` and last `trailing` axes.
-// With `subtract` they are x and y, and the terms are those of x - y. The outer axis of x is then
+// If `paired`, they are x and y, for terms of x - y or x * y. The outer axis of x is then
 // (..., repeats, period), and that of y is (..., 1, period).
 struct View {
-  bool subtract;
+  bool paired;
   int64_t leading, trailing, repeats, period;
 };
 
 inline View ViewOf(const ffi::Dictionary& attributes) {
-  return {Attribute<bool>(attributes, "subtract"), Attribute<int64_t>(attributes, "leading"),
+  return {Attribute<bool>(attributes, "paired"), Attribute<int64_t>(attributes, "leading"),
           Attribute<int64_t>(attributes, "trailing"), Attribute<int64_t>(attributes, "repeats"),
           Attribute<int64_t>(attributes, "period")};
 }
@@ -92,14 +92,13 @@ inline void SumNarrowColumns(const Loops& loops, Block block, double* sums) {
 class Reduction {
  public:
   Reduction(const ffi::RemainingArgs& args, Term term, View view)
-      : Reduction(args, 0, view.subtract ? 1 : args.size(), term, view) {}
+      : Reduction(args, 0, view.paired ? 1 : args.size(), term, view) {}
 
   // Of the operands [begin, end).
   Reduction(const ffi::RemainingArgs& args, size_t begin, size_t end, Term term, View view)
       : term_(term), view_(view) {
     const auto first = Argument(args, begin);
-    const auto type_of = term == Term::kIdentity ? TermTypeOf : TypeOf;
-    wide_ = Widened(type_of(first));
+    wide_ = Widened(TypeOf(first));
     outer_ = Extent(first, 0, view.leading);
     inner_ = Extent(first, Rank(first) - view.trailing, Rank(first));
     operands_.reserve(end - begin);
@@ -108,12 +107,12 @@ class Reduction {
       const int64_t stop = Rank(x) - view.trailing, reduced = Extent(x, view.leading, stop);
       Require(Extent(x, 0, view.leading) == outer_ && Extent(x, stop, Rank(x)) == inner_,
               "the operands' shapes differ");
-      Require(Widened(type_of(x)) == wide_, "float64 cannot be mixed with other dtypes");
-      operands_.push_back({type_of(x), x.untyped_data(), nullptr, length_, reduced});
+      Require(Widened(TypeOf(x)) == wide_, "float64 cannot be mixed with other dtypes");
+      operands_.push_back({TypeOf(x), x.untyped_data(), nullptr, length_, reduced});
       length_ += reduced;
       bytes_ += x.size_bytes();
     }
-    if (view.subtract && outer_ > 0) {
+    if (view.paired && outer_ > 0) {
       Require(args.size() == 2 && (term == Term::kSquare || term == Term::kProduct),
               "this term takes one operand");
       Require(view.repeats > 0 && view.period > 0 && outer_ % view.repeats == 0 &&

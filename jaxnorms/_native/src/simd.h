@@ -1,7 +1,7 @@
 // Vectors as wide as the instruction set being compiled for, and loads that widen 16-bit floats.
 //
 // Everything that the loops include has internal linkage and uses no function template of the
-// standard library. Otherwise the linker could keep an AVX-512 copy for the baseline to call.
+// standard library. Otherwise the linker could keep an AVX-512 copy for AVX2's loops to call.
 #pragma once
 
 #include <cstdint>
@@ -40,13 +40,11 @@ using Vector = typename VectorOf<T, kBytes>::type;
 enum class F16 : uint16_t {};
 enum class BF16 : uint16_t {};
 
-// The type that T is computed in, and the integer of that size. Sums of integers are exact in it.
+// The type that T is computed in, and the integer of that size.
 template <class T>
-constexpr bool kNeedsDouble = sizeof(T) == 8 || (std::is_integral_v<T> && sizeof(T) > 1);
+using Wide = std::conditional_t<sizeof(T) == 8, double, float>;
 template <class T>
-using Wide = std::conditional_t<kNeedsDouble<T>, double, float>;
-template <class T>
-using Bits = std::conditional_t<kNeedsDouble<T>, int64_t, int32_t>;
+using Bits = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
 template <class T>
 constexpr int64_t kLanes = kVectorBytes / sizeof(Wide<T>);
 
@@ -93,43 +91,11 @@ JAXNORMS_INLINE Vector<uint32_t> ZeroExtend(const void* p) {
 #endif
 }
 
-// Loads a vector's worth of integers, as floats.
-template <class T>
-JAXNORMS_INLINE Vector<Wide<T>> LoadIntegers(const T* p) {
-#ifdef __aarch64__
-  // NEON widens by one size at a time. Left to itself, GCC moves each lane on its own.
-  if constexpr (std::is_same_v<T, uint32_t>) {
-    return vcvtq_f64_u64(vmovl_u32(Read<uint32x2_t>(p)));
-  } else if constexpr (std::is_same_v<T, int32_t>) {
-    return vcvtq_f64_s64(vmovl_s32(Read<int32x2_t>(p)));
-  } else {
-    constexpr bool is_signed = std::is_signed_v<T>;
-    const uint32x2_t bytes = vdup_n_u32(Read<uint32_t>(p));
-    if constexpr (sizeof(T) == 2) {
-      const auto ints =
-          is_signed ? vmovl_s16(int16x4_t(bytes)) : int32x4_t(vmovl_u16(uint16x4_t(bytes)));
-      return vcvtq_f64_s64(vmovl_s32(vget_low_s32(ints)));
-    } else {
-      const auto shorts =
-          is_signed ? vmovl_s8(int8x8_t(bytes)) : int16x8_t(vmovl_u8(uint8x8_t(bytes)));
-      return vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts)));
-    }
-  }
-#else
-  // They go through int32, which x86-64 converts in one step.
-  using Whole = std::conditional_t<sizeof(T) == 4, T, int32_t>;
-  Vector<Whole, 4 * kLanes<T>> whole;
-  for (int i = 0; i < kLanes<T>; ++i) whole[i] = p[i];
-  return __builtin_convertvector(whole, Vector<Wide<T>>);
-#endif
-}
-
 // Loops are written once for all of these: `Many` loads a vector, and `One` a scalar.
 struct Many {
   template <class T>
   static JAXNORMS_INLINE auto Load(const T* p) {
-    if constexpr (std::is_integral_v<T>) return LoadIntegers(p);
-    else return Read<Vector<T>>(p);
+    return Read<Vector<T>>(p);
   }
   static JAXNORMS_INLINE Vector<float> Load(const BF16* p) {
     return BitCast<Vector<float>>(ZeroExtend(p) << 16);

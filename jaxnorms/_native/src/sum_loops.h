@@ -129,20 +129,18 @@ JAXNORMS_HOT void SumRows(const Terms terms, const Block& block, double* sums) {
   const int64_t rows = block.rows, columns = block.columns;
   const double* scales = block.scale;
 
-  if (columns < kLongRow) {
-    const int64_t apart = rows / kStreams;
-    for (int64_t row = 0; row < apart; ++row) {
-      SumStretches<kStreams>(terms, scales, {row, 0}, {apart, 0}, columns, sums);
-    }
-    for (int64_t row = apart * kStreams; row < rows; ++row) {
-      SumStretches<1>(terms, scales, {row, 0}, {}, columns, sums);
-    }
-  } else {
-    const int64_t apart = (columns - n) / (2 * n * kStreams) * 2 * n, done = apart * kStreams;
-    for (int64_t row = 0; row < rows; ++row) {
-      SumStretches<kStreams>(terms, scales, {row, 0}, {0, apart}, apart, sums);
-      SumStretches<1>(terms, scales, {row, done}, {}, columns - done, sums);
-    }
+  // One call of each width serves both cases, since every call is a copy of the loop to compile.
+  const bool cut = columns >= kLongRow;
+  const int64_t groups = cut ? rows : rows / kStreams;
+  const int64_t length = cut ? (columns - n) / (2 * n * kStreams) * 2 * n : columns;
+  const Place step = cut ? Place{0, length} : Place{groups, 0};
+  for (int64_t row = 0; row < groups; ++row) {
+    SumStretches<kStreams>(terms, scales, {row, 0}, step, length, sums);
+  }
+  // What is left is the end of each long row, or the last few short ones.
+  const int64_t done = cut ? length * kStreams : 0;
+  for (int64_t row = cut ? 0 : groups * kStreams; row < rows; ++row) {
+    SumStretches<1>(terms, scales, {row, done}, {}, columns - done, sums);
   }
 }
 

@@ -1,0 +1,84 @@
+"""What is here only for a JAX before the newest. Each piece names the version that frees it."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+# Until 0.11.2, the CPU backend removes an `optimization_barrier` and then fuses across it.
+FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11, 2)
+
+# Until 0.12, the CPU backend converts a whole 16-bit table to float32 and back to scatter into it.
+WIDENS_TO_SCATTER = jax.__version_info__ < (0, 12)
+
+# This caches a trace, and leaves no call in the jaxpr to hide what produced a kernel's operands.
+# Until 0.11, that is spelled `inline=True`.
+inline_jit = functools.partial(
+    jax.jit, inline=jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+)
+
+
+def split_by_counts(params: dict[str, Any], operands: list[int]) -> Sequence[list[int]]:
+    """Until 0.11, a scan says by these counts which operands are its constants and its carry."""
+    first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
+    return operands[:first], operands[first:last], operands[last:]
+
+
+def sum_axis_by_axis(x: Array, axes: tuple[int, ...], keepdims: bool = False) -> Array:
+    """`x.sum(axes)`. Until 0.12, that has a data race on a CPU over several broadcast axes."""
+    if len(axes) == 1:
+        return x.sum(axes, x.dtype, keepdims=keepdims)
+    # The longest axis goes first, so that what is left is small.
+    length = lambda axis: (x.shape[axis] if isinstance(x.size, int) else 0, axis)
+    for axis in sorted(axes, key=length, reverse=True):
+        x = x.sum(axis, x.dtype, keepdims=True)
+    return x if keepdims else lax.squeeze(x, axes)
+
+
+def all_gather_invariant(x: Array, names: tuple[Hashable, ...]) -> Array:
+    """Until 0.12, an `all_gather` whose result does not vary fails for the axis of a `vmap`."""
+    own = lax.iota(np.int32, lax.axis_size(names)) == lax.axis_index(names)
+    slots = jnp.where(lax.expand_dims(own, range(1, x.ndim + 1)), x[None], jnp.zeros((), x.dtype))
+    return lax.psum(slots, names).astype(x.dtype)
+
+
+def after_a_step(x: Array) -> Array:
+    """Until 0.12, XLA would without this take a gradient's last sum for an unreduced one."""
+    return x * 1 if jnp.issubdtype(x.dtype, jnp.inexact) else x
+
+
+def shard_map(
+    fun: Callable[..., Any], mesh: AbstractMesh, in_specs: Sequence[PartitionSpec], out_specs: Any
+) -> Callable[..., Any]:
+    """`jax.shard_map`. Until 0.12 an empty operand crashes that, so each device makes its own."""
+
+    def empty_shard(x: Array, spec: PartitionSpec) -> Array:
+        zeros = jnp.zeros(NamedSharding(mesh, spec).shard_shape(x.shape), x.dtype)
+        return lax.pcast(zeros, tuple(jax.tree.leaves(tuple(spec))), to="varying")
+
+    def mapped(*arrays: Array) -> Any:
+        def local(*shards: Array | None) -> Any:
+            operands = zip(shards, arrays, in_specs, strict=True)
+            return fun(*(empty_shard(x, spec) if s is None else s for s, x, spec in operands))
+
+        given = (None if 0 in x.shape else x for x in arrays)
+        return jax.shard_map(local, mesh=mesh, in_specs=(*in_specs,), out_specs=out_specs)(*given)
+
+    return mapped
+
+
+@jax.custom_jvp
+def unfused(tree: Any) -> Any:
+    """Keeps XLA from computing small arrays again for each element of a loop that reads them.
+
+    Until 0.12.2, JAX cannot transpose the barrier, so their tangents go round it.
+    """
+    return lax.optimization_barrier(tree)
+
+
+unfused.defjvp(lambda trees, tangents: (unfused(*trees), *tangents))

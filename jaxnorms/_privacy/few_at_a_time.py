@@ -1,0 +1,49 @@
+"""Has a CPU take a `vmap` in steps, where all its members at once would hold too much."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxnorms._core.axes import BatchAxes, Bind
+from jaxnorms._core.kernel import Call, Form, Kernel
+
+# The temporaries of this many values stay in a CPU's cache.
+CACHED_VALUES = 1 << 20
+
+
+def few_at_a_time(fun: Form, values: int, *arrays: Array) -> Any:
+    """`fun(*arrays)`, which holds about `values` temporaries."""
+    # A power of two mostly divides a batch, and a remainder would be compiled apart.
+    size = 1 << max(1, CACHED_VALUES // values).bit_length() - 1
+    return mapped_in_steps(*arrays, fun=fun, size=size, mapped=())
+
+
+def _all_at_once(*arrays: Array, fun: Form, size: int, mapped: BatchAxes) -> Any:
+    """`mapped` is empty until there is a `vmap`, and then has 0 for each array that it maps."""
+    return (jax.vmap(fun, mapped) if mapped else fun)(*arrays)
+
+
+def _batch(bind: Bind, args: Any, dims: BatchAxes, *, mapped: BatchAxes, **_: Any) -> Any:
+    moved = (x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True))
+    return (
+        None if mapped else (bind(*moved, mapped=tuple(None if d is None else 0 for d in dims)), 0)
+    )
+
+
+def _cpu_route(call: Call, *arrays: Any, fun: Form, size: int, mapped: BatchAxes) -> str:
+    large = call.local and mapped and arrays[mapped.index(0)].shape[0] >= 2 * size
+    return "in_steps" if large else "reference"
+
+
+mapped_in_steps = Kernel("few_at_a_time", _all_at_once, batch=_batch, cpu=_cpu_route)
+
+
+@mapped_in_steps.route("in_steps")
+def _in_steps(*arrays: Array, fun: Form, size: int, mapped: BatchAxes) -> Any:
+    def one(members: list[Array | None]) -> Any:
+        return fun(*(x if own is None else own for x, own in zip(arrays, members, strict=True)))
+
+    batches = [None if dim is None else x for x, dim in zip(arrays, mapped, strict=True)]
+    return lax.map(one, batches, batch_size=size if size > 1 else None)

@@ -1,0 +1,296 @@
+"""The gradient of a table: sums of weighted values for its rows, which do not drift.
+
+Ids and their wide, real weights are `(..., L)`, and values are `(..., *row)`. An id outside the
+table is padding, and its weight must be finite. With no weights, as for a lookup, the ids have no
+axis `L`.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorms._core import cpu_costs, floats, meshes, older_jax
+from jaxnorms._core.axes import BatchAxes, Bind, batch_in_front, is_static
+from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._native import calls
+
+# Maps a total, ids, values and weights to the new total.
+_Add = Callable[[Array, Array, Array, Array], Array]
+
+# A scatter adds one by one. A million such additions in float32 drift by 1%, and this many by
+# 1.5e-5 at most.
+SAFE_ADDITIONS = 256
+# `running_sums` adds up this many neighbours for each place.
+_BLOCK = 32
+# A chunk's terms, and their sums, each take 32 MiB, which is enough to keep a GPU busy.
+CHUNK_VALUES = 2**23
+
+SKIP_PADDING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
+
+
+def sorted_ids(ids: Array, height: int) -> tuple[Array, Array]:
+    """The ids in order, with `height` for padding, and the flat position that each came from."""
+    flat = jnp.where((ids >= 0) & (ids < height), ids, height).ravel()
+    return lax.sort_key_val(flat, lax.iota(np.int32, flat.size))
+
+
+def running_sums(values: Array, ids: Array) -> Array:
+    """For sorted `ids`, the sum of each run of equal ones up to each place, without a scatter.
+
+    A GPU scatters with atomic additions, whose order differs from device to device. These sums are
+    taken in blocks, and the blocks' last sums in blocks again, so they do not drift either.
+    """
+    count, row = len(ids), values.shape[1:]
+    size = min(count, _BLOCK)
+    ids = jnp.pad(ids, (0, -count % size), mode="edge").reshape(-1, size)
+    values = jnp.pad(values, [(0, -count % size)] + [(0, 0)] * len(row)).reshape(*ids.shape, *row)
+    where = lambda flags, x: jnp.where(lax.expand_dims(flags, range(flags.ndim, x.ndim)), x, 0)
+    earlier = (ids[:, :, None] == ids[:, None]) & np.tri(size, dtype=bool)[None]
+    sums = where(earlier, values[:, None]).sum(2)
+    if len(ids) > 1:
+        carried = running_sums(sums[:-1, -1], ids[:-1, -1])
+        carried = jnp.concatenate([jnp.zeros_like(carried[:1]), carried])
+        sums += where(ids == jnp.roll(ids[:, -1:], 1, 0), carried[:, None])
+    return lax.collapse(sums, 0, 2)[:count]
+
+
+def last_of_runs(ids: Array, elsewhere: Any) -> Array:
+    """The sorted `ids`, with `elsewhere` in all but the last place of each run."""
+    is_last = jnp.append(ids[:-1] != ids[1:], True)
+    return jnp.where(is_last, ids, elsewhere)
+
+
+def per_row(weights: Array, rank: int, dtype: Any) -> Array:
+    """`weights`, ready to multiply rows of this dtype in an array of this rank."""
+    dtype = np.result_type(weights.dtype, 1j) if floats.is_complex(dtype) else weights.dtype
+    return lax.expand_dims(weights, range(weights.ndim, rank)).astype(dtype)
+
+
+def row_terms(values: Array, weights: Array) -> Array:
+    """What each id adds to its row, of shape `(..., L, *row)`."""
+    values = jnp.expand_dims(values, weights.ndim - 1)
+    return floats.widen(values, weights.dtype) * per_row(weights, values.ndim, values.dtype)
+
+
+def bag_slots(*arrays: Array) -> list[Array]:
+    """Splits bags into bags of one slot, for a loop."""
+    return [jnp.moveaxis(x, -1, 0)[..., None] for x in arrays]
+
+
+def _add(total: Array, ids: Array, values: Array, weights: Array) -> Array:
+    return total.at[ids].add(row_terms(values, weights).astype(total.dtype), **SKIP_PADDING)
+
+
+def _add_by_slot(total: Array, ids: Array, values: Array, weights: Array) -> Array:
+    """As `_add`, where XLA would write out the term of every id."""
+    step = lambda total, slot: (_add(total, slot[0], values, slot[1]), None)
+    return lax.scan(step, total, bag_slots(ids, weights))[0]
+
+
+def _add_in_blocks(
+    total: Array, ids: Array, values: Array, weights: Array, by: _Add = _add
+) -> Array:
+    """As `_add`, but a row that is hit often does not drift.
+
+    The sorted ids are cut into blocks. Those that hold one id alone are summed apart, which leaves
+    each row less than two blocks to take one by one.
+    """
+    if is_static(ids) and ids.size <= SAFE_ADDITIONS:
+        return by(total, ids, values, weights)
+    height, length = total.shape[0], SAFE_ADDITIONS // 2
+    ordered, order = sorted_ids(ids, height)
+    starts = lax.iota(np.int32, ids.size // length + 1) * length
+    first, last = (
+        ordered.at[starts + offset].get(mode="fill", fill_value=-1) for offset in (0, length - 1)
+    )
+    owners = jnp.where(first == last, first, -1)
+
+    # Only these integers are put back in the caller's order, so the values stay where they lie.
+    blocks = lax.iota(np.int32, ids.size) // length
+    blocks = jnp.where(owners[blocks] >= 0, blocks, -1)
+    blocks = jnp.zeros_like(blocks).at[order].set(blocks, unique_indices=True).reshape(ids.shape)
+
+    total = by(total, jnp.where(blocks < 0, ids, -1), values, weights)
+    sums = jnp.zeros_like(total, shape=owners.shape + total.shape[1:])
+    sums = by(sums, jnp.where((ids >= 0) & (ids < height), blocks, -1), values, weights)
+    return total.at[owners].add(_joined(sums, owners), **SKIP_PADDING)
+
+
+def _joined(sums: Array, owners: Array) -> Array:
+    """Joins the sums of neighbouring blocks of one row, since a row may own thousands."""
+    places = lax.iota(np.int32, owners.size)
+    leads = (owners != jnp.roll(owners, 1)) | (places % SAFE_ADDITIONS == 0)
+    return jnp.zeros_like(sums).at[lax.cummax(jnp.where(leads, places, 0))].add(sums)
+
+
+def _chunk_length(table: Any, ids: Any) -> int:
+    """How many ids `_in_chunks` takes at a time."""
+    most = max(1, CHUNK_VALUES // max(1, math.prod(table.shape[1:])))
+    return math.ceil(ids.size / math.ceil(ids.size / most))
+
+
+def _in_chunks(like: Array, *operands: Array, dtype: Any) -> Array:
+    """A table like `like`, whose rows are summed in a fixed order, in float32 or wider.
+
+    No wide table is held. The sorted ids are taken in chunks, each with sums for its own rows.
+    """
+    (height, *row), (ids, values, weights) = like.shape, _as_bags(*operands)
+    length = _chunk_length(like, ids)
+    ordered, order = sorted_ids(ids, height)
+    values, weights = values.reshape(ids.size // ids.shape[-1], *row), weights.ravel()
+
+    def step(carry: tuple[Array, ...], chunk: list[Array]) -> tuple[tuple[Array, ...], None]:
+        (table, last_id, last_sum), (ordered, order) = carry, chunk
+        terms = row_terms(values[order // ids.shape[-1]], weights[order, None])[:, 0]
+        # The last row of the chunk before may go on, and is then written again.
+        first = terms[0] + jnp.where(ordered[0] == last_id, last_sum, 0)
+        terms = jnp.concatenate([first[None], terms[1:]])
+        sums = running_sums(terms, ordered)
+        rows = last_of_runs(ordered, height)
+        table = table.at[rows].set(sums.astype(table.dtype), **SKIP_PADDING)
+        return (table, ordered[-1], sums[-1]), None
+
+    chunks = [
+        jnp.pad(x, (0, -ids.size % length), constant_values=fill).reshape(-1, length)
+        for x, fill in ((ordered, height), (order, 0))
+    ]
+    no_sum = floats.widen(jnp.zeros(row, values.dtype), weights.dtype)
+    start: tuple[Array, ...] = jnp.zeros_like(like, dtype), ordered[0], no_sum
+    return lax.scan(step, start, chunks)[0][0]
+
+
+def stacked(tables: Array, ids: Array) -> tuple[Array, Array] | None:
+    """A batch of tables as one, and the batch's ids into it, if that can be done."""
+    count = math.prod(tables.shape[:2])
+    fits = isinstance(count, int) and count <= np.iinfo(ids.dtype).max
+    if not fits or meshes.partitioning_mesh(tables, ids) is not None:
+        return None
+    height = tables.shape[1]
+    starts = lax.broadcasted_iota(ids.dtype, ids.shape[:1] + (1,) * (ids.ndim - 1), 0) * height
+    return lax.collapse(tables, 0, 2), jnp.where((ids >= 0) & (ids < height), ids + starts, -1)
+
+
+def reads_few_rows(table: Any, ids: Any) -> bool:
+    few = cpu_costs.CALL_OPERATIONS
+    return is_static(table, ids) and ids.size * math.prod(table.shape[1:]) < few
+
+
+def is_native(call: Call, ids: Any, rows: Any, *weights: Any) -> bool:
+    alike = all(cpu_costs.native_in_precision_of(x, [rows]) for x in weights)
+    return call.native and rows.dtype in calls.DTYPES and alike and ids.size > 0
+
+
+def table_gradient(like: Array, ids: Array, values: Array, weights: Array, dtype: Any) -> Array:
+    """A table like `like`, to which each id adds its weight times its bag's values.
+
+    The sums are wide, and are rounded to `dtype` once.
+    """
+    operands = ids, values, weights
+    if _outweighs(like, operands):
+        operands = jax.tree.map(meshes.replicate, operands)  # Else XLA would sum whole tables.
+    return row_sums(lax.stop_gradient(like), *operands, dtype=np.dtype(dtype))
+
+
+def _outweighs(table: Any, operands: Sequence[Any]) -> bool:
+    return is_static(table, *operands) and table.size > sum(x.size for x in operands)
+
+
+def _as_bags(ids: Array, values: Array, weights: Array | None = None) -> tuple[Array, Array, Array]:
+    """Takes each id of a lookup for a bag of its own."""
+    if weights is not None:
+        return ids, values, weights
+    return ids[..., None], values, jnp.ones_like(ids[..., None], floats.wide_dtype(values.dtype))
+
+
+def _summed_by(add: _Add) -> Form:
+    """Makes a route that adds to a whole table of wide sums."""
+
+    def route(like: Array, *operands: Array, dtype: Any) -> Array:
+        ids, values, weights = _as_bags(*operands)
+        zeros = floats.widen(jnp.zeros_like(like, dtype), weights.dtype)
+        return meshes.auto_sharded(add, zeros)(zeros, ids, values, weights).astype(dtype)
+
+    return route
+
+
+def _batch(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any) -> Any:
+    like, ids, *others = batch_in_front(args, dims)
+    joined = stacked(like, ids)
+    return joined and ([bind(*joined, *others)[0].reshape(like.shape)], 0)
+
+
+def _cpu_route(call: Call, like: Any, ids: Any, values: Any, *weights: Any, **_: Any) -> str:
+    cannot_drift = is_static(ids) and ids.size <= SAFE_ADDITIONS
+    # For a 16-bit table, XLA would fill one of float32 and then round all of it.
+    rounds_much = like.dtype.itemsize < 4 and not cpu_costs.is_tiny([like])
+    if cannot_drift and reads_few_rows(like, ids) and not rounds_much:
+        return "reference"
+    return "native" if is_native(call, ids, values, *weights) else "in_blocks_by_slot"
+
+
+def _accelerator_route(call: Call, like: Any, ids: Any, *others: Any, dtype: Any) -> str:
+    """Chunks need no atomic additions, so replicas agree, and no float32 copy of a large table."""
+    if not (is_static(like, ids) and ids.size):
+        return "in_blocks_by_slot"
+    spares_a_copy = dtype.itemsize < 4 and like.shape[0] > _chunk_length(like, ids)
+    return "in_chunks" if call.replicated or spares_a_copy else "in_blocks"
+
+
+def _on_mesh(like: Any, ids: Any, *others: Any, dtype: Any, **_: Any) -> Form | None:
+    """Of a table and the ids that outweigh it, it is cheaper to move the table.
+
+    Every device sums its own share of the ids, so no two compute the same sums.
+    """
+    mesh = max((x.sharding.mesh for x in (like, ids, *others)), key=lambda mesh: mesh.size)
+    is_uniform = mesh.size > 1 and (mesh.are_all_axes_auto or mesh.are_all_axes_explicit)
+    if not is_uniform or _outweighs(like, [ids, *others]) or ids.ndim < len(others):
+        return None
+    wide, names = floats.widen(jnp.zeros((), dtype)).dtype, mesh.axis_names
+
+    def local(*shards: Array) -> Array:
+        zeros = meshes.vary_along(jnp.zeros(like.shape, wide), frozenset(names))
+        return lax.psum(row_sums(zeros, *shards, dtype=wide), names)
+
+    def share(x: Array, fill: int) -> Array:
+        if missing := -len(x) % mesh.size:
+            edges = [(0, missing)] + [(0, 0)] * (x.ndim - 1)
+            x = jnp.pad(meshes.unshard(x, 0), edges, constant_values=fill)
+        return jax.reshard(x, jax.NamedSharding(mesh, jax.P(names))) if mesh.explicit_axes else x
+
+    def form(like: Array, ids: Array, *others: Array) -> Array:
+        shares = share(ids, -1), *(share(x, 0) for x in others)
+        sums = older_jax.shard_map(local, mesh, [jax.P(names)] * len(shares), jax.P())(*shares)
+        return meshes.placed_like(sums.astype(dtype), like)
+
+    return form
+
+
+row_sums = Kernel(
+    "bag_backward",
+    _summed_by(_add),
+    types=lambda like, *_, dtype: like.astype(dtype),
+    batch=_batch,
+    linear=True,
+    on_mesh=_on_mesh,
+    cpu=_cpu_route,
+    accelerator=_accelerator_route,
+    routes={
+        "in_blocks": _summed_by(_add_in_blocks),
+        "in_blocks_by_slot": _summed_by(functools.partial(_add_in_blocks, by=_add_by_slot)),
+        "in_chunks": _in_chunks,
+    },
+)
+
+
+@row_sums.route("native")
+def _native(like: Array, ids: Array, values: Array, *weights: Array, dtype: Any) -> Array:
+    """The handler can round its sums only to the dtype of the values."""
+    own = dtype if dtype == values.dtype else floats.wide_dtype(values.dtype)
+    sums = jax.ShapeDtypeStruct(like.shape, own)
+    return calls.call("bag_backward", sums, ids, values, *weights).astype(dtype)
