@@ -100,7 +100,7 @@ def transposed(fun: Form, cotangents: Sequence[Any], operands: Sequence[Any]) ->
     return [found.get(i) for i in range(len(operands))]
 
 
-def _on_leaves(fun: Form, *first: Any, tree: Any, **params: Any) -> Form:
+def _on_leaves(fun: Form, /, *first: Any, tree: Any, **params: Any) -> Form:
     return lambda *leaves: fun(*first, *tree.unflatten(leaves), **params)
 
 
@@ -276,7 +276,7 @@ class Kernel(Generic[P, Result]):
 
 
 @functools.lru_cache(4096)
-def _jitted(fun: Form, **params: Any) -> Any:
+def _jitted(fun: Form, /, **params: Any) -> Any:
     return jax.jit(functools.partial(fun, **params))
 
 

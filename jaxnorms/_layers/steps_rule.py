@@ -10,7 +10,7 @@ With a mask, each mean divides by the number that was picked, and only those get
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -46,18 +46,18 @@ def in_steps(steps: Steps, *operands: Array) -> list[Array]:
     The rule is held back until each `vmap` has made its batch one more axis of `x`. For a named
     one, that is faster than a collective, and JAX forgets the name before it runs a backward rule.
     """
-    needs_mesh = steps.names and _on_mesh(steps.names) == set(steps.names)
+    needs_mesh = steps.names and _on_mesh(steps.names) == steps.names
     return (_run if needs_mesh else held)(*operands, rule=_rule, **steps._asdict())
 
 
-def _on_mesh(names: Names) -> frozenset[Hashable]:
-    return frozenset(names).intersection(jax.sharding.get_abstract_mesh().manual_axes)
+def _on_mesh(names: Names) -> Names:
+    return tuple(name for name in names if name in jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def _run(*operands: Any, rule: Any, **static: Any) -> list[Array]:
     steps = Steps(**static)
     # The backward rule adds up the devices' cotangents, so each needs a result of its own.
-    out, *found = call(rule, steps, *meshes.vary_along(operands, _on_mesh(steps.names)))
+    out, *found = call(rule, steps, *meshes.vary_along(operands, frozenset(_on_mesh(steps.names))))
     return [out, *lax.psum(found, steps.names)]
 
 
@@ -82,6 +82,8 @@ def _fold(bind: Bind, args: Sequence[Array], dims: BatchAxes, *, vmap: Any, **pa
 held = Kernel(
     "steps_rule",
     _run,
+    # A `vmap` changes no type, and JAX cannot gather along one inside a `shard_map`.
+    types=lambda *operands, names, **params: _run(*operands, names=_on_mesh(names), **params),
     batch=_fold,
     on_mesh=lambda *_, tree, **params: functools.partial(_run, **params),
 )

@@ -123,7 +123,7 @@ def test_shards_count_by_what_they_picked(spread, rng):
     names = {"vmap": "batch", "shard_map": "data", "both": ("data", "batch")}[spread]
     fun = lambda x, where, *weights: jn.batch_norm(x, *weights, where=where, axis_name=names)[0]
     if spread != "shard_map":
-        fun = jax.vmap(fun, (0, 0, None, None), axis_name="batch")
+        fun = jax.vmap(jax.jit(fun), (0, 0, None, None), axis_name="batch")
     if spread != "vmap":
         specs = {"in_specs": (P("data"), P("data"), P(), P()), "out_specs": P("data")}
         fun = jax.shard_map(fun, mesh=make_mesh(), **specs)
