@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING
 from jaxnorms import _former_names, forward, paddle
 from jaxnorms._privacy.clipped_grad import PerExample, clipped_grad
 from jaxnorms._rows.selected_rows import SelectedRows
-from jaxnorms._sparse.accumulate import accumulate
 from jaxnorms._sparse.embeddings import embedding_lookup
-from jaxnorms._sparse.sparse_grad import sparse_grad, sparse_value_and_grad
+from jaxnorms._sparse.sparse_grad import accumulate, sparse_grad, sparse_value_and_grad
 from jaxnorms.forward import *
 
 __version__ = "0.3.0"

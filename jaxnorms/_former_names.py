@@ -10,7 +10,7 @@ _OPS = {
     "_reductions": "global_norm l1_norm l2_distance l2_norm leaf_norms lp_norm reduce_mean "
     "squared_l2_distance squared_l2_norm",
     "_search": "k_nearest nearest pairwise_distance pairwise_squared_l2_distance",
-    "_sparse": "embedding_bag embedding_lookup",
+    "_sparse": "accumulate embedding_bag embedding_lookup",
 }
 _OTHERS = "_common _ops _private _transforms _transforms.sparse_grad _sparse.grad _sparse.lookup"
 # These held the classes inside a pickle of what `clipped_grad` returns.

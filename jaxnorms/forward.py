@@ -3,9 +3,8 @@
 from jaxnorms._clipping.clip_by_norm import clip_by_norm
 from jaxnorms._clipping.tree_clips import clip_by_global_norm, clip_gradient
 from jaxnorms._layers.batch_norm import batch_norm
-from jaxnorms._layers.group_norm import group_norm
 from jaxnorms._layers.l2_normalize import l2_normalize
-from jaxnorms._layers.layer_norm import layer_norm, rms_norm
+from jaxnorms._layers.layer_norm import group_norm, layer_norm, rms_norm
 from jaxnorms._privacy.clipped_sum import clipped_sum
 from jaxnorms._reductions.l1_norm import l1_norm
 from jaxnorms._reductions.l2_norm import l2_distance, l2_norm, squared_l2_norm

@@ -9,19 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats
-from jaxnorms._core.axes import (
-    Axes,
-    BatchAxes,
-    Bind,
-    as_broadcast_axis,
-    as_kept_axis,
-    reduced_type,
-    slice_length,
-)
+from jaxnorms._core import cpu_costs, floats, vmaps
+from jaxnorms._core.axes import Axes, reduced_type, slice_length
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import Norm, at_scale, scale_power, sum_at_three_scales
 from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis, unfused
+from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import joint_norm, norm_of
 
@@ -95,7 +88,9 @@ def _batch(bind: Bind, args: Any, dims: BatchAxes, *, axes: Axes | None, **_: An
     """A batch that shares one threshold is only more slices."""
     if axes is None or dims[0] is not None:
         return None
-    results, dim = as_kept_axis(functools.partial(bind, args[0]), args[1:], dims[1:], axes=axes)
+    results, dim = vmaps.as_kept_axis(
+        functools.partial(bind, args[0]), args[1:], dims[1:], axes=axes
+    )
     return results, [dims[1], dim, dim][: len(results)]
 
 
@@ -228,13 +223,17 @@ def _backward_cpu_route(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) 
 dot_with_direction = Kernel(
     "dot_with_direction",
     _dot,
-    batch=as_broadcast_axis,
+    batch=vmaps.as_broadcast_axis,
     linear=True,
     cpu=_dot_cpu_route,
     accelerator=lambda *_, axes: "three_scales",
 )
 rescale_backward = Kernel(
-    "rescale_backward", _backward, batch=as_broadcast_axis, linear=True, cpu=_backward_cpu_route
+    "rescale_backward",
+    _backward,
+    batch=vmaps.as_broadcast_axis,
+    linear=True,
+    cpu=_backward_cpu_route,
 )
 
 

@@ -18,9 +18,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive, unmapped_aval
 from jax.interpreters import ad, batching, mlir
 
-from jaxnorms._core.axes import BatchAxes
 from jaxnorms._core.checks import is_inexact
 from jaxnorms._core.kernel import jvp_of_moving, needs_x64
+from jaxnorms._core.vmaps import BatchAxes
 
 
 class Shortcut(NamedTuple):

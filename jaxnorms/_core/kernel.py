@@ -14,8 +14,9 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxnorms._core.axes import BatchAxes, is_static
+from jaxnorms._core.axes import is_static
 from jaxnorms._core.origins import Origin, is_borrowed, origin_of
+from jaxnorms._core.vmaps import BatchAxes
 from jaxnorms._native import library
 
 Form = Callable[..., Any]

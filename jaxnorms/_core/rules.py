@@ -11,11 +11,11 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jaxnorms._core import meshes
-from jaxnorms._core.axes import BatchAxes
 from jaxnorms._core.both_modes import Shortcut, in_both_modes
 from jaxnorms._core.kernel import Form, Kernel, jvp_of_moving, transposed
 from jaxnorms._core.older_jax import inline_jit
 from jaxnorms._core.sums import total
+from jaxnorms._core.vmaps import BatchAxes
 
 T = TypeVar("T")
 

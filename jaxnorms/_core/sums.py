@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats
-from jaxnorms._core.axes import Axes, as_kept_axis, reduced_type
+from jaxnorms._core import cpu_costs, floats, vmaps
+from jaxnorms._core.axes import Axes, reduced_type
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._native import calls
@@ -138,7 +138,7 @@ def _cpu_route(call: Call, *xs: Any, term: Term, axes: Axes, dtype: Any) -> str:
     return "fused_largest" if short or (call.local and xs[0].ndim - 1 in axes) else "reference"
 
 
-_sum = Kernel("sum", _reference, batch=as_kept_axis, jvp=_jvp, cpu=_cpu_route)
+_sum = Kernel("sum", _reference, batch=vmaps.as_kept_axis, jvp=_jvp, cpu=_cpu_route)
 # Only a plain sum can be transposed. This copy shares the routes.
 _linear = dataclasses.replace(_sum, linear=True)
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnorms._core import cpu_costs, floats
-from jaxnorms._core.axes import Axes, as_more_slices, is_static, reduced_type
+from jaxnorms._core import cpu_costs, floats, vmaps
+from jaxnorms._core.axes import Axes, is_static, reduced_type
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._layers import channels
@@ -93,13 +93,13 @@ def _normalize_cpu_route(call: Call, x: Any, moments: Moments, *weights: Any) ->
 normalize = Kernel(
     "normalize",
     _normalize,
-    batch=functools.partial(as_more_slices, full=1),
+    batch=functools.partial(vmaps.as_more_slices, full=1),
     cpu=_normalize_cpu_route,
 )
 gradient_sums = Kernel(
     "gradient_sums",
     _sums,
-    batch=functools.partial(as_more_slices, full=2),
+    batch=functools.partial(vmaps.as_more_slices, full=2),
     linear=True,
     cpu=lambda call, x, *_, axes: _cpu_route(call, x, axes),
     accelerator=lambda _, x, *__, axes: "one_read" if is_static(x) and x.size else "reference",
@@ -107,7 +107,7 @@ gradient_sums = Kernel(
 gradient = Kernel(
     "gradient",
     _gradient,
-    batch=functools.partial(as_more_slices, full=2),
+    batch=functools.partial(vmaps.as_more_slices, full=2),
     linear=True,
     cpu=lambda call, x, dout, *numbers: _cpu_route(call, x, _channel_axes(numbers)),
 )

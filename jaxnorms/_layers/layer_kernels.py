@@ -14,21 +14,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._clipping.rescale_kernels import dot_at_three_scales, fits_one_gpu_kernel
-from jaxnorms._core import cpu_costs, floats, sums
-from jaxnorms._core.axes import (
-    Axes,
-    BatchAxes,
-    Bind,
-    as_more_slices,
-    as_more_slices_after_eps,
-    kept_shape,
-    reduced_type,
-    slice_length,
-)
+from jaxnorms._core import cpu_costs, floats, sums, vmaps
+from jaxnorms._core.axes import Axes, kept_shape, reduced_type, slice_length
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._core.origins import Origin
+from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._layers import channel_kernels
 from jaxnorms._layers.statistics import Moments, average, inverse_length, statistics
 from jaxnorms._native import calls
@@ -70,7 +62,7 @@ def _backward(
 def _batch_backward(bind: Bind, args: Any, dims: BatchAxes, *, shared: Axes, **params: Any) -> Any:
     """Each member of the batch gets its own gradients for the weights, even for shared ones."""
     bind = functools.partial(bind, shared=tuple(axis + 1 for axis in shared))
-    return as_more_slices(bind, args, dims, full=len(args) - 1, **params)
+    return vmaps.as_more_slices(bind, args, dims, full=len(args) - 1, **params)
 
 
 def _weight_groups(x: Any, shape: Sequence[int], axes: Axes) -> int:
@@ -124,7 +116,7 @@ def _backward_accelerator_route(
 forward = Kernel(
     "layer",
     _forward,
-    batch=as_more_slices_after_eps,
+    batch=vmaps.as_more_slices_after_eps,
     cpu=_forward_cpu_route,
     accelerator=_forward_accelerator_route,
 )

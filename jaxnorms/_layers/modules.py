@@ -14,8 +14,7 @@ from jaxnorms._core.axes import Axes
 from jaxnorms._core.checks import Checks, float_dtype
 from jaxnorms._layers.arguments import along
 from jaxnorms._layers.batch_norm import by_running_statistics, over_the_batch
-from jaxnorms._layers.group_norm import apply_groups
-from jaxnorms._layers.layer_norm import apply_layer
+from jaxnorms._layers.layer_norm import apply_groups, apply_layer
 
 Weight = Array | None
 

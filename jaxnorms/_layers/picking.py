@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, sums
-from jaxnorms._core.axes import Axes, as_more_slices_after_eps, float_length, slice_length
+from jaxnorms._core import floats, sums, vmaps
+from jaxnorms._core.axes import Axes, float_length, slice_length
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import scaled_difference
@@ -118,7 +118,7 @@ def _cpu_route(call: Call, eps: Any, x: Any, where: Any, *, axes: Axes, centred:
 kernel = Kernel(
     "picked_statistics",
     _by_filling,
-    batch=as_more_slices_after_eps,
+    batch=vmaps.as_more_slices_after_eps,
     cpu=_cpu_route,
     routes={"float64": _in_float64, "filled": functools.partial(_by_filling, wide=True)},
 )

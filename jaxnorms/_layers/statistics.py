@@ -9,14 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, sums
-from jaxnorms._core.axes import (
-    Axes,
-    as_more_slices_after_eps,
-    float_length,
-    is_static,
-    reduced_type,
-)
+from jaxnorms._core import floats, sums, vmaps
+from jaxnorms._core.axes import Axes, float_length, is_static, reduced_type
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import (
@@ -291,7 +285,7 @@ def _accelerator_route(call: Call, eps: Any, x: Any, *, axes: Axes, centred: boo
 statistics = Kernel(
     "statistics",
     _from_largest,
-    batch=as_more_slices_after_eps,
+    batch=vmaps.as_more_slices_after_eps,
     cpu=_cpu_route,
     accelerator=_accelerator_route,
     routes={"float64": _in_float64, "three_scales": _at_three_scales, "one_read": _in_one_read},

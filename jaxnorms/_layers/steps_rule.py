@@ -18,13 +18,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.interpreters import batching
 
-from jaxnorms._core import floats, meshes
-from jaxnorms._core.axes import Axes, BatchAxes, Bind, as_more_slices
+from jaxnorms._core import floats, meshes, vmaps
+from jaxnorms._core.axes import Axes
 from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import scale_power
 from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._layers import channel_kernels
 from jaxnorms._layers.arguments import valid_eps
 from jaxnorms._layers.picking import picked_statistics
@@ -65,7 +66,7 @@ def _fold(bind: Bind, args: Sequence[Array], dims: BatchAxes, *, vmap: Any, **pa
     if dims[0] is not None:  # Each member has its own `eps`.
         return None
     if vmap.name not in params["names"]:
-        return as_more_slices(
+        return vmaps.as_more_slices(
             functools.partial(bind, args[0]), args[1:], dims[1:], full=1, **params
         )
     x = batching.bdim_at_front(args[1], dims[1], vmap.size, vmap.explicit_mesh_axis)

@@ -14,12 +14,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._clipping.rescale_kernels import valid_bound
 from jaxnorms._clipping.tree_clips import clip_backward
 from jaxnorms._core import cpu_costs, floats, meshes
-from jaxnorms._core.axes import BatchAxes, Bind, is_static
+from jaxnorms._core.axes import is_static
 from jaxnorms._core.checks import Checks, is_inexact, is_numeric_array
 from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
+from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._privacy.few_at_a_time import mapped_in_steps
 from jaxnorms._reductions.norm_kernel import Shards, joint_norm

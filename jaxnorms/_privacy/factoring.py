@@ -15,20 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorms._core import floats
-from jaxnorms._core.jaxprs import (
-    CALLS,
-    MOVES,
-    bind,
-    body_arguments,
-    body_of,
-    name_of,
-    params_of,
-    reaching,
-    scan_like,
-    split_scan,
-    walk,
-)
+from jaxnorms._core import floats, jaxprs
+from jaxnorms._core.jaxprs import CALLS, MOVES, bind, name_of, params_of
 from jaxnorms._privacy import isolation, products
 from jaxnorms._privacy.factors import Factored, Outer
 from jaxnorms._privacy.term_sums import MOVED_OPERANDS, Sum, bare, is_zero, moved_blocks
@@ -77,7 +65,7 @@ class _Factoring:
     read: set[int] = dataclasses.field(default_factory=set)
 
     def run(self, jaxpr: Any, args: Sequence[Any], outputs: Sequence[bool]) -> list[Any]:
-        wanted = reaching(jaxpr, outputs, _is_real, _linear_operands)
+        wanted = jaxprs.reaching(jaxpr, outputs, _is_real, _linear_operands)
 
         def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
             flags = [var in wanted for var in eqn.outvars]
@@ -101,7 +89,7 @@ class _Factoring:
             arrays = list(map(self.dense, operands, eqn.invars))
             return (isolation.convolve_apart if id(eqn) in self.grouped else bind)(eqn, arrays)
 
-        return self._dense_unless(outputs, walk(jaxpr, args, apply), jaxpr.outvars)
+        return self._dense_unless(outputs, jaxprs.walk(jaxpr, args, apply), jaxpr.outvars)
 
     def _dense_unless(self, flags: Iterable[bool], values: Any, variables: Any) -> list[Any]:
         triples = zip(flags, values, variables, strict=True)
@@ -113,7 +101,7 @@ class _Factoring:
     def _blame(self, eqn: JaxprEqn, result: int) -> JaxprEqn:
         """A linear step or a call passes on the blame for what it was given."""
         flags = _linear_operands(eqn)
-        inner = body_of(eqn).outvars[result : result + 1] if flags is None else []
+        inner = jaxprs.body_of(eqn).outvars[result : result + 1] if flags is None else []
         operands = eqn.invars if flags is None else itertools.compress(eqn.invars, flags)
         return next(filter(None, map(self.cause, [*inner, *operands])), eqn)
 
@@ -128,7 +116,7 @@ class _Factoring:
             # As `checkpoint` itself does, keep XLA from reusing the first pass's values.
             arrays = iter(lax.optimization_barrier([x for x in operands if isinstance(x, Array)]))
             operands = [next(arrays) if isinstance(x, Array) else x for x in operands]
-        return self.run(body_of(eqn), operands, flags)
+        return self.run(jaxprs.body_of(eqn), operands, flags)
 
     def _step(self, eqn: Any, operands: list[Any]) -> Sum | None:
         """The result as a `Sum`, if this step makes one or can be applied to one."""
@@ -190,7 +178,7 @@ class _Factoring:
 
     def _scan(self, eqn: JaxprEqn, operands: list[Any], flags: list[bool]) -> list[Any]:
         """Returns each step's factors from the scan, in place of stacking or adding up products."""
-        body, params, places = body_of(eqn), params_of(eqn), split_scan(eqn)
+        body, params, places = jaxprs.body_of(eqn), params_of(eqn), jaxprs.split_scan(eqn)
         count, dense = len(places[1]), lambda i: self.dense(operands[i], eqn.invars[i])
         consts, xs = list(map(dense, places[0])), list(map(dense, places[2]))
 
@@ -199,7 +187,7 @@ class _Factoring:
             inner = _Factoring(self.grouped, self.causes)
             started = [Sum(carried=(k,)) if k in totals else x for k, x in enumerate(carry)]
             wanted = [k in totals for k in range(count)] + flags[count:]
-            results = inner.run(body, body_arguments(eqn, consts, started, inputs), wanted)
+            results = inner.run(body, jaxprs.body_arguments(eqn, consts, started, inputs), wanted)
             ys = results[count:]
             ys = inner._dense_unless(map(_only_products, ys), ys, body.outvars[count:])
             for k in totals:
@@ -219,7 +207,7 @@ class _Factoring:
                 break
             totals = kept
 
-        carry, (added, ys) = scan_like(eqn, run, init, xs)
+        carry, (added, ys) = jaxprs.scan_like(eqn, run, init, xs)
         for k, terms in added.items():
             carry[k] = _as_sum(operands[places[1][k]]) + Sum(tuple(t.summed() for t in terms))
         return carry + [_stacked(y) if isinstance(y, Sum) else y for y in ys]

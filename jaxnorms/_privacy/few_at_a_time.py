@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorms._core.axes import BatchAxes, Bind
 from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.vmaps import BatchAxes, Bind
 
 # The temporaries of this many values stay in a CPU's cache.
 CACHED_VALUES = 1 << 20

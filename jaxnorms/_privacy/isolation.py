@@ -14,7 +14,7 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 
-from jaxnorms._core import meshes
+from jaxnorms._core import jaxprs, meshes
 from jaxnorms._core.checks import Checks, is_inexact
 from jaxnorms._core.jaxprs import (
     CALLS,
@@ -22,10 +22,8 @@ from jaxnorms._core.jaxprs import (
     ELEMENTWISE,
     bind,
     described,
-    inner_jaxprs,
     name_of,
     params_of,
-    split_scan,
 )
 from jaxnorms._core.kernel import KernelPrimitive
 from jaxnorms._layers import batch_norm, picking, steps_rule
@@ -116,7 +114,7 @@ def _follow(
 
 def _results(use: Use, report: Callable[[Use], None], controlled: bool) -> list[bool]:
     eqn, operands = use.eqn, list(use.operands)
-    name, bodies = name_of(eqn), list(inner_jaxprs(eqn))
+    name, bodies = name_of(eqn), list(jaxprs.inner_jaxprs(eqn))
 
     def follow(body: Any, arguments: Sequence[bool], chosen: bool = False) -> list[bool]:
         return _follow(body, arguments, (*use.within, eqn), report, controlled or chosen)
@@ -137,7 +135,7 @@ def _results(use: Use, report: Callable[[Use], None], controlled: bool) -> list[
         # `vmap` may batch a result of a custom derivative because its rules would.
         return [flag or name in CUSTOM_CALLS for flag in results]
     if name == "scan":
-        return settle(bodies[0], range(len(operands)), split_scan(eqn)[1])
+        return settle(bodies[0], range(len(operands)), jaxprs.split_scan(eqn)[1])
     if name == "cond":
         # Where the examples choose the branch, `vmap` batches every operand of them all.
         arguments = [flag or operands[0] for flag in operands[1:]]

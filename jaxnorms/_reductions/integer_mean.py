@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, meshes, sums
-from jaxnorms._core.axes import Axes, as_kept_axis, is_static, slice_length
+from jaxnorms._core import cpu_costs, meshes, sums, vmaps
+from jaxnorms._core.axes import Axes, is_static, slice_length
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.meshes import Names
@@ -107,7 +107,7 @@ _truncated_mean = Kernel(
     "integer_mean",
     _long_division,
     types=lambda x, mask, axes, word: x.sum(axes, x.dtype),
-    batch=as_kept_axis,
+    batch=vmaps.as_kept_axis,
     jvp=lambda *_, **__: [None],
     cpu=_route,
     accelerator=_route,

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._core import cpu_costs, floats, sums
-from jaxnorms._core.axes import Axes, as_kept_axis, is_static, reduced_type
+from jaxnorms._core import cpu_costs, floats, sums, vmaps
+from jaxnorms._core.axes import Axes, is_static, reduced_type
 from jaxnorms._core.checks import Axis, Checks
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import Norm, in_range
@@ -185,7 +185,7 @@ def _accelerator_route(call: Call, x: Any, **_: Any) -> str:
 
 
 _power_sum = Kernel(
-    "power_sum", _sum, batch=as_kept_axis, cpu=_cpu_route, accelerator=_accelerator_route
+    "power_sum", _sum, batch=vmaps.as_kept_axis, cpu=_cpu_route, accelerator=_accelerator_route
 )
 
 

@@ -9,15 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, sums
-from jaxnorms._core.axes import (
-    Axes,
-    as_kept_axis,
-    float_length,
-    is_static,
-    reduced_type,
-    slice_length,
-)
+from jaxnorms._core import cpu_costs, floats, sums, vmaps
+from jaxnorms._core.axes import Axes, float_length, is_static, reduced_type, slice_length
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import scale_ratio
 from jaxnorms._core.older_jax import sum_axis_by_axis
@@ -76,7 +69,9 @@ def _cpu_route(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
     return "native" if native else cpu_costs.range_route(call)
 
 
-mean = Kernel("mean", _reference, _plain, jvp=_jvp, batch=as_kept_axis, linear=True, cpu=_cpu_route)
+mean = Kernel(
+    "mean", _reference, _plain, jvp=_jvp, batch=vmaps.as_kept_axis, linear=True, cpu=_cpu_route
+)
 
 
 @mean.route("native")

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, meshes, sums
-from jaxnorms._core.axes import Axes, BatchAxes, Bind, as_kept_axis, reduced_type
+from jaxnorms._core import cpu_costs, floats, meshes, sums, vmaps
+from jaxnorms._core.axes import Axes, reduced_type
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.meshes import Names
@@ -28,6 +28,7 @@ from jaxnorms._core.norm import (
 )
 from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis
 from jaxnorms._core.retry import retry_unless
+from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 
 # On a GPU, leaves of up to this many values are joined into one array, and so share a kernel.
@@ -77,7 +78,9 @@ def _types(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
 
 def _batch(bind: Bind, args: Any, dims: BatchAxes, *, axes: tuple[Axes, ...], **_: Any) -> Any:
     if len(axes) == 1:
-        return as_kept_axis(lambda *xs, axes: bind(*xs, axes=(axes,)), args, dims, axes=axes[0])
+        return vmaps.as_kept_axis(
+            lambda *xs, axes: bind(*xs, axes=(axes,)), args, dims, axes=axes[0]
+        )
     leading = args[0].ndim - len(axes[0]) - (dims[0] is not None)
     batched = [jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True) if d is not None]
     parts = [joint_norm(batched, leading + 1)]

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, sums
-from jaxnorms._core.axes import BatchAxes, Bind, reduced_type
+from jaxnorms._core.axes import reduced_type
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import Norm, join
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
 from jaxnorms._core.sums import Term
+from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.l2_norm import squared_l2_norm
 from jaxnorms._reductions.norm_kernel import Shards, joint_norm, norm_of

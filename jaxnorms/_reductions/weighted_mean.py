@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, meshes, sums
-from jaxnorms._core.axes import Axes, as_kept_axis, float_length, reduced_type
+from jaxnorms._core import cpu_costs, floats, meshes, sums, vmaps
+from jaxnorms._core.axes import Axes, float_length, reduced_type
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import Norm, choose_scale, in_range, power_of_two
@@ -149,7 +149,11 @@ def _accelerator_route(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
 
 
 _mean_and_weight = Kernel(
-    "weighted_mean", _reference, batch=as_kept_axis, cpu=_cpu_route, accelerator=_accelerator_route
+    "weighted_mean",
+    _reference,
+    batch=vmaps.as_kept_axis,
+    cpu=_cpu_route,
+    accelerator=_accelerator_route,
 )
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, meshes
-from jaxnorms._core.axes import as_leading_axis, is_static
+from jaxnorms._core import floats, meshes, vmaps
+from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.older_jax import inline_jit
 from jaxnorms._native import calls
@@ -110,7 +110,7 @@ _merge = Kernel(
     "merge",
     _reference,
     _types,
-    as_leading_axis,
+    vmaps.as_leading_axis,
     _jvp,
     linear=True,
     cpu=_cpu_route,

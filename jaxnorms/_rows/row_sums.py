@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, meshes, older_jax
-from jaxnorms._core.axes import BatchAxes, Bind, batch_in_front, is_static
+from jaxnorms._core import cpu_costs, floats, meshes, older_jax, vmaps
+from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 
 # Maps a total, ids, values and weights to the new total.
@@ -220,7 +221,7 @@ def _summed_by(add: _Add) -> Form:
 
 
 def _batch(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any) -> Any:
-    like, ids, *others = batch_in_front(args, dims)
+    like, ids, *others = vmaps.batch_in_front(args, dims)
     joined = stacked(like, ids)
     return joined and ([bind(*joined, *others)[0].reshape(like.shape)], 0)
 

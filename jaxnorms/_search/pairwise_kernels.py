@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, meshes
-from jaxnorms._core.axes import BatchAxes, Bind, as_leading_axis, batch_in_front, is_static
+from jaxnorms._core import cpu_costs, floats, meshes, vmaps
+from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._core.norm import choose_scale, norm_from_three, squares_of, three_scales
 from jaxnorms._core.stored import stored
 from jaxnorms._core.sums import Term
+from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import norm_of
 from jaxnorms._search.splits import Split
@@ -194,9 +195,9 @@ def as_more_points(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any)
 
 def _batch_backward(bind: Bind, args: Any, dims: BatchAxes, *, transposed: bool, **_: Any) -> Any:
     if dims[2] is not None:
-        return as_leading_axis(bind, args, dims)
+        return vmaps.as_leading_axis(bind, args, dims)
     # Here `x` is as large as the result, so only a copy of `y` would cost anything.
-    weights, x = batch_in_front(args[:2], dims[:2])
+    weights, x = vmaps.batch_in_front(args[:2], dims[:2])
     joined = _join_batch(weights, 0, -1 if transposed else -2), _join_batch(x, 0, -2)
     return _split_batch(bind(*joined, args[2])[0], -2, _sizes(x, 0))
 
@@ -266,7 +267,7 @@ exact_distances = Kernel(
     "pairwise",
     _distances,
     types=lambda x, y, metric: _differences(x, y).sum(-1),
-    batch=lambda *args, **_: as_more_points(*args) or as_leading_axis(*args),
+    batch=lambda *args, **_: as_more_points(*args) or vmaps.as_leading_axis(*args),
     jvp=_distances_jvp,
     on_mesh=_distances_on_mesh,
     # One set's points stay apart, unless the other set is made of the same rows.

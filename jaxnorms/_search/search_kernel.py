@@ -17,9 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, sums
-from jaxnorms._core.axes import BatchAxes, Bind, batch_in_front
+from jaxnorms._core import floats, sums, vmaps
 from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import norm_of
 from jaxnorms._search.arguments import BYTES, Filter, Search
@@ -107,7 +107,7 @@ def as_more_queries(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any
     axis = points.ndim - 2
     if dims[0] is None:
         other = next(i for i, dim in enumerate(dims) if dim is not None)
-        x = batch_in_front([x, args[other]], [None, dims[other]])[0]
+        x = vmaps.batch_in_front([x, args[other]], [None, dims[other]])[0]
     moved = (_with_batch_axis(v, dim, axis) for v, dim in zip(pairs, dims[2:], strict=True))
     return bind(jnp.moveaxis(x, dims[0] or 0, axis), points, *moved), axis
 

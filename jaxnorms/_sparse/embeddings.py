@@ -10,13 +10,14 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jaxnorms._core import cpu_costs, floats, meshes
-from jaxnorms._core.axes import BatchAxes, Bind, batch_in_front, is_static
+from jaxnorms._core import cpu_costs, floats, meshes, vmaps
+from jaxnorms._core.axes import is_static
 from jaxnorms._core.checks import Checks, is_inexact
 from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._core.older_jax import inline_jit
 from jaxnorms._core.origins import Origin
 from jaxnorms._core.rules import cotangent, defvjp, foldable
+from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._layers.l2_normalize import l2_normalize
 from jaxnorms._native import calls
 from jaxnorms._reductions.weighted_mean import relative_weights
@@ -82,7 +83,7 @@ def _batch_lookup(
 ) -> Any:
     if dims[0] is None and dims[1] is not None:  # The batch is only more ids for the same table.
         return bind(args[0], jnp.moveaxis(args[1], dims[1], batched)), batched
-    return bind(*batch_in_front(args, dims), batched=batched + 1), 0
+    return bind(*vmaps.batch_in_front(args, dims), batched=batched + 1), 0
 
 
 def _transpose_lookup(
@@ -237,13 +238,15 @@ def _dot_by_slot(table: Array, ids: Array, values: Array) -> Array:
 
 def _as_more_bags(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any) -> Any:
     """The batching rule for a table that is shared."""
-    return (bind(args[0], *batch_in_front(args[1:], dims[1:])), 0) if dims[0] is None else None
+    return (
+        (bind(args[0], *vmaps.batch_in_front(args[1:], dims[1:])), 0) if dims[0] is None else None
+    )
 
 
 def _batch(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any) -> Any:
     if dims[0] is None:
         return _as_more_bags(bind, args, dims)
-    tables, ids, other = batch_in_front(args, dims)
+    tables, ids, other = vmaps.batch_in_front(args, dims)
     joined = stacked(tables, ids)
     return joined and (bind(*joined, other, shards=1), 0)
 

@@ -1,7 +1,8 @@
 """One optimizer step that reads and writes only the rows that its sparse gradients name."""
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -9,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
-from jax.extend.core import Literal
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxnorms._clipping.skipping import droppable, row_update
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks
-from jaxnorms._core.jaxprs import inner_jaxprs
+from jaxnorms._core.jaxprs import CALLS, CUSTOM_CALLS, ELEMENTWISE, inner_jaxprs, name_of
+from jaxnorms._core.kernel import Kernel, KernelPrimitive
 from jaxnorms._rows.scatter import scatter_rows
 from jaxnorms._rows.selected_rows import (
     SelectedRows,
@@ -23,7 +25,6 @@ from jaxnorms._rows.selected_rows import (
     weakly_typed,
     with_values,
 )
-from jaxnorms._sparse.mixing import first_mixing
 
 check = Checks("optim.lazy")
 
@@ -34,6 +35,22 @@ _WAY_OUT = (
     "Use an optimizer that keeps rows apart for this leaf, put whole-tree steps such as clipping "
     "before lazy(...) in the chain, or give the leaf a dense gradient."
 )
+
+
+# These keep each row apart if their results still have the rows' axis.
+_RESHAPING = {
+    "argmax", "argmin", "broadcast_in_dim", "concatenate", "reduce", "reduce_and", "reduce_max",
+    "reduce_min", "reduce_or", "reduce_prod", "reduce_sum", "slice", "split", "squeeze", "stack",
+    "transpose", "unstack",
+}  # fmt: skip
+
+
+# These mix the elements along the axes that a parameter names.
+_ALONG = {
+    **dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum"], "axis"),
+    "rev": "dimensions",
+    "sort": "dimension",
+}
 
 
 def lazy_update(
@@ -204,7 +221,7 @@ def _trace_rows_apart(step: Callable[..., Any], args: Any, names: dict[int, str]
     """Traces `step` on tables of the made-up heights, which `names` is keyed by."""
     try:
         jaxpr = jax.make_jaxpr(step)(*args)
-        mixing = first_mixing(jaxpr, names)
+        mixing = _first_mixing(jaxpr, names)
     except (TypeError, ValueError) as error:
         # This searches JAX's message about shapes that do not fit for a made-up height.
         mixing = next(((h, "broadcast") for h in names if str(h) in str(error)), None)
@@ -289,3 +306,63 @@ def _scan(body: Callable[..., Any], carry: Any, parts: tuple[Array, ...]) -> tup
         carry, result = body(carry, tuple(x[i] for x in parts))
         results.append(result)
     return carry, jnp.stack(results)
+
+
+def _first_mixing(jaxpr: Any, heights: Collection[int]) -> tuple[int, str] | None:
+    """The first operation that mixes an array along an axis of one of these `heights`.
+
+    Returns that height and the operation's name, or None if there is none.
+    """
+    finite_flags = set()
+    for eqn in jaxpr.eqns:
+        name = name_of(eqn)
+        sizes = (size for shape in _shapes([*eqn.invars, *eqn.outvars]) for size in shape)
+        height = next((size for size in sizes if size in heights), None)
+        if name == "is_finite":
+            finite_flags.add(id(eqn.outvars[0]))
+        if name in CALLS | CUSTOM_CALLS or name == "cond":
+            for inner in inner_jaxprs(eqn):
+                if found := _first_mixing(inner, heights):
+                    return found
+        elif isinstance(eqn.primitive, KernelPrimitive):
+            if height is not None and (mixed := _mixed_by(eqn.primitive.kernel, eqn, heights)):
+                return mixed, name
+        # Rows that are left out have a gradient of zero, which cannot change a test for NaN.
+        elif name == "reduce_and" and id(eqn.invars[0]) in finite_flags:
+            continue
+        elif height is not None and not _keeps_rows(eqn, height):
+            return height, name
+    return None
+
+
+def _mixed_by(kernel: Kernel, eqn: JaxprEqn, heights: Collection[int]) -> int | None:
+    """One of the `heights` along which a kernel of ours mixes, or None."""
+    if kernel.mixes:
+        sizes = kernel.mixes(*_shapes(eqn.invars), **eqn.params)
+        return next((size for size in sizes if size in heights), None)
+    meaning = jax.make_jaxpr(functools.partial(kernel.meaning, **eqn.params))
+    found = _first_mixing(meaning(*(x.aval for x in eqn.invars)), heights)
+    return found[0] if found else None
+
+
+def _shapes(atoms: Sequence[Any]) -> list[tuple[int, ...]]:
+    return [getattr(atom.aval, "shape", ()) for atom in atoms]
+
+
+def _keeps_rows(eqn: JaxprEqn, height: int) -> bool:
+    name, params = name_of(eqn), eqn.params
+    operands, results = _shapes(eqn.invars), _shapes(eqn.outvars)
+    if name in ELEMENTWISE:
+        return True
+    if any(shape.count(height) != 1 for shape in results):
+        return False
+    if name == "reshape":
+        before = {math.prod(s[: s.index(height)]) for s in operands + results if height in s}
+        return len(before) == 1 and height in operands[0] and params["dimensions"] is None
+    if name == "dot_general":
+        summed = zip(operands, params["dimension_numbers"][0], strict=True)
+        return all(shape[axis] != height for shape, axes in summed for axis in axes)
+    if name in _ALONG:
+        axes = jax.tree.leaves(params[_ALONG[name]])
+        return all(shape[axis] != height for shape in operands if shape for axis in axes)
+    return name in _RESHAPING

@@ -19,20 +19,9 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Var
 from jax.typing import DTypeLike
 
+from jaxnorms._core import jaxprs
 from jaxnorms._core.checks import Checks, is_inexact
-from jaxnorms._core.jaxprs import (
-    CALLS,
-    MOVES,
-    bind,
-    body_arguments,
-    body_of,
-    name_of,
-    params_of,
-    reaching,
-    scan_like,
-    split_scan,
-    walk,
-)
+from jaxnorms._core.jaxprs import CALLS, MOVES, bind, name_of, params_of
 from jaxnorms._sparse.embeddings import bag_rule, lookup
 
 
@@ -77,7 +66,7 @@ class Interpreter:
     ) -> Outcome:
         """Evaluates a jaxpr, some of whose `args` are tables. `outputs` flags the loss."""
         reads: Nest = {}
-        needed = reaching(jaxpr, outputs, _has_gradient, _differentiated_operands)
+        needed = jaxprs.reaching(jaxpr, outputs, _has_gradient, _differentiated_operands)
 
         def apply(i: int, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
             flags = [var in needed for var in eqn.outvars]
@@ -86,17 +75,17 @@ class Interpreter:
             results, reads[i] = self._use(eqn, operands, probes and probes[i], flags)
             return results
 
-        return walk(jaxpr, args, apply), reads
+        return jaxprs.walk(jaxpr, args, apply), reads
 
     def _use(self, eqn: JaxprEqn, operands: list[Any], probe: Any, flags: list[bool]) -> Outcome:
         name, params = name_of(eqn), params_of(eqn)
         if name == "checkpoint":
-            body: Any = functools.partial(self.run, body_of(eqn), outputs=flags)
+            body: Any = functools.partial(self.run, jaxprs.body_of(eqn), outputs=flags)
             prevent_cse = params.get("prevent_cse") is not False
             body = jax.checkpoint(body, policy=params["policy"], prevent_cse=prevent_cse)
             return body(operands, probe)
         if name in CALLS:
-            return self.run(body_of(eqn), operands, probe, flags)
+            return self.run(jaxprs.body_of(eqn), operands, probe, flags)
         if name == "scan":
             return self._scan(eqn, operands, probe, flags)
         if name in MOVES:
@@ -132,19 +121,19 @@ class Interpreter:
     def _scan(
         self, eqn: JaxprEqn, operands: list[Any], probes: Nest | None, flags: list[bool]
     ) -> Outcome:
-        consts, init, xs = ([operands[i] for i in part] for part in split_scan(eqn))
+        consts, init, xs = ([operands[i] for i in part] for part in jaxprs.split_scan(eqn))
         if any(isinstance(x, Table) for x in init + xs):
             raise self._refusal(eqn, init + xs)
 
         def step(carry: list[Array], inputs: tuple[list[Array], Nest | None]) -> Outcome:
-            args = body_arguments(eqn, consts, carry, inputs[0])
+            args = jaxprs.body_arguments(eqn, consts, carry, inputs[0])
             outputs = [True] * len(init) + flags[len(init) :]
-            results, reads = self.run(body_of(eqn), args, inputs[1], outputs)
+            results, reads = self.run(jaxprs.body_of(eqn), args, inputs[1], outputs)
             if any(isinstance(x, Table) for x in results):
                 raise self._refusal(eqn, results)
             return results[: len(init)], (results[len(init) :], reads)
 
-        carry, (ys, reads) = scan_like(eqn, step, init, (xs, probes))
+        carry, (ys, reads) = jaxprs.scan_like(eqn, step, init, (xs, probes))
         return carry + ys, reads
 
     def _refusal(self, eqn: JaxprEqn, operands: list[Any]) -> ValueError:
