@@ -87,6 +87,15 @@ def test_layers_of_flax_and_equinox(row, names):
     assert_close(eval(row.ours, names | {"x": x, "scale": scale, "layer": layer}), right)
 
 
+@each(layer_rows("Equinox"))
+def test_layers_of_equinox_keep_bfloat16(row, names):
+    x = names["x"][0].astype(jnp.bfloat16)
+    layer = jax.tree.map(lambda start: start + names["weight"], eval(row.theirs, names))
+    found, right = eval(row.ours, names | {"x": x, "layer": layer}), layer(x)
+    assert found.dtype == right.dtype
+    assert_close(found, right)
+
+
 @each(layer_rows("PyTorch", "transformers"))
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_layers_of_pytorch(row, dtype, names):
@@ -110,6 +119,12 @@ def test_from_pytorch(row, names):
         found = found, jax.grad(lambda *xs: jnp.sin(fun(*xs)).sum(), (0, 1))(x, table)
     # PyTorch adds up to 1e-6 to some differences and norms.
     assert_close(found, recorded(row.theirs), 1e-5)
+
+
+def test_a_negative_padding_index_counts_from_the_end(names):
+    (row,) = (row for row in migration_rows("From PyTorch") if "padding_idx" in row.theirs)
+    found = eval(row.ours, names | {"i": names["i"] - len(names["table"])})
+    assert_close(found, recorded(row.theirs)[0], 1e-5)
 
 
 # For each of our calls, a recording, and the names of its results there.

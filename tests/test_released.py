@@ -12,10 +12,10 @@ from helpers import assert_close, assert_values
 
 import jaxnorms
 
-pytestmark = [
-    pytest.mark.usefixtures("default_promotion"),
-    pytest.mark.parametrize("folder", sorted(released.DATA.glob("*.*.*")), ids=lambda p: p.name),
-]
+pytestmark = pytest.mark.usefixtures("default_promotion")
+each_release = pytest.mark.parametrize(
+    "folder", sorted(released.DATA.glob("*.*.*")), ids=lambda p: p.name
+)
 
 # The changelog has the upgrade step for each of these.
 CHANGED = {
@@ -40,9 +40,8 @@ def within(frameworks, stored):
     return {name: x for name, x in stored.items() if not name.startswith(others)}
 
 
+@each_release
 def test_functions_and_results_that_were_pickled_open(folder, frameworks):
-    if not (folder / "objects.pickle").exists():
-        pytest.skip("this release's objects were not recorded")
     stored, now = (
         pickle.loads((folder / "objects.pickle").read_bytes()),
         released.public(frameworks),
@@ -50,11 +49,14 @@ def test_functions_and_results_that_were_pickled_open(folder, frameworks):
     for name, found in within(frameworks, stored["names"]).items():
         found = pickle.loads(found) if isinstance(found, bytes) else found
         assert found is now[name]
+    if folder.name == "0.1.0":  # It had no `clipped_grad`.
+        return
     assert type(stored["examples"]) is jaxnorms.PerExample
     assert stored["examples"].norms.tolist() == [3, 4]
     assert_values(stored["private"](np.zeros(2), np.float32([[3, 4]]))[0], [-0.6, -0.8])
 
 
+@each_release
 def test_signatures_only_grow(folder, frameworks):
     now, stored = released.signatures(frameworks), (folder / "signatures.json").read_text()
     for name, before in within(frameworks, json.loads(stored)).items():
@@ -69,6 +71,7 @@ def test_signatures_only_grow(folder, frameworks):
 
 
 @pytest.mark.parametrize("form", ["pickle", "checkpoint"])
+@each_release
 def test_a_stored_run_trains_on_to_the_same_result(folder, form):
     if form == "pickle":
         run = pickle.loads((folder / "run.pickle").read_bytes())
@@ -78,3 +81,13 @@ def test_a_stored_run_trains_on_to_the_same_result(folder, form):
     assert jax.tree.structure(run) == jax.tree.structure(released.start(folder.name))
     with np.load(folder / "trained.npz") as trained:
         assert_close(released.train(folder.name, run, [3, 1]), list(trained.values()), 1e-5)
+
+
+def test_a_new_pickle_names_no_private_module(frameworks):
+    """Such a name would tie the package's files to where they are."""
+    private = jaxnorms.clipped_grad(jaxnorms.squared_l2_distance, 1.0, batch_argnums=1)
+    names = [x for x in released.public(frameworks).values() if callable(x)]
+    stored = pickle.dumps([private, names, *map(released.start, released.OPTIMIZERS)])
+    assert b"jaxnorms._" not in stored
+    opened = pickle.loads(stored)[0]
+    assert_values(opened(np.zeros(2), np.float32([[3, 4]]))[0], [-0.6, -0.8])

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxnorms as jn
 from jaxnorms._core import kernel
-from jaxnorms._rows.row_sums import row_sums
+from jaxnorms._rows import row_sums
 
 OPS = pytest.mark.parametrize("op", [jn.embedding_lookup, jn.embedding_bag])
 
