@@ -1,4 +1,4 @@
-"""What is timed on a GPU: the ops as a share of its copy bandwidth, searches, and tables."""
+"""Timings on a GPU: the ops beside its bandwidth, searches, tables and private gradients."""
 
 import functools
 from collections.abc import Iterator
@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import models
 import numpy as np
 from formulas import ROW_OPS, plain_bag, with_vjp
+from private import beside_ordinary
 from search import top_k
-from timing import Row, check, check_relative, jitted, normal, race
+from timing import Row, against, check, check_relative, jitted, normal, race
 
 import jaxnorms
 
@@ -48,11 +50,7 @@ def device_search() -> Iterator[Row]:
         for precision in ("float32", "tensorfloat32"):
             contenders[precision] = jitted(jax.default_matmul_precision(precision)(plain), *sets)
         check(contenders["ours"]()[1], contenders["float32"]()[1], jnp.float32)
-        times = race(contenders)
-        yield {"search": name, "ms": times["ours"] * 1e3} | {
-            "over TF32": times["tensorfloat32"] / times["ours"],
-            "ratio": times["float32"] / times["ours"],
-        }
+        yield {"search": name} | against(race(contenders))
 
 
 # The shapes of a table and of its ids.
@@ -80,12 +78,13 @@ def device_tables() -> Iterator[Row]:
             )
             check_relative(ours()[:9999], theirs()[:9999], jnp.bfloat16)
             times = race({"ours": ours, "plain": theirs})
-            yield {
-                "ids": name,
-                "dtype": np.dtype(dtype).name,
-                "ms": times["ours"] * 1e3,
-                "ratio": times["plain"] / times["ours"],
-            }
+            yield {"ids": name, "dtype": np.dtype(dtype).name} | against(times)
+
+
+def device_private() -> Iterator[Row]:
+    """`clipped_grad` of large transformers in bfloat16. This runs only on an accelerator."""
+    for name, model in models.LARGE.items() if jax.default_backend() != "cpu" else ():
+        yield {"model": name} | beside_ordinary(model())
 
 
 def copy_share() -> Iterator[Row]:

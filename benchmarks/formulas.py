@@ -147,7 +147,7 @@ def _clip_gradient(x: Any) -> Any:
 _clip_gradient.defvjp(lambda x: (x, None), lambda _, dout: (_clip(dout),))
 
 
-def _broadcast_distances(x: Any, y: Any) -> Any:
+def broadcast_distances(x: Any, y: Any) -> Any:
     return jnp.sum(jnp.square(wide(x)[:, None] - wide(y)), -1)
 
 
@@ -161,7 +161,7 @@ def _of_points(ours: Any, finish: Any) -> Callable[..., Case]:
         """The size is that of all the differences, and a little more."""
         features = log_uniform(rng, 2, min(1024, size / 4))
         n, m = draw_shape(rng, max(4, min(size, 8 * size // features)), 2)
-        forms = [_matmul_distances, _broadcast_distances][: 1 + (n * m * features < 3e7)]
+        forms = [_matmul_distances, broadcast_distances][: 1 + (n * m * features < 3e7)]
         peers = [lambda x, y, form=form: finish(form(x, y)).astype(x.dtype) for form in forms]
         return Case((n, features), ours, peers, ((m, features),), f"{m} others")
 

@@ -2,35 +2,29 @@
 
 It fails if an op moves more bytes than its plain formula. It needs the `h100` extra:
 
-    python benchmarks/h100.py [--out results.json]
+    python benchmarks/h100.py
 """
 
-import argparse
 import functools
 import itertools
 import math
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import accelerator
-import images
 import jax
 import jax.numpy as jnp
+import layers
 import models
 import numpy as np
 import private
-import shapes
 from cards import compiled, cost, launched, product_seconds
 from flax import linen
-from formulas import ROW_OPS, log_uniform, plain_bag, wide, with_vjp
-from report import store
+from formulas import ROW_OPS, broadcast_distances, log_uniform, plain_bag, wide, with_vjp
 from timing import Row, table
-from training import GUARDS
-from trees import clip_tree, update
+from whole_steps import UPDATES, update
 
 import jaxnorms
 
@@ -86,7 +80,7 @@ def _drawn_distances() -> Iterator[Row]:
 
 
 def _plain_distances(x: Any, y: Any) -> Any:
-    return jnp.sum(jnp.square(x[:, None] - y), -1) ** 0.5
+    return broadcast_distances(x, y) ** 0.5
 
 
 def _table_gradients() -> Iterator[Row]:
@@ -116,21 +110,18 @@ def _private_row(name: str, model: Callable[[], models.Model]) -> Row:
     params, batch = jax.eval_shape(lambda: (losses.append((made := model())[2]), made[:2])[1])
     figures = []
     for form in (private.ours, private.ordinary):
-        start = time.perf_counter()
         program = compiled(functools.partial(form, losses[0]), params, *batch)
-        seconds = time.perf_counter() - start
         held = program.memory_analysis().temp_size_in_bytes / 1e6
-        figures.append((product_seconds(program.as_text()), held, seconds))
+        figures.append((product_seconds(program.as_text()), held))
     text = jaxnorms.clipped_grad(losses[0], 1.0, batch_argnums=1).explain(params, *batch)
     factors = int(re.search(r"([\d,]+) bytes$", text)[1].replace(",", "")) / 1e6
-    (products, held, seconds), ordinary = figures
+    (products, held), ordinary = figures
     return {
         "model": name,
         "products over ordinary": products / ordinary[0],
         "MB": held,
         "ordinary MB": ordinary[1],
         "limit MB": ordinary[1] + 1.5 * factors,
-        "compile over ordinary": seconds / ordinary[2],
     }
 
 
@@ -148,12 +139,11 @@ def _programs() -> Iterator[Program]:
     for name, (ours, plain, others) in ROW_OPS.items():
         args = [array(SHAPE), *(array(SHAPE[-rank:]) for rank in others)]
         yield from _with_and_without_vjp(name, ours, plain, args)
-    distances = lambda x, y: jnp.sum(jnp.square(x[:, None] - y), -1)
     points = [array((2048, 128), jnp.float32), array((1024, 128), jnp.float32)]
     bags = [array((100_000, 64), jnp.float32), array((4096, 50), jnp.int32)]
     vector_norm = lambda x, ord: jnp.linalg.vector_norm(wide(x), ord=ord).astype(x.dtype)
     for name, ours, plain, args in [
-        ("pairwise", jaxnorms.pairwise_squared_l2_distance, distances, points),
+        ("pairwise", jaxnorms.pairwise_squared_l2_distance, broadcast_distances, points),
         ("pairwise_distance", jaxnorms.pairwise_distance, _plain_distances, points),
         ("embedding_bag", jaxnorms.embedding_bag, plain_bag, bags),
         *(
@@ -172,26 +162,20 @@ def _programs() -> Iterator[Program]:
         ),
     ]:
         yield from _with_and_without_vjp(name, ours, plain, args)
-    for name, shape, groups in [
-        ("batch_norm", (256, 56, 56, 64), None),
-        ("group_norm", (32, 64, 64, 320), 32),
+    for name, case in [
+        ("batch_norm", layers.Case("BatchNorm", (256, 56, 56, 64))),
+        ("group_norm", layers.Case("GroupNorm", (32, 64, 64, 320), 32)),
     ]:
-        forms = (images.flax_layer(m, groups, jnp.bfloat16) for m in (jaxnorms.linen, linen))
-        weights = [array(shape[-1:], jnp.float32)] * 2
-        yield from _with_and_without_vjp(name, *forms, [array(shape), *weights])
-    tree = [array(shape, jnp.float32) for shape in shapes.gpt2()]
-    yield (
-        "global clip of GPT-2",
-        *(functools.partial(clip_tree, name) for name in ("ours", "optax")),
-        [tree],
-    )
-    guards = GUARDS["ours"], GUARDS["where"]
-    states = [jax.eval_shape(optimizer.init, tree) for optimizer in guards]
-    steps = (
-        lambda params, states, grads, i=i, guard=guard: update(guard, (params, states[i]), grads)
-        for i, guard in enumerate(guards)
-    )
-    yield "guard of AdamW on GPT-2", *steps, [tree, states, tree]
+        forms = (functools.partial(case.apply, m, jnp.bfloat16) for m in (jaxnorms.linen, linen))
+        weights = [array(case.shape[-1:], jnp.float32)] * 2
+        yield from _with_and_without_vjp(name, *forms, [array(case.shape), *weights])
+    tree = [array(shape, jnp.float32) for shape in models.gpt2_shapes()]
+    for name, pair in UPDATES.items():
+        steps = (
+            lambda params, states, grads, i=i, own=own: update(own, (params, states[i]), grads)
+            for i, own in enumerate(pair)
+        )
+        yield f"{name} on GPT-2", *steps, [tree, [jax.eval_shape(x.init, tree) for x in pair], tree]
     for name in ("MLP", "transformer"):
         params, batch, loss = private.MODELS[name]()
         forms = (functools.partial(f, loss) for f in (private.ours, private.all_at_once))
@@ -199,9 +183,6 @@ def _programs() -> Iterator[Program]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, help="a JSON file to add the results to")
-    out = parser.parse_args().out
     jax.config.update("jax_platforms", "cpu")
     rows: list[Row] = []
     missed = []
@@ -220,17 +201,8 @@ def main() -> None:
     ]
     dense = list(_table_gradients())
     missed += [str(row) for row in dense if row["MB"] > 100]
-    tables = {
-        "h100": rows,
-        "h100_search": [row for row, _ in searches],
-        "h100_private": gradients,
-        "h100_tables": dense,
-        "h100_distances": list(_drawn_distances()),
-    }
-    for name, found in tables.items():
+    for found in (rows, [row for row, _ in searches], gradients, dense, list(_drawn_distances())):
         print(table(found), end="\n\n")
-        if out:
-            store(out, name, found)
     sys.exit("\n".join(missed) or None)
 
 

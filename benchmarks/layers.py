@@ -1,99 +1,154 @@
-"""RMS and layer normalisation: the value and the VJP, and a transformer's step."""
+"""The normalisation layers with their VJPs, in forward mode, with a mask and in evaluation."""
 
 import functools
-import importlib.util
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import models
 import numpy as np
-from formulas import plain_layer_norm, plain_rms_norm, with_vjp
-from private import ordinary
-from timing import Row, check_relative, jitted, normal, race, wide
+from flax import linen
+from formulas import ROW_OPS, log_uniform, with_vjp
+from timing import Row, against, check_relative, installed, jitted, normal, race, wide
 
 import jaxnorms
 
-SHAPES = [(30000, 48), (16384, 64), (6000, 250), (2048, 768), (1024, 4096)]
-LAYERS = {
-    "rms_norm": (jaxnorms.rms_norm, plain_rms_norm, 1),
-    "layer_norm": (jaxnorms.layer_norm, plain_layer_norm, 2),
-}
+DTYPES = [jnp.float32, jnp.bfloat16]
 
 
-def _floor(dout: Any, x: Any) -> Any:
-    """Moves the same bytes, and computes next to nothing."""
-    bits = lambda v: v.view(f"u{v.dtype.itemsize}")
-    return ~bits(x), bits(x) ^ bits(dout)
+class Case(NamedTuple):
+    """One of Flax's layers, on an input whose channels come last."""
+
+    layer: str
+    shape: tuple[int, ...]
+    groups: int = 1
+
+    def arguments(self, dtype: Any) -> list[jax.Array]:
+        """A cotangent or a tangent, the input, a scale and a bias."""
+        weights = (normal(self.shape[-1:], seed=seed) for seed in (2, 3))
+        return [normal(self.shape, dtype, 0), normal(self.shape, dtype, 1), *weights]
+
+    def apply(
+        self, module: Any, dtype: Any, x: Any, scale: Any, bias: Any, mask: Any = None
+    ) -> Any:
+        """Runs the layer of `module`, which is `flax.linen` or `jaxnorms.linen`."""
+        variables = {"params": {"scale": scale, "bias": bias}}
+        if not self.layer.startswith("BatchNorm"):
+            groups = [self.groups] if self.layer == "GroupNorm" else []
+            return getattr(module, self.layer)(*groups, dtype=dtype).apply(variables, x, mask=mask)
+        mean, variance = jax.lax.stop_gradient((bias / 2, scale**2 + 1))
+        variables["batch_stats"] = {"mean": mean, "var": variance}
+        layer = module.BatchNorm(use_running_average="evaluation" in self.layer, dtype=dtype)
+        return layer.apply(variables, x, mask=mask, mutable="batch_stats")[0]
 
 
-def _pytorch(dout: Any, x: Any, weights: list[Any]) -> dict[str, Callable[[], Any]]:
-    if not importlib.util.find_spec("torch") or jax.default_backend() != "cpu":
-        return {}
+def drawn_cases(layers: list[str], count: int, seed: int) -> Iterator[Case]:
+    """Images of 2e5 to 2e7 values, `count` for each layer. Seed 0 is for tuning."""
+    rng = np.random.default_rng(seed)
+    for layer in layers * count:
+        size, groups = log_uniform(rng, 2e5, 2e7), log_uniform(rng, 1, 32)
+        channels = groups * log_uniform(rng, 2, 40)
+        batch = log_uniform(rng, 1, min(128, size / channels / 16))
+        height = log_uniform(rng, 2, size / channels / batch / 2)
+        width = max(2, size // (channels * batch * height))
+        yield Case(layer, (batch, height, width, channels), groups)
+
+
+def _pytorch(case: Case, dout: Any, x: Any, *weights: Any) -> list[Callable[[], Any]]:
+    """The value and the VJP in each of PyTorch's ways. Its `layer_norm` can beat its `rms_norm`."""
     import torch
 
-    dtype, functions = getattr(torch, x.dtype.name), torch.nn.functional
-    dout, *args = (
-        torch.tensor(np.array(v, np.float32), dtype=dtype).requires_grad_()
-        for v in (dout, x, *weights)
-    )
+    functions, dtype = torch.nn.functional, getattr(torch, x.dtype.name)
+    tensor = lambda v: torch.tensor(np.array(v, np.float32))
+    images, weights = [tensor(v).to(dtype) for v in (dout, x)], [*map(tensor, weights)]
 
-    def run(op: Any, args: list[Any]) -> Any:
-        return torch.autograd.grad(op(args[0], x.shape[-1:], *args[1:], eps=1e-6), args, dout)
+    def program(layer: Any, dout: Any, *args: Any) -> Callable[[], Any]:
+        args = [v.detach().requires_grad_() for v in args]
+        return lambda: torch.autograd.grad(layer(*args), args, dout)
 
-    return {
-        "torch rms": lambda: run(functions.rms_norm, args[:2]),
-        "torch layer": lambda: run(functions.layer_norm, args),
-    }
-
-
-def normalisation() -> Iterator[Row]:
-    """The value and the VJP. PyTorch's time is that of the faster of its two layers."""
-    scale = 1 if jax.default_backend() == "cpu" else 32
-    for dtype, (rows, columns) in itertools.product([jnp.float32, jnp.bfloat16], SHAPES):
-        dout, x = (normal((rows * scale, columns), dtype, seed) for seed in (0, 1))
-        weights = [normal((columns,), seed=seed) for seed in (2, 3)]
-        contenders = {"floor": jitted(_floor, dout, x)} | _pytorch(dout, x, weights)
-        for name, (ours, plain, count) in LAYERS.items():
-            args = dout, x, *weights[:count]
-            contenders[name] = jitted(functools.partial(with_vjp, ours), *args)
-            contenders[name, "plain"] = jitted(functools.partial(with_vjp, plain), *args)
-            with jax.enable_x64(True):
-                right = jax.device_get(jax.jit(functools.partial(with_vjp, plain))(*wide(args)))
-            check_relative(contenders[name](), right, dtype)
-        times = race(contenders, rounds=11)
-        torch = [seconds for key, seconds in times.items() if "torch" in key[:5]]
-        for name in LAYERS:
-            yield {
-                "op": name,
-                "shape": f"{len(x)} x {columns}",
-                "dtype": np.dtype(dtype).name,
-                "ms": times[name] * 1e3,
-                "ratio": times[name, "plain"] / times[name],
-                "share of floor %": 100 * times["floor"] / times[name],
-            } | ({"PyTorch": min(torch) / times[name]} if torch else {})
-
-
-def transformer_step() -> Iterator[Row]:
-    """The transformer's gradient with `layer_norm`, against the plain layer and against Flax's."""
-    norms = {"ours": jaxnorms.layer_norm, "plain": plain_layer_norm}
-    if importlib.util.find_spec("flax"):
-        from flax import linen
-
-        norms["Flax"] = lambda x, s, b: linen.LayerNorm().apply(
-            {"params": {"scale": s, "bias": b}}, x
+    if case.layer in ("RMSNorm", "LayerNorm"):
+        scale, bias = (v.to(dtype) for v in weights)
+        rms = program(lambda x, w: functions.rms_norm(x, w.shape, w), *images, scale)
+        centred = program(
+            lambda x, w, b: functions.layer_norm(x, w.shape, w, b), *images, scale, bias
         )
-    contenders = {}
-    for name, norm in norms.items():
-        params, batch, loss = models.transformer(norm=norm)
-        contenders[name] = jitted(functools.partial(ordinary, loss), params, *batch)
-    check_relative(contenders["ours"](), contenders["plain"](), np.float32)
-    times = race(contenders, rounds=9)
-    ours = times.pop("ours")
-    yield (
-        {"ms": ours * 1e3}
-        | {name: t / ours for name, t in times.items()}
-        | {"ratio": min(times.values()) / ours}
-    )
+        return [centred, rms] if case.layer == "RMSNorm" else [centred]
+    layer = {
+        "GroupNorm": lambda x, *weights: functions.group_norm(x, case.groups, *weights),
+        "BatchNorm": lambda x, *weights: functions.batch_norm(x, None, None, *weights, True),
+    }[case.layer]
+    channels_last = [v.permute(0, 3, 1, 2) for v in images]
+    channels_first = [v.contiguous() for v in channels_last]
+    return [program(layer, *pair, *weights) for pair in (channels_last, channels_first)]
+
+
+def _raced(ours: Any, plain: Any, exact: Any, args: list[Any], pytorch: Any = ()) -> Row:
+    """`exact` is the plain program for operands in float64."""
+    contenders = {"ours": jitted(ours, *args), "JAX": jitted(plain, *args)}
+    with jax.enable_x64(True):
+        right = jax.device_get(jax.jit(exact)(*wide(args)))
+    check_relative(contenders["ours"](), right, args[0].dtype)
+    times = race(contenders | dict(enumerate(pytorch)), rounds=9)
+    if pytorch:
+        times["PyTorch"] = min(times.pop(i) for i in range(len(pytorch)))
+    jax.clear_caches()
+    labels = {"shape": " x ".join(map(str, args[0].shape)), "dtype": args[0].dtype.name}
+    return labels | against(times)
+
+
+def _against_flax(case: Case, around: Any, args: list[Any], pytorch: Any = ()) -> Row:
+    """`around` takes the layer and then `args`."""
+    forms = [(jaxnorms.linen, args[0].dtype), (linen, args[0].dtype), (linen, "float64")]
+    programs = (functools.partial(around, functools.partial(case.apply, *form)) for form in forms)
+    return {"op": case.layer} | _raced(*programs, args, pytorch)
+
+
+def normalisation(seed: int = 1) -> Iterator[Row]:
+    """The value and the VJP, against Flax's layer and PyTorch's."""
+    cases = drawn_cases(["RMSNorm", "LayerNorm", "BatchNorm", "GroupNorm"], 5, seed)
+    for case, dtype in itertools.product(cases, DTYPES):
+        args = case.arguments(dtype)
+        yield _against_flax(
+            case, with_vjp, args, _pytorch(case, *args) if installed("torch") else ()
+        )
+
+
+def _with_tangent(fun: Any, tangent: Any, x: Any, *constants: Any) -> Any:
+    return jax.jvp(lambda x: fun(x, *constants), [x], [tangent])
+
+
+def forward_mode(seed: int = 1) -> Iterator[Row]:
+    """The value and the tangent, against `jax.numpy`, or on images against Flax."""
+    rng = np.random.default_rng(seed)
+    names = ["l1_norm", "squared_l2_distance", "reduce_mean", "clip", "clip of rows"]
+    for name, dtype in itertools.product([*names, "rms_norm", "layer_norm"], DTYPES * 2):
+        columns = log_uniform(rng, 32, 4096)
+        shape = log_uniform(rng, 2e5, 5e6) // columns, columns
+        *forms, others = ROW_OPS[name]
+        ours, plain = (functools.partial(_with_tangent, form) for form in forms)
+        args = [normal(shape[-rank:], dtype, i) for i, rank in enumerate([2, 2, *others])]
+        yield {"op": name} | _raced(ours, plain, plain, args)
+    for case, dtype in itertools.product(drawn_cases(["BatchNorm", "GroupNorm"], 2, seed), DTYPES):
+        yield _against_flax(case, _with_tangent, case.arguments(dtype))
+
+
+def _masked(
+    backward: bool, layer: Any, dout: Any, x: Any, scale: Any, bias: Any, *mask: Any
+) -> Any:
+    layer = functools.partial(layer, mask=mask[0].astype(bool) if mask else None)
+    return with_vjp(layer, dout, x, scale, bias) if backward else layer(x, scale, bias)
+
+
+def masks_and_evaluation(seed: int = 2) -> Iterator[Row]:
+    """The modules with a mask that is an argument, and `BatchNorm` in evaluation, against Flax."""
+    rng = np.random.default_rng(seed)
+    layers = ["BatchNorm in evaluation", "BatchNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
+    for case, dtype in itertools.product(drawn_cases(layers, 2, seed), DTYPES):
+        # Padding masks whole pixels. The other layers need a mask for each channel.
+        mask = rng.random((*case.shape[:-1], 1) if "Batch" in case.layer else case.shape) < 0.8
+        mask[..., 0] |= case.layer in ("LayerNorm", "RMSNorm")
+        args = case.arguments(dtype) + ([] if "evaluation" in case.layer else [jnp.asarray(mask)])
+        for backward in (False, True):
+            row = _against_flax(case, functools.partial(_masked, backward), args)
+            yield row | {"with its VJP": backward}

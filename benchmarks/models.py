@@ -132,3 +132,11 @@ LARGE = {
     "GPT-2, 256 tokens": _large(256, _GPT2, scan=False),
     "GPT-2 under scan": _large(256, _GPT2, scan=True),
 }
+
+
+def gpt2_shapes() -> list[tuple[int, ...]]:
+    """GPT-2's 148 leaves, which hold 124 million values."""
+    norm = [(768,), (768,)]
+    attention = [(768, 2304), (2304,), (768, 768), (768,)]
+    mlp = [(768, 3072), (3072,), (3072, 768), (768,)]
+    return [(50257, 768), (1024, 768), *(norm + attention + norm + mlp) * 12, *norm]

@@ -1,7 +1,6 @@
 """Exact nearest neighbours, against the matrix-product form, FAISS and SciPy's k-d tree."""
 
 import functools
-import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,7 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from timing import Row, check, jitted, measured_pairs, native_scratch, race, temporary_bytes, wide
+from timing import (
+    Row,
+    against,
+    check,
+    installed,
+    jitted,
+    native_scratch,
+    race,
+    temporary_bytes,
+    wide,
+)
 
 import jaxnorms
 from jaxnorms._native import library
@@ -66,7 +75,7 @@ def top_k(k: int, x: Any, points: Any) -> Any:
 
 def _faiss(k: int, x: Any, points: Any) -> dict[str, Callable[[], Any]]:
     """Each gives squared distances second. Building an index is not timed."""
-    if library.loaded is None or not importlib.util.find_spec("faiss"):
+    if library.loaded is None or not installed("faiss"):
         return {}
     import faiss
 
@@ -80,12 +89,8 @@ def _faiss(k: int, x: Any, points: Any) -> dict[str, Callable[[], Any]]:
     return {name: lambda index=index: index.search(x, k)[::-1] for name, index in indices.items()}
 
 
-def _row(kind: str, k: int, x: Any, points: Any, own: Any = None, exact_peers: bool = True) -> Row:
-    """`own` has each query's place among the points, if it is one of them."""
-    (n, depth), m = x.shape, len(points)
-    labels = (np.arange(n) % 10, np.arange(m) % 10) if own is None else (own, np.arange(m))
+def _row(kind: str, x: Any, points: Any, exact_peers: bool = True, k: int = 10) -> Row:
     ours = functools.partial(jaxnorms.k_nearest, k=k)
-    excluding = lambda x, points, *labels: ours(x, points, exclude=labels)
     contenders = {"ours": jitted(ours, x, points)}
     contenders |= {"top_k": jitted(functools.partial(top_k, k), x, points)} | _faiss(k, x, points)
     every = np.array([np.sum((wide(points) - row) ** 2, 1) for row in wide(x[:2])])
@@ -93,51 +98,31 @@ def _row(kind: str, k: int, x: Any, points: Any, own: Any = None, exact_peers: b
     for name in contenders if exact_peers else ["ours"]:
         check(contenders[name]()[1][:2], np.sort(every)[:, :k], np.float32)
     held = native_scratch() + temporary_bytes(ours, x, points)
-    contenders["exclude"] = jitted(excluding, x, points, *map(jnp.asarray, labels))
-    allowed = np.where(labels[0][:2, None] == labels[1], np.inf, every)
-    measured_pairs()
-    check(contenders["exclude"]()[1][:2], np.sort(allowed)[:, :k], np.float32)
-    share = measured_pairs() / (n * m)
     # XLA frees the matrix of `top_k` in the background, which would slow whichever ran next.
     in_xla = race({"ours": contenders["ours"], "top_k": contenders.pop("top_k")})
-    over_top_k, times = in_xla["top_k"] / in_xla["ours"], race(contenders)
-    seconds, others = times.pop("ours"), times.pop("exclude")
-    return (
-        {"data": kind, "queries": n, "points": m, "D": depth, "ms": seconds * 1e3, "MB": held / 1e6}
-        | ({"measured %": 100 * share} if library.loaded else {})
-        | {"with exclude": seconds / others, "over top_k": over_top_k}
-        | {f"over {name}": peer / seconds for name, peer in times.items()}
-        | {"ratio": min(times.values()) / seconds if times else over_top_k}
-    )
+    times = race(contenders)
+    times["top_k"] = times["ours"] * in_xla["top_k"] / in_xla["ours"]
+    shape = f"{len(x)} x {len(points)} x {x.shape[1]}"
+    return {"data": kind, "shape": shape, "MB": held / 1e6} | against(times)
 
 
 def k_nearest() -> Iterator[Row]:
-    """The 10 nearest in float32. The ratio is to the faster FAISS index, or on XLA to `top_k`.
-
-    `exclude` has ten classes, or for a table of tokens leaves each out of its own neighbours. The
-    share of pairs that were measured in floats is from that search.
-    """
+    """The 10 nearest in float32, against `top_k` and two flat FAISS indices."""
     for kind in ("normal", "clustered", "decaying"):
         for shape in SHAPES:
-            yield _row(kind, 10, *drawn(kind, *shape))
+            yield _row(kind, *drawn(kind, *shape))
     for kind, source in TOKEN_TABLES.items():
         table = _token_table(*source)
         own = np.random.default_rng(0).choice(len(table), 1000, replace=False)
-        yield _row(kind, 10, table[own], table, own)
+        yield _row(kind, table[own], table)
 
 
 def hard_searches() -> Iterator[Row]:
     """Few queries, and data that defeats a screen. On some of it the peers' results are wrong."""
     for n in (1, 16):
-        yield _row("normal", 10, *drawn("normal", n, 500_000, 64))
+        yield _row("normal", *drawn("normal", n, 500_000, 64))
     for kind in ("tight clusters", "one huge feature", "duplicates"):
-        yield _row(kind, 10, *drawn(kind, 400, 50_000, 128), exact_peers=False)
-
-
-def hundred_nearest() -> Iterator[Row]:
-    """The 100 nearest."""
-    for shape in SHAPES[1::2]:
-        yield _row("normal", 100, *drawn("normal", *shape))
+        yield _row(kind, *drawn(kind, 400, 50_000, 128), exact_peers=False)
 
 
 def few_features() -> Iterator[Row]:
@@ -162,17 +147,4 @@ def few_features() -> Iterator[Row]:
         native_scratch()
         check(contenders["ours"]()[1], contenders["KDTree"]()[1], np.float32)
         held = native_scratch() + temporary_bytes(ours, points)
-        times = race(contenders)
-        yield {"data": kind, "D": depth, "ms": times["ours"] * 1e3, "MB": held / 1e6} | {
-            "ratio": times["KDTree"] / times["ours"]
-        }
-
-
-def blas() -> Iterator[Row]:
-    """The libraries that FAISS and NumPy multiply matrices with."""
-    from threadpoolctl import threadpool_info
-
-    _faiss(1, np.ones((1, 8), np.float32), np.ones((1, 8), np.float32))
-    for found in (x for x in threadpool_info() if x["user_api"] == "blas"):
-        owner = {"of": found["filepath"].split("/")[-2]}
-        yield owner | {key: found.get(key) for key in ("version", "architecture", "num_threads")}
+        yield {"data": kind, "D": depth, "MB": held / 1e6} | against(race(contenders))

@@ -1,9 +1,9 @@
 """Times contenders side by side, checks their values, and prints tables."""
 
 import ctypes
+import importlib.util
 import math
 import platform
-import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -53,6 +53,17 @@ def race(contenders: Mapping[Any, Callable[[], Any]], rounds: int = ROUNDS) -> d
             calls = min(100, math.ceil(burst / first[name]))
             samples[name].append(float(np.median([seconds(fun) for _ in range(calls)])))
     return {name: float(np.median(times)) for name, times in samples.items()}
+
+
+def against(times: Mapping[str, float]) -> Row:
+    """Our time, each peer's over ours, and as the ratio the fastest peer's."""
+    over = {f"over {name}": t / times["ours"] for name, t in times.items() if name != "ours"}
+    return {"ms": times["ours"] * 1e3} | over | {"ratio": min(over.values())}
+
+
+def installed(package: str) -> bool:
+    """Whether a peer that runs only on the CPU can take part."""
+    return jax.default_backend() == "cpu" and bool(importlib.util.find_spec(package))
 
 
 def jitted(fun: Callable[..., Any], *args: Any) -> Callable[[], Any]:
@@ -112,14 +123,6 @@ def native_scratch() -> int:
     return library.loaded.jaxnorms_scratch_peak()
 
 
-def measured_pairs() -> float:
-    """How many pairs the native searches could not rule out, since the last call."""
-    if library.loaded is None:
-        return math.nan
-    library.loaded.jaxnorms_measured_pairs.restype = ctypes.c_int64
-    return library.loaded.jaxnorms_measured_pairs()
-
-
 def normal(shape: Sequence[int], dtype: Any = np.float32, seed: int = 0) -> jax.Array:
     return jax.numpy.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32), dtype)
 
@@ -133,19 +136,16 @@ def summary(rows: Sequence[Row]) -> Row:
     figures: Row = {"cells": len(rows), "geometric mean": geometric_mean(ratios)}
     if "excess MB" in rows[0]:
         figures["19 in 20 reach"] = float(np.quantile(ratios, 0.05))
-        figures["0.9 or better %"] = 100 * float(np.mean(np.array(ratios) >= 0.9))
         figures["over the memory limit"] = sum(row["excess MB"] > 0 for row in rows)
     return figures | {"worst": min(row.get("timed again", row["ratio"]) for row in rows)}
 
 
 def cell(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-    return str(value)
-
-
-def progress(row: Row) -> None:
-    print("  " + ", ".join(f"{k} {cell(v)}" for k, v in row.items()), file=sys.stderr, flush=True)
+    """A measurement has two significant digits."""
+    if not isinstance(value, float):
+        return str(value)
+    rounded = float(f"{value:.2g}")
+    return f"{rounded:.0f}" if rounded >= 10 else f"{rounded:#.2g}"
 
 
 def table(rows: Sequence[Row]) -> str:

@@ -4,7 +4,9 @@ Both sides compute the same numbers, donate their state, and skip a step that is
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import embeddings
@@ -15,8 +17,6 @@ import numpy as np
 import optax
 from formulas import plain_bag, plain_layer_norm, plain_rms_norm
 from timing import Row, check_relative, normal, race, stepping, temporary_bytes
-from training import skipping_by_where
-from trees import update
 
 import jaxnorms
 import jaxnorms.optim
@@ -26,7 +26,25 @@ class Step(NamedTuple):
     """`run` maps the parameters with the optimizer's state, and a batch, to the next such pair."""
 
     run: Callable[..., Any]
-    optimizer: Any
+    init: Callable[[Any], Any]
+
+
+def update(optimizer: Any, state: Any, grads: Any) -> Any:
+    updates, inner = optimizer.update(grads, state[1], state[0])
+    return optax.apply_updates(state[0], updates), inner
+
+
+def skipping_by_where(inner: Any, max_norm: float) -> Any:
+    """A clip, and a skip of what is not finite. This is faster than `optax.apply_if_finite`."""
+
+    def update(grads: Any, state: Any, params: Any) -> Any:
+        norm = optax.tree.norm(grads)
+        factor, finite = jnp.minimum(1, max_norm / norm), jnp.isfinite(norm)
+        updates, new = inner.update(jax.tree.map(lambda g: g * factor, grads), state, params)
+        keep = lambda new, old=0: jnp.where(finite, new, old)
+        return jax.tree.map(keep, updates), jax.tree.map(keep, new, state)
+
+    return optax.GradientTransformation(inner.init, update)
 
 
 def _dense_steps(ours: Any, plain: Any, inner: Any) -> dict[str, Step]:
@@ -34,7 +52,7 @@ def _dense_steps(ours: Any, plain: Any, inner: Any) -> dict[str, Step]:
 
     def step(loss: Any, optimizer: Any) -> Step:
         run = lambda state, *batch: update(optimizer, state, jax.grad(loss)(state[0], *batch))
-        return Step(run, optimizer)
+        return Step(run, optimizer.init)
 
     return {
         "ours": step(ours, jaxnorms.optim.guard(inner, 1.0)),
@@ -111,36 +129,69 @@ def recommender() -> tuple[Any, Any, dict[str, Step]]:
         return jax.tree.map(put, state, update(skipping, hit, grads))
 
     batch = jnp.asarray(bags), jnp.asarray(np.roll(bags[:, 0], 1))
-    return params, batch, {"ours": Step(ours, guard), "plain": Step(plain, skipping)}
+    return params, batch, {"ours": Step(ours, guard.init), "plain": Step(plain, skipping.init)}
 
 
-MODELS = {"transformer": transformer, "CNN": cnn, "recommender": recommender}
+def _raced(runs: dict[str, Any], states: dict[str, Any], batch: Any) -> Row:
+    """Both sides must move the state alike."""
+    moves, megabytes = {}, {}
+    for side, run in runs.items():
+        moved = jax.tree.map(np.subtract, jax.jit(run)(states[side], *batch)[0], states[side][0])
+        moves[side] = np.concatenate([x.ravel() for x in jax.tree.leaves(moved)])
+        megabytes[side] = temporary_bytes(run, states[side], *batch, donate_argnums=0) / 1e6
+    moved = moves["plain"] != 0
+    check_relative(moves["ours"][moved], moves["plain"][moved], np.float32)
+    contenders = {side: stepping(run, states.pop(side), *batch) for side, run in runs.items()}
+    races = [race(contenders) for _ in range(3)]  # One race of such slow steps has few turns.
+    ours, plain = (float(np.median([times[side] for times in races])) for side in ("ours", "plain"))
+    return {
+        "ms": ours * 1e3,
+        "ratio": plain / ours,
+        "MB": megabytes["ours"],
+        "plain MB": megabytes["plain"],
+    }
 
 
-def _moves(step: Step, state: Any, batch: Any) -> np.ndarray:
-    """How far one step moves each parameter."""
-    moves = jax.tree.map(np.subtract, jax.jit(step.run)(state, *batch)[0], state[0])
-    return np.concatenate([x.ravel() for x in jax.tree.leaves(moves)])
+def _from(params: Any, batch: Any, steps: dict[str, Step]) -> Row:
+    states = {side: (params, step.init(params)) for side, step in steps.items()}
+    return _raced({side: step.run for side, step in steps.items()}, states, batch)
 
 
 def whole_step() -> Iterator[Row]:
     """The gradient and the update in float32, against the same step in plain JAX and optax."""
-    for name, model in MODELS.items():
-        params, batch, steps = model()
-        states = {key: (params, step.optimizer.init(params)) for key, step in steps.items()}
-        ours, plain = (_moves(steps[key], states[key], batch) for key in ("ours", "plain"))
-        check_relative(ours[plain != 0], plain[plain != 0], np.float32)
-        megabytes = {
-            key: temporary_bytes(step.run, states[key], *batch, donate_argnums=0) / 1e6
-            for key, step in steps.items()
-        }
-        times = race(
-            {key: stepping(step.run, states.pop(key), *batch) for key, step in steps.items()}
-        )
-        yield {
-            "model": name,
-            "ms": times["ours"] * 1e3,
-            "ratio": times["plain"] / times["ours"],
-            "temporaries MB": megabytes["ours"],
-            "plain MB": megabytes["plain"],
-        }
+    for name, model in {"transformer": transformer, "CNN": cnn, "recommender": recommender}.items():
+        yield {"step": name} | _from(*model())
+
+
+def converted_step() -> Iterator[Row]:
+    """The step of the notebook's residual network, before and after `nnx.convert`."""
+    sys.path.append(str(Path(__file__).parent.parent / "notebooks"))
+    try:
+        import resnet
+    except ImportError:  # `flax.nnx` lags behind the newest JAX.
+        return
+    for norm in resnet.NORMS:
+        model, runs, states = resnet.resnet(norm), {}, {}
+        for side, own in [("ours", jaxnorms.nnx.convert(model)), ("plain", model)]:
+            states[side], step = resnet.training(own)
+            runs[side] = lambda *args, step=step: step(*args)[0]
+        yield {"step": f"ResNet with {norm} norms"} | _raced(runs, states, next(resnet.batches()))
+
+
+_clipped = lambda module: optax.chain(module.clip_by_global_norm(1.0), optax.sgd(100.0))
+# Each has our optimizer and the plain one.
+UPDATES = {
+    "a global clip and SGD": (_clipped(jaxnorms.optim), _clipped(optax)),
+    "`guard` and AdamW": (
+        jaxnorms.optim.guard(optax.adamw(1e-2), 1.0, spike=5),
+        skipping_by_where(optax.adamw(1e-2), 1.0),
+    ),
+}
+
+
+def clipped_update() -> Iterator[Row]:
+    """The update alone, of parameters with GPT-2's shapes."""
+    leaves = [normal(shape, seed=i) for i, shape in enumerate(models.gpt2_shapes())]
+    for name, pair in UPDATES.items():
+        ours, plain = (Step(functools.partial(update, x), x.init) for x in pair)
+        yield {"step": f"{name} on GPT-2"} | _from(leaves, [leaves], {"ours": ours, "plain": plain})

@@ -34,6 +34,11 @@ def pytest_addoption(parser):
         type=Path,
         help="a file to add each test's outcome to as it ends. Tests that it has are left out.",
     )
+    parser.addoption(
+        "--sample",
+        action="store_true",
+        help="run a fixed quarter of each test's cases, as when repeating it in other settings",
+    )
 
 
 def pytest_configure(config):
@@ -45,17 +50,15 @@ def pytest_report_header():
     return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, CPU backend: {library.status}"
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Of a test with many cases, a fixed sample runs by default: a quarter, and at least 3."""
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("sample"):
+        return
     cases = collections.defaultdict(list)
-    for item in items:
-        if not item.get_closest_marker("slow"):
-            cases[item.nodeid.partition("[")[0]].append(item)
-    for many in cases.values():
-        many.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
-        for item in many[max(3, len(many) // 4) :]:
-            item.add_marker("unsampled")
+    for item in sorted(items, key=lambda item: zlib.crc32(item.nodeid.encode())):
+        cases[item.nodeid.partition("[")[0]].append(item)
+    kept = {item for many in cases.values() for item in many[: max(2, len(many) // 4)]}
+    items[:] = [item for item in items if item in kept]
 
 
 @pytest.fixture(scope="session")

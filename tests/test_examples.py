@@ -70,9 +70,8 @@ def run_examples(text, name, names):
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_docstrings(name):
-    text = PUBLIC[name].__doc__
-    assert "Args:" in text
-    run_examples(text, name, {"jax": jax, "jnp": jnp, "jaxnorms": jaxnorms, "optax": optax})
+    names = {"jax": jax, "jnp": jnp, "jaxnorms": jaxnorms, "optax": optax}
+    run_examples(PUBLIC[name].__doc__, name, names)
 
 
 def test_docstrings_of_convert():

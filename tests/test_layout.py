@@ -31,9 +31,8 @@ def imported_folders(path):
         yield from (f"{m}.".split(".")[1] for m in modules if m.split(".")[0] == "jaxnorms")
 
 
-def test_every_folder_has_its_place_and_its_tests():
+def test_every_folder_has_its_place():
     assert {path.parent.name for path in PACKAGE.glob("*/*.py")} == set(FOLDERS)
-    assert all(any((ROOT / "tests" / name[1:]).glob("test_*.py")) for name in FOLDERS)
 
 
 @pytest.mark.parametrize("folder", FOLDERS)

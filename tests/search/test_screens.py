@@ -24,7 +24,9 @@ SHAPES = {"tree": (1100, 4200, 3), "screen": (260, 4500, 40), "long rows": (260,
 @functools.cache
 def ranking(k, metric, accelerator=False):
     search = searcher(k, metric)
-    return jax.jit(accelerator_form(search)) if accelerator else search
+    # With its optimisations off, the CPU fuses a product and a sum in some loops and not in others.
+    optimised = {"xla_backend_optimization_level": 2}
+    return jax.jit(accelerator_form(search), compiler_options=optimised) if accelerator else search
 
 
 def assert_as_plain(x, y, metric, where=None, accelerator=False):

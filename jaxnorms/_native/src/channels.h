@@ -9,7 +9,7 @@
 
 namespace jaxnorms {
 
-// `View` in channel_view.py has the same fields.
+// `View` in channels.py has the same fields.
 struct Channels {
   int64_t outer, rows, channels, inner;
   int64_t group;                 // this many neighbouring channels are summed together

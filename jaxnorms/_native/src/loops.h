@@ -129,7 +129,7 @@ constexpr T kRootStep = T(sizeof(T) == 8 ? 0x1p336 : 0x1p42);
 // How many features are summed in registers at a time, which bounds the rounding error.
 constexpr int64_t kDepthRun = 256;
 
-// What `Moments` in moments.py holds, for each row. Only a centred layer has the last two.
+// What `Moments` in statistics.py holds, for each row. Only a centred layer has the last two.
 struct Moments {
   void *scale, *inverse, *pivot, *mean;
 };
