@@ -1,6 +1,7 @@
 """The exact mean of integers, whose sum may fit no integer dtype."""
 
 import functools
+import itertools
 import math
 from typing import Any
 
@@ -117,15 +118,25 @@ _truncated_mean = Kernel(
 @_truncated_mean.route("int64")
 @jax.enable_x64(True)
 def _in_int64(x: Array, mask: Array | None, *, axes: Axes, word: np.dtype) -> Array:
-    wide = x.astype(np.int64)
     if x.ndim - 1 in axes:  # XLA writes out the terms of one sum, but not those of two together.
         picked = jnp.broadcast_to(True if mask is None else mask, x.shape).astype(np.int64)
-        total, count = sums.sum_together([wide, picked], axes)
+        total, count = sums.sum_together([x.astype(np.int64), picked], axes)
     else:
-        total, count = jnp.broadcast_arrays(
-            wide.sum(axes), _picked(x, mask, axes=axes, dtype=np.int64)
-        )
+        count = _picked(x, mask, axes=axes, dtype=np.int64)
+        total, count = jnp.broadcast_arrays(_sum_of_quarters(x, axes), count)
     return lax.div(total, jnp.maximum(count, 1)).astype(x.dtype)
+
+
+def _sum_of_quarters(x: Array, axes: Axes) -> Array:
+    """XLA writes out the int64 terms of a sum down columns, so they are first added in fours."""
+    if not axes:
+        return x.astype(np.int64)
+    axis = max(axes, key=x.shape.__getitem__)
+    ends = [x.shape[axis] // 4 * i for i in range(5)] + [x.shape[axis]]
+    *quarters, rest = (
+        lax.slice_in_dim(x, *pair, axis=axis).astype(np.int64) for pair in itertools.pairwise(ends)
+    )
+    return functools.reduce(lax.add, quarters).sum(axes) + rest.sum(axes)
 
 
 @_truncated_mean.route("unrolled")
