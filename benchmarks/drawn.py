@@ -151,6 +151,16 @@ def drawn() -> Iterator[Row]:
         yield from run(seed, list(range(PROGRAMS)))
 
 
+def small_steps(seed: int = 1) -> Iterator[Row]:
+    """500 steps of a `scan`, each on up to 300 rows of 2 to 12 features."""
+    rng = np.random.default_rng(seed)
+    along_rows = ["l2_norm", "l2_distance", "l2_normalize", "clip_by_norm", "squared_l2_distance"]
+    for op in [*along_rows, "pairwise_distance", "nearest"] * 6:
+        rows, features = log_uniform(rng, 1, 300), log_uniform(rng, 2, 12)
+        size = (rows, features) if op in along_rows else (rows, log_uniform(rng, 2, 30), features)
+        yield measure(Program(op, OPS[op](rng, size), jnp.float32, "nothing", "scan", (500,)), 11)
+
+
 if __name__ == "__main__":
     keep_freed_memory()
     seed, wanted = int(sys.argv[1]), set(sys.argv[2:])

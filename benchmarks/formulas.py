@@ -56,9 +56,9 @@ def _clip(x: Any, axis: Any = None) -> Any:
 
 
 def _along_axis(ours: Any, plain: Any, operands: int = 1) -> Callable[..., Case]:
-    def draw(rng: np.random.Generator, size: int) -> Case:
-        shape = draw_shape(rng, size)
-        axis = _axis(rng, shape)
+    def draw(rng: np.random.Generator, size: int | Shape) -> Case:
+        shape = draw_shape(rng, size) if isinstance(size, int) else size
+        axis = _axis(rng, shape) if isinstance(size, int) else -1
         other = shape if rng.random() < 0.7 or len(shape) == 1 else (1, *shape[1:])
         peer = lambda *xs: plain(*xs, axis).astype(xs[0].dtype)
         return Case(
@@ -157,10 +157,12 @@ def _matmul_distances(x: Any, y: Any) -> Any:
 
 
 def _of_points(ours: Any, finish: Any) -> Callable[..., Case]:
-    def draw(rng: np.random.Generator, size: int) -> Case:
-        """The size is that of all the differences, and a little more."""
-        features = log_uniform(rng, 2, min(1024, size / 4))
-        n, m = draw_shape(rng, max(4, min(size, 8 * size // features)), 2)
+    def draw(rng: np.random.Generator, size: int | Shape) -> Case:
+        """The size is that of all the differences and a little more, or else their shape."""
+        if isinstance(size, int):
+            features = log_uniform(rng, 2, min(1024, size / 4))
+            size = *draw_shape(rng, max(4, min(size, 8 * size // features)), 2), features
+        n, m, features = size
         forms = [_matmul_distances, broadcast_distances][: 1 + (n * m * features < 3e7)]
         peers = [lambda x, y, form=form: finish(form(x, y)).astype(x.dtype) for form in forms]
         return Case((n, features), ours, peers, ((m, features),), f"{m} others")
@@ -187,7 +189,7 @@ def _bag(rng: np.random.Generator, size: int) -> Case:
     return Case(shape, lambda x: jaxnorms.embedding_bag(x, ids), [plain], (), f"{ids.shape} ids")
 
 
-OPS: dict[str, Callable[[np.random.Generator, int], Case]] = {
+OPS: dict[str, Callable[..., Case]] = {
     "l1_norm": _along_axis(jaxnorms.l1_norm, lambda x, a: jnp.sum(jnp.abs(x), a)),
     "squared_l2_norm": _along_axis(jaxnorms.squared_l2_norm, lambda x, a: jnp.sum(wide(x) ** 2, a)),
     "l2_norm": _along_axis(jaxnorms.l2_norm, _norm),

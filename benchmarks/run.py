@@ -15,7 +15,7 @@ from timing import keep_freed_memory, summary, table
 
 # The benchmarks of each file.
 FILES = {
-    "drawn": ["drawn"],
+    "drawn": ["drawn", "small_steps"],
     "peers": ["source_ops"],
     "whole_steps": ["whole_step", "converted_step", "clipped_update"],
     "layers": ["normalisation", "forward_mode", "masks_and_evaluation"],

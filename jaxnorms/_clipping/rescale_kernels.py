@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, vmaps
-from jaxnorms._core.axes import Axes, reduced_type, slice_length
+from jaxnorms._core.axes import Axes, is_static, reduced_type, slice_length
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import Norm, at_scale, scale_power, sum_at_three_scales
 from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis, unfused
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
-from jaxnorms._reductions.norm_kernel import joint_norm, norm_of
+from jaxnorms._reductions.norm_kernel import from_float64, joint_norm, norm_of, root_in_float64
 
 # For a leaf of up to this many bytes, a kernel of XLA's would cost more than its fusion saves.
 CPU_LEAF_BYTES = 1 << 12
@@ -98,6 +98,12 @@ def _cpu_route(call: Call, threshold: Any, *xs: Any, axes: Any, unit: bool, save
     """An operand is read twice, and so is written out whatever the route."""
     axes = _reduced_axes(xs[0], axes)
     large = not cpu_costs.is_tiny(xs, cpu_costs.SCALING_OPERATIONS)
+    real = all(x.dtype in calls.DTYPES for x in xs)
+    if real and is_static(*xs) and floats.below_float64(threshold, *xs):
+        # The native loops spend more on each short row than XLA does.
+        short = len(xs) == 1 and slice_length(xs[0], axes) <= cpu_costs.UNROLLED_TERMS
+        if not large or (short and cpu_costs.is_tiny(xs)):
+            return "float64"
     fits = large and cpu_costs.can_reduce_natively(call, xs, axes)
     if not (fits and cpu_costs.native_in_precision_of(threshold, xs)):
         return "reference"
@@ -113,6 +119,28 @@ def _accelerator_route(call: Call, _: Any, *xs: Any, axes: Any, unit: bool, save
 rescaled = Kernel(
     "rescale", _reference, _types, _batch, cpu=_cpu_route, accelerator=_accelerator_route
 )
+
+
+@rescaled.route("float64")
+def _in_float64(threshold: Array, *xs: Array, axes: Any, unit: bool, saved: bool) -> Any:
+    """Here one factor has the range of two."""
+    reduced = tuple(_reduced_axes(x, axes) for x in xs)
+    root, threshold = (
+        root_in_float64(*([x] for x in xs), axes=reduced),
+        threshold.astype(np.float64),
+    )
+    if unit:
+        factor = floats.inverse_or_zero(jnp.where(root <= threshold, threshold, root))
+    else:
+        # Up to half a unit above the bound, the norm would round to it in float32.
+        factor = jnp.where(root <= threshold * (1 + 2.0**-24), 1, threshold / root)
+
+    def scaled(x: Array, axes: Axes) -> Array:
+        result = (x.astype(np.float64) * lax.expand_dims(factor, axes)).astype(np.float32)
+        # A subnormal is flushed to zero and still equals that, so this restores it.
+        return result.astype(x.dtype) if unit else jnp.where(result == x, x, result.astype(x.dtype))
+
+    return list(map(scaled, xs, reduced)), from_float64(root) if saved else None
 
 
 @rescaled.route("native_rows")

@@ -6,13 +6,14 @@ exported. Tracing therefore gives the same jaxpr everywhere.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.origins import Origin, is_borrowed, origin_of
@@ -144,6 +145,8 @@ class Kernel(Generic[P, Result]):
         accelerator: The same for a GPU or TPU.
         routes: Other ways to compute the leaves of what `reference` gives, by name.
         counting_devices: The routes that also take the `devices` of their `Call`.
+        one_result_for_each: The name of a keyword that is a tuple with an item for each result.
+            The items of results that a program does not use are dropped.
     """
 
     name: str
@@ -159,6 +162,7 @@ class Kernel(Generic[P, Result]):
     accelerator: Callable[..., str] | None = None
     routes: dict[str, Form] = dataclasses.field(default_factory=dict)
     counting_devices: Sequence[str] = ()
+    one_result_for_each: str = ""
 
     def __call__(self, *operands: P.args, **params: P.kwargs) -> Result:
         leaves, tree = jax.tree.flatten(operands)
@@ -194,7 +198,15 @@ class Kernel(Generic[P, Result]):
         ad.primitive_jvps[primitive] = self._differentiate
         if self.linear or self.transpose:
             ad.primitive_transposes[primitive] = self._transpose
+        if self.one_result_for_each:
+            partial_eval.dce_rules[primitive] = self._drop_unused
         return primitive
+
+    def _drop_unused(self, used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
+        eqn, keyword = others[-1], self.one_result_for_each  # What comes between varies with JAX.
+        results, items = (itertools.compress(v, used) for v in (eqn.outvars, eqn.params[keyword]))
+        smaller = eqn.replace(outvars=list(results), params=eqn.params | {keyword: tuple(items)})
+        return [any(used)] * len(eqn.invars), smaller if any(used) else None
 
     def _run(self, *leaves: Array, **params: Any) -> list[Array]:
         with jax.disable_jit(False):

@@ -132,10 +132,9 @@ def _cpu_route(call: Call, *xs: Any, term: Term, axes: Axes, dtype: Any) -> str:
     short = cpu_costs.has_short_sums(xs, axes)
     if not short and dtype in (None, *calls.DTYPES) and cpu_costs.sums_natively(call, xs, axes):
         return "native"
-    if term != Term.LARGEST:
-        return "fused"
     # A reduction of a pair is slow across rows, and on a mesh XLA would gather its partial results.
-    return "fused_largest" if short or (call.local and xs[0].ndim - 1 in axes) else "reference"
+    fuses = term != Term.LARGEST or short or (call.local and xs[0].ndim - 1 in axes)
+    return "fused" if fuses else "reference"
 
 
 _sum = Kernel("sum", _reference, batch=vmaps.as_kept_axis, jvp=_jvp, cpu=_cpu_route)
@@ -151,17 +150,18 @@ def _native(*operands: Array, term: Term, axes: Axes, dtype: Any) -> Array:
 
 @_sum.route("fused")
 def _fused(*operands: Array, term: Term, axes: Axes, dtype: Any) -> Array:
+    if term == Term.LARGEST:
+        return _fused_largest(operands[0], axes)
     # Without the pin, XLA writes out a float32 copy of float16.
     pinned = lambda *xs: floats.pin(term.of(*xs)) if xs[0].dtype == np.float16 else term.of(*xs)
     return _rounded(sum_on_cpu(pinned, operands, axes), dtype)
 
 
-@_sum.route("fused_largest")
-def _fused_largest(x: Array, *, term: Term, axes: Axes, dtype: None) -> Array:
+def _fused_largest(x: Array, axes: Axes) -> Array:
     """Looks for a NaN beside the maximum. XLA fuses the operand into a reduction of a pair."""
     if cpu_costs.has_short_sums([x], axes):
-        return sum_unrolled(term.of, [x], axes, lax.max)
-    sizes, join = term.of(x), lambda a, b: (lax.max(a[0], b[0]), a[1] | b[1])
+        return sum_unrolled(Term.LARGEST.of, [x], axes, lax.max)
+    sizes, join = Term.LARGEST.of(x), lambda a, b: (lax.max(a[0], b[0]), a[1] | b[1])
     start = np.zeros((), sizes.dtype), np.False_
     largest, has_nan = lax.reduce((sizes, jnp.isnan(sizes)), start, join, axes)
     return jnp.where(has_nan, np.nan, largest)

@@ -19,7 +19,6 @@ from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._layers import channels
 from jaxnorms._layers.statistics import Moments
-from jaxnorms._native import calls
 
 
 def affine(normalized: Array, x: Array, weight: Array, bias: Array | None = None) -> Array:
@@ -125,14 +124,14 @@ def _native_normalize(
 ) -> Array:
     axes = _channel_axes(moments, weight, bias)
     _, numbers, attributes = _described(x, axes, *moments, weight, bias)
-    return calls.call("normalize", x, x, numbers, **attributes)
+    return channels.call("normalize", x, x, numbers, **attributes)
 
 
 @gradient_sums.route("native")
 def _native_sums(x: Array, dout: Array, moments: Moments, *, axes: Axes) -> list[Array]:
     view, numbers, attributes = _described(x, axes, *moments)
     types = [view.block_sums(), *[reduced_type(x, axes, keepdims=True)] * 2]
-    return calls.call("gradient_sums", types, x, dout, numbers, **attributes)[1:]
+    return channels.call("gradient_sums", types, x, dout, numbers, **attributes)[1:]
 
 
 @gradient_sums.route("one_read")
@@ -143,4 +142,4 @@ def _sums_in_one_read(x: Array, dout: Array, moments: Moments, *, axes: Axes) ->
 @gradient.route("native")
 def _native_gradient(x: Array, dout: Array, moments: Moments, terms: Gradient) -> Array:
     _, numbers, attributes = _described(x, _channel_axes(moments, terms), *moments, *terms)
-    return calls.call("gradient", x, x, dout, numbers, **attributes)
+    return channels.call("gradient", x, x, dout, numbers, **attributes)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats
-from jaxnorms._core.axes import Axes, kept_shape
+from jaxnorms._core.axes import Axes, is_static, kept_shape, slice_length
 from jaxnorms._core.kernel import Call
 from jaxnorms._native import calls
 
@@ -83,6 +83,35 @@ def has_native_channels(call: Call, x: Any, axes: Axes) -> bool:
     usable = call.native and x.dtype in calls.DTYPES and floats.below_float64(x)
     pays = usable and not cpu_costs.is_tiny([x], cpu_costs.SCALING_OPERATIONS)
     return pays and x.size > 0 and view_of(x.shape, axes) is not None
+
+
+def pixels_of(x: Any, weight: Any, axes: Axes) -> Axes:
+    """The axes of a slice that share each weight, if they hold as many elements as an image's."""
+    pixels = tuple(axis for axis in axes if weight.shape[axis] == 1)
+    return pixels if is_static(x) and slice_length(x, pixels) >= SHORTEST_CHANNEL else ()
+
+
+def whole_slices(shape: Sequence[int], axes: Axes, pixels: Axes) -> dict[str, Any] | None:
+    """The attributes of a handler that takes a layer through both steps, if the layer fits one.
+
+    A slice must be some `members` of the view's groups that are neighbours.
+    """
+    view, runs = view_of(shape, pixels), runs_of(kept_shape(shape, pixels, keepdims=True), axes)
+    if view is None or any(summed for _, summed in runs[:-1]):
+        return None
+    members = math.prod(size for size, summed in runs if summed)
+    if view.rows == 1 and view.channels % members == 0:  # Each slice is then an example of its own.
+        view = view._replace(outer=view.outer * view.channels // members, channels=members)
+    return (
+        {"view": view, "members": members} if view.channels % (members * view.group) == 0 else None
+    )
+
+
+def call(handler: str, results: Any, *operands: Any, **attributes: Any) -> Any:
+    """Calls a handler on flat arrays, since XLA may copy one that has gained an axis of size 1."""
+    types = jax.tree.map(lambda v: jax.ShapeDtypeStruct((v.size,), v.dtype), results)
+    found = calls.call(handler, types, jax.tree.map(jnp.ravel, operands), **attributes)
+    return jax.tree.map(lambda v, like: v.reshape(like.shape), found, results)
 
 
 def describe(

@@ -1,4 +1,4 @@
-"""The forward and backward kernels of a layer in which few elements share a weight, as on rows.
+"""The forward and backward kernels of a layer that has no mask and is not spread over shards.
 
 `weights` is a weight, or for a centred layer a weight and a bias. They are wide, have one shape,
 and broadcast against `x`, whose rank they have.
@@ -11,17 +11,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxnorms._clipping.rescale_kernels import dot_at_three_scales, fits_one_gpu_kernel
 from jaxnorms._core import cpu_costs, floats, sums, vmaps
-from jaxnorms._core.axes import Axes, kept_shape, reduced_type, slice_length
+from jaxnorms._core.axes import Axes, is_static, kept_shape, reduced_type, slice_length
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._core.origins import Origin
 from jaxnorms._core.vmaps import BatchAxes, Bind
-from jaxnorms._layers import channel_kernels
+from jaxnorms._layers import channel_kernels, channels
 from jaxnorms._layers.statistics import Moments, average, inverse_length, statistics
 from jaxnorms._native import calls
 
@@ -50,6 +51,8 @@ def _backward(
 
     `shared` are the axes that the weights are broadcast along.
     """
+    if pixels := channels.pixels_of(x, weight, axes):
+        return _image_backward(x, dout, moments, weight, axes, shared, pixels)
     dout = floats.widen(dout)
     out, scaled = floats.masked(moments.normalize(x), dout), floats.masked(weight, dout) * dout
     dot = average(out * scaled, axes) if dot is None else dot
@@ -57,6 +60,24 @@ def _backward(
     dx = floats.masked(floats.times(across, *moments.reciprocal()), dout, dot)
     terms = [dout * out] if moments.mean is None else [dout * out, dout]
     return [dx.astype(x.dtype), dot, *(sum_axis_by_axis(v, shared, keepdims=True) for v in terms)]
+
+
+def _image_backward(
+    x: Array, dout: Array, moments: Moments, weight: Array, axes: Axes, shared: Axes, pixels: Axes
+) -> list[Array]:
+    """Two sums over each channel give both the slices' means and the weights' gradients."""
+    parts = channel_kernels.gradient_sums(x, dout, moments, axes=pixels)
+    along, common = (
+        _total(floats.masked(weight, part) * part, axes) * inverse_length(x, axes) for part in parts
+    )
+    if moments.mean is None:
+        parts, common = parts[:1], jnp.zeros_like(common)
+    dx = channel_kernels.gradient(x, dout, moments, channel_kernels.Gradient(weight, along, common))
+    return [dx, along, *(_total(part, shared) for part in parts)]
+
+
+def _total(x: Array, axes: Axes) -> Array:
+    return lax.expand_dims(sums.total(x, axes), axes)
 
 
 def _batch_backward(bind: Bind, args: Any, dims: BatchAxes, *, shared: Axes, **params: Any) -> Any:
@@ -79,17 +100,41 @@ def _has_native_rows(call: Call, x: Any, axes: Axes) -> bool:
     return usable and (floats.below_float64(x) or not cpu_costs.has_long_rows(x, axes))
 
 
+def _is_native_image(call: Call, x: Any, weight: Any, axes: Axes, centred: bool) -> bool:
+    pixels = channels.pixels_of(x, weight, axes)
+    usable = centred and pixels and channels.has_native_channels(call, x, pixels)
+    return bool(usable and channels.whole_slices(x.shape, axes, pixels))
+
+
+def _as_rows(x: Any, weight: Any, axes: Axes) -> list[int]:
+    """An order of the axes that makes rows of the slices, and runs of those that share weights."""
+    return sorted(range(x.ndim), key=lambda i: (i in axes, i not in axes and weight.shape[i] == 1))
+
+
+def _has_native_groups(call: Call, x: Any, weight: Any, axes: Axes) -> bool:
+    """Groups of channels with next to no pixels are gathered into rows, a group at a time."""
+    grouped = x.ndim - 1 in axes and x.ndim > 2 and x.ndim - 2 not in axes and weight.shape[-2] > 1
+    if not grouped or not is_static(x) or channels.pixels_of(x, weight, axes):
+        return False
+    rows = jax.ShapeDtypeStruct(
+        (x.size // max(1, slice_length(x, axes)), slice_length(x, axes)), x.dtype
+    )
+    return _has_native_rows(call, rows, (1,)) and not cpu_costs.has_long_rows(x, axes)
+
+
 def _has_few_long_rows(x: Any, axes: Axes) -> bool:
     return cpu_costs.has_long_rows(x, axes) and x.size < CPU_FEW_ROWS * slice_length(x, axes)
 
 
 def _forward_cpu_route(call: Call, eps: Any, x: Any, *weights: Any, axes: Axes, saved: bool) -> str:
+    if _is_native_image(call, x, weights[0], axes, centred=len(weights) == 2):
+        return "native"
     if _has_native_rows(call, x, axes):
         # Weights that the program makes, if only by a cast, would be written out for a native call.
         costly = _has_few_long_rows(x, axes) and Origin.COMPUTED in call.origins[2:]
         if _weight_groups(x, weights[0].shape, axes) and not costly:
             return "native"
-    return "reference"
+    return "native" if _has_native_groups(call, x, weights[0], axes) else "reference"
 
 
 def _forward_accelerator_route(
@@ -98,19 +143,25 @@ def _forward_accelerator_route(
     return "one_kernel" if not saved and fits_one_gpu_kernel(x, axes) else "reference"
 
 
-def _backward_cpu_route(call: Call, x: Any, *others: Any, axes: Axes, shared: Axes) -> str:
+def _backward_cpu_route(
+    call: Call, x: Any, dout: Any, moments: Any, weight: Any, *, axes: Axes, shared: Axes
+) -> str:
     """A native call finds the weights' gradients even if nothing uses them, which XLA does not."""
+    if _is_native_image(call, x, weight, axes, centred=moments.mean is not None):
+        return "native"
     if _has_native_rows(call, x, axes) and not _has_few_long_rows(x, axes):
-        shapes = others[-1].shape, kept_shape(x.shape, shared, keepdims=True)
+        shapes = weight.shape, kept_shape(x.shape, shared, keepdims=True)
         if all(_weight_groups(x, shape, axes) for shape in shapes):
             return "native"
-    return "reference"
+    alike = weight.shape == kept_shape(x.shape, shared, keepdims=True)
+    return "native" if alike and _has_native_groups(call, x, weight, axes) else "reference"
 
 
 def _backward_accelerator_route(
-    call: Call, x: Any, dout: Any, moments: Any, *_: Any, **__: Any
+    call: Call, x: Any, dout: Any, moments: Any, weight: Any, *, axes: Axes, shared: Axes
 ) -> str:
-    return "three_scales" if moments.mean is None else "reference"
+    on_rows = moments.mean is None and not channels.pixels_of(x, weight, axes)
+    return "three_scales" if on_rows else "reference"
 
 
 forward = Kernel(
@@ -130,8 +181,33 @@ backward = Kernel(
 )
 
 
+def _is_in_rows(x: Array, shape: Sequence[int], axes: Axes) -> bool:
+    return axes == tuple(range(x.ndim - len(axes), x.ndim)) and bool(_weight_groups(x, shape, axes))
+
+
+def _for_each_element(weight: Array, x: Array, axes: Axes) -> Array:
+    shape = [x.shape[axis] if axis in axes else size for axis, size in enumerate(weight.shape)]
+    return jnp.broadcast_to(weight, shape)
+
+
+def _described(x: Array, axes: Axes, pixels: Axes, parts: Sequence[Any]) -> Any:
+    _, numbers, attributes = channels.describe(x.shape, pixels, parts)
+    attributes |= channels.whole_slices(x.shape, axes, pixels) or {}
+    return attributes["view"], numbers, attributes
+
+
 @forward.route("native")
 def _native_forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Any:
+    if pixels := channels.pixels_of(x, weights[0], axes):
+        view, numbers, attributes = _described(x, axes, pixels, weights)
+        results = x, view.block_sums(), [reduced_type(x, axes, keepdims=True)] * 4
+        out, _, moments = channels.call("image_layer", results, eps, x, numbers, **attributes)
+        return (out, moments) if saved else out
+    if not _is_in_rows(x, weights[0].shape, axes):
+        order, last = _as_rows(x, weights[0], axes), tuple(range(x.ndim - len(axes), x.ndim))
+        moved = (v.transpose(order) for v in (x, *(_for_each_element(w, x, axes) for w in weights)))
+        found = _native_forward(eps, *moved, axes=last, saved=saved)
+        return jax.tree.map(lambda v: v.transpose(np.argsort(order)), found)
     # The threads that share a long row pass its moments from one step to the next.
     count = 2 * len(weights) if saved or cpu_costs.has_long_rows(x, axes) else 0
     types = x, [reduced_type(x, axes, keepdims=True)] * count
@@ -144,6 +220,21 @@ def _native_backward(
     x: Array, dout: Array, moments: Moments, weight: Array, *, axes: Axes, shared: Axes
 ) -> list[Array]:
     """Each task sums the weights' gradients over its own rows, and those sums are added here."""
+    if pixels := channels.pixels_of(x, weight, axes):
+        view, numbers, attributes = _described(x, axes, pixels, [*moments, weight])
+        small = (reduced_type(x, over, keepdims=True) for over in (axes, axes, pixels, pixels))
+        dx, _, dot, _, *parts = channels.call(
+            "image_layer_backward", [x, view.block_sums(), *small], x, dout, numbers, **attributes
+        )
+        return [dx, dot, *(_total(part, shared) for part in parts)]
+    if not _is_in_rows(x, weight.shape, axes):
+        order, last = _as_rows(x, weight, axes), tuple(range(x.ndim - len(axes), x.ndim))
+        operands = x, dout, moments, _for_each_element(weight, x, axes)
+        others = tuple(i for i, axis in enumerate(order) if axis in shared and axis not in axes)
+        moved = jax.tree.map(lambda v: v.transpose(order), operands)
+        found = _native_backward(*moved, axes=last, shared=others)
+        dx, dot, *parts = (v.transpose(np.argsort(order)) for v in found)
+        return [dx, dot, *(_total(part, shared) for part in parts)]
     columns, shape = slice_length(x, axes), kept_shape(x.shape, shared, keepdims=True)
     groups = _weight_groups(x, shape, axes)
     # A task has enough rows for its sums to be small beside them, and few enough to keep digits.

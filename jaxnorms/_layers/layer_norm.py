@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core import floats, meshes, vmaps
-from jaxnorms._core.axes import Axes, is_static, slice_length
+from jaxnorms._core.axes import Axes
 from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis, Checks
 from jaxnorms._core.meshes import Names
@@ -17,7 +17,6 @@ from jaxnorms._core.rules import cotangent, defvjp, foldable
 from jaxnorms._core.sums import total
 from jaxnorms._layers import channel_kernels, layer_kernels
 from jaxnorms._layers.arguments import channel_axis_of, channel_weights, layer_operands, valid_eps
-from jaxnorms._layers.channels import SHORTEST_CHANNEL
 from jaxnorms._layers.statistics import inverse_length
 from jaxnorms._layers.steps_rule import Steps, in_steps
 
@@ -214,11 +213,7 @@ def _apply_rule(
     axes: Axes, names: Names, where: Array | None, eps: Array, x: Array, *weights: Array
 ) -> Array:
     """Applies one of the two rules to what `layer_operands` gives."""
-    # Where many of a slice's elements share each weight, as the pixels of an image do, two sums
-    # over each channel give both the slices' means and the weights' gradients.
-    pixels = tuple(axis for axis in axes if weights[0].shape[axis] == 1)
-    is_image = is_static(x) and slice_length(x, pixels) >= SHORTEST_CHANNEL
-    if where is None and not (names or is_image):
+    if where is None and not names:
         return _held(eps, x, *weights, rule=_layer, axes=axes)
     weight, bias = (*weights, jnp.zeros_like(weights[0]))[:2]
     steps = Steps(axes, names, centred=len(weights) == 2, gives_statistics=False)

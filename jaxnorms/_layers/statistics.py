@@ -24,7 +24,6 @@ from jaxnorms._core.norm import (
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._layers import channels
 from jaxnorms._layers.channels import column_sums
-from jaxnorms._native import calls
 
 # A GPU finds the pivot of an image from one element in this many, which spares it a read.
 GPU_SAMPLING = 64
@@ -297,5 +296,5 @@ statistics = Kernel(
 def _native(eps: Array, x: Array, *, axes: Axes, centred: bool) -> Statistics:
     view: Any = channels.view_of(x.shape, axes)
     types = [view.block_sums(), *[reduced_type(x, axes, keepdims=True)] * (5 if centred else 3)]
-    _, variance, *moments = calls.call("statistics", types, eps, x, view=view)
+    _, variance, *moments = channels.call("statistics", types, eps, x, view=view)
     return Moments(*moments), variance

@@ -1,4 +1,4 @@
-"""The rule of a layer that is taken in steps: one on images, with a mask, or spread over shards.
+"""The rule of a layer that is taken in steps: a batch norm, or one with a mask or over shards.
 
     normalized = (x - mean) / sqrt(variance + eps)
     out = normalized * weight + bias

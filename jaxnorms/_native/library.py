@@ -25,6 +25,8 @@ HANDLERS = (
     "rescale_backward",
     "layer",
     "layer_backward",
+    "image_layer",
+    "image_layer_backward",
     "statistics",
     "normalize",
     "gradient_sums",

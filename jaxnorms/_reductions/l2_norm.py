@@ -11,7 +11,7 @@ from jaxnorms._core.checks import Axis
 from jaxnorms._core.floats import chain, rounded
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, distance_arguments, norm_arguments
-from jaxnorms._reductions.norm_kernel import norm_of
+from jaxnorms._reductions.norm_kernel import norm_of, norm_value
 from jaxnorms._reductions.squared_l2_distance import squared_l2_rule
 
 
@@ -98,7 +98,7 @@ def l2_distance(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def l2_rule(reduction: Reduction, x: Array, y: Array | None) -> Array:
     """A `y` of None stands for the origin, which makes this the rule of `l2_norm` too."""
-    return _forward(reduction, x, y)[0]
+    return reduction.finish(norm_value(x, y, reduction.axes))
 
 
 def _forward(reduction: Reduction, x: Array, y: Array | None) -> tuple[Array, Any]:

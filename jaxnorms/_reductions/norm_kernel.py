@@ -1,5 +1,6 @@
 """The L2 norm of one array, of a difference, or of many arrays together, at any magnitude."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -43,6 +44,11 @@ Summand = Sequence[Array]
 def norm_of(x: Array, y: Array | None, axes: Axes) -> Norm:
     """The norm over `axes` of `x`, or of `x - y` for a `y` of the same rank and dtype."""
     return _norm([x] if y is None else [x, y], axes=(axes,))
+
+
+def norm_value(x: Array, y: Array | None, axes: Axes) -> Array:
+    """`norm_of(x, y, axes).value()`, without the steps that only a scale needs."""
+    return _for_its_value([x] if y is None else [x, y], axes=(axes,)).value()
 
 
 def joint_norm(xs: Sequence[Array], leading: int = 0) -> Norm:
@@ -128,12 +134,19 @@ def _plain_squares(xs: Summand, axes: Axes, dtype: type) -> Array:
     return sums.sum_on_cpu(lambda *xs: squares_of([floats.widen(x, dtype) for x in xs]), xs, axes)
 
 
+def root_in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Array:
+    return jnp.sqrt(_add_all(map(_plain_squares, summands, axes, itertools.repeat(np.float64))))
+
+
+def from_float64(root: Array) -> Norm:
+    scale = choose_scale(root * root, np.float32)
+    return Norm((root * scale).astype(np.float32), scale.astype(np.float32))
+
+
 @_norm.route("float64")
 @jax.enable_x64(True)  # It also serves symbolic shapes, for which `Kernel` does not turn this on.
 def _in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
-    total = _add_all(map(_plain_squares, summands, axes, itertools.repeat(np.float64)))
-    scale = choose_scale(total, np.float32)
-    return Norm((jnp.sqrt(total) * scale).astype(np.float32), scale.astype(np.float32))
+    return from_float64(root_in_float64(*summands, axes=axes))
 
 
 @_norm.route("checked")
@@ -172,6 +185,16 @@ def _few_kernels(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
 
     joined = [jnp.concatenate(parts) for parts in zip(*map(row_sums, pieces), strict=True)]
     return norm_from_three(*sums.sum_together(lax.optimization_barrier(joined), (0,)))
+
+
+@jax.enable_x64(True)
+def _value_in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
+    root = root_in_float64(*summands, axes=axes).astype(np.float32)
+    return Norm(root, jnp.ones_like(root))
+
+
+# This copy's root may leave the range, as the value then does.
+_for_its_value = dataclasses.replace(_norm, routes=_norm.routes | {"float64": _value_in_float64})
 
 
 class Shards(NamedTuple):

@@ -20,7 +20,7 @@ from jaxnorms._core.sums import Term
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.l2_norm import squared_l2_norm
-from jaxnorms._reductions.norm_kernel import Shards, joint_norm, norm_of
+from jaxnorms._reductions.norm_kernel import Shards, joint_norm, norm_value
 from jaxnorms._rows.trees import Counted, check_tree
 
 
@@ -181,9 +181,7 @@ defvjp(_tree_norms, _forward, _backward)
 def _reference(*xs: Array, term: Term, root: bool, leading: int) -> list[Array]:
     """The wide sum of each array's terms, or with `root` its L2 norm, past its `leading` axes."""
     axes = lambda x: tuple(range(leading, x.ndim))
-    return [
-        norm_of(x, None, axes(x)).value() if root else sums.reduce(term, [x], axes(x)) for x in xs
-    ]
+    return [norm_value(x, None, axes(x)) if root else sums.reduce(term, [x], axes(x)) for x in xs]
 
 
 def _types(*xs: Array, leading: int, **_: Any) -> list[Array]:

@@ -126,8 +126,7 @@ def _backward(distance: _Distance, saved: Any, dout: Array) -> tuple[Array, Arra
         inverse = floats.inverse_or_zero(distances) + floats.nan_if_infinite(distances)
         weights = dout * floats.masked(inverse, dout)
     if distance.exact:
-        dx = pulls(weights, x, y, metric=distance.metric, transposed=False)
-        dy = pulls(weights, y, x, metric=distance.metric, transposed=True)
+        dx, dy = pulls(weights, x, y, metric=distance.metric, sides=(0, 1))
     else:
         dx, dy = _matmul_gradients(weights, x, y)
         dx, dy = (2 * dx, 2 * dy) if distance.metric == "squared_l2" else (dx, dy)

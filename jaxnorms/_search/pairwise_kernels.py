@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, meshes, vmaps
+from jaxnorms._core import cpu_costs, floats, meshes, sums, vmaps
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._core.norm import choose_scale, norm_from_three, squares_of, three_scales
@@ -21,15 +21,23 @@ from jaxnorms._core.stored import stored
 from jaxnorms._core.sums import Term
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
-from jaxnorms._reductions.norm_kernel import norm_of
+from jaxnorms._reductions.norm_kernel import norm_value
 from jaxnorms._search.splits import Split
 
 # The native loops fill a vector with points. With fewer than this, most of it is padding.
 PANEL_POINTS = 8
 
+# Each native task has its own share of the other set's gradient, and so takes at least this many
+# points, or four for each feature. All the shares are then small beside the distances.
+TASK_POINTS = 512
+
 GPU_FEW_FEATURES = 8
 # A GPU would cut a sum of far more spelled-out terms than this into several kernels.
 GPU_RUN = 32
+
+
+# The sets whose gradients are wanted: 0 for `x`, and 1 for `y`.
+Sides = tuple[int, ...]
 
 
 def _differences(x: Array, y: Array) -> Array:
@@ -44,7 +52,7 @@ def _distances(x: Array, y: Array, *, metric: str) -> Array:
     """They have the wide dtype of both sets."""
     if metric == "l2":
         x, y = floats.widen(x, y.dtype), floats.widen(y, x.dtype)
-        return norm_of(x[..., :, None, :], y[..., None, :, :], (x.ndim,)).value()
+        return norm_value(x[..., :, None, :], y[..., None, :, :], (x.ndim,))
     return _term(_differences(x, y), metric).sum(-1)
 
 
@@ -55,18 +63,20 @@ def _pulls(weights: Array, offsets: Array, metric: str) -> Array:
     return weights * jnp.where(weights == finite, finite, slopes)
 
 
-def _backward(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> Array:
-    """The sum of `weights[i, j] * slope(x[i] - y[j])` over `j`. The weights may be `transposed`.
+def _backward(weights: Array, x: Array, y: Array, *, metric: str, sides: Sides) -> list[Array]:
+    """For each point of those `sides`, the sum over its pairs of `weights` times their slopes.
 
-    For "l2" they hold the division by the distance. All three arrays have one wide dtype.
+    For "l2" the weights hold the division by the distance. All three arrays have one wide dtype.
     """
     # The slope of a squared distance does not jump at zero, and needs no exact zero there.
     subtract = jnp.subtract if metric == "squared_l2" else floats.offset
-    if transposed:
-        offsets = subtract(x[..., None, :, :], y[..., None, :])
-    else:
-        offsets = subtract(x[..., None, :], y[..., None, :, :])
-    return _pulls(weights[..., None], offsets, metric).sum(-3 if transposed else -2)
+
+    def gradient(side: int) -> Array:
+        pair = x[..., None, :], y[..., None, :, :]
+        offsets = subtract(pair[side], pair[1 - side])
+        return _pulls(weights[..., None], offsets, metric).sum(-2 - side)
+
+    return list(map(gradient, sides))
 
 
 # A GPU or TPU fuses the forms above into one loop. The CPU would write out all (n, m, d)
@@ -157,15 +167,15 @@ def _is_tame(x: Array) -> Array:
 
 
 def _backward_by_feature(
-    weights: Array, x: Array, y: Array, *, metric: str, transposed: bool
-) -> Array:
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def one(feature: list[Array]) -> Array:
-        if transposed:
-            return _pulls(weights, feature[0].mT - feature[1], metric).sum(-2)
-        return _pulls(weights, feature[0] - feature[1].mT, metric).sum(-1)
+    weights: Array, x: Array, y: Array, *, metric: str, sides: Sides
+) -> list[Array]:
+    @functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
+    def one(side: int, feature: list[Array]) -> Array:
+        pair = feature[0], feature[1].mT
+        return _pulls(weights, pair[side] - pair[1 - side], metric).sum(-1 - side)
 
-    return jnp.moveaxis(lax.map(one, stored(_features(x, y))), 0, -1)
+    features = stored(_features(x, y))
+    return [jnp.moveaxis(lax.map(functools.partial(one, s), features), 0, -1) for s in sides]
 
 
 def _join_batch(x: Array, dim: int, axis: int) -> Array:
@@ -193,17 +203,26 @@ def as_more_points(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any)
     return None
 
 
-def _batch_backward(bind: Bind, args: Any, dims: BatchAxes, *, transposed: bool, **_: Any) -> Any:
-    if dims[2] is not None:
+def _batch_backward(bind: Bind, args: Any, dims: BatchAxes, *, sides: Sides, **_: Any) -> Any:
+    if None not in dims[1:]:
         return vmaps.as_leading_axis(bind, args, dims)
-    # Here `x` is as large as the result, so only a copy of `y` would cost anything.
-    weights, x = vmaps.batch_in_front(args[:2], dims[:2])
-    joined = _join_batch(weights, 0, -1 if transposed else -2), _join_batch(x, 0, -2)
-    return _split_batch(bind(*joined, args[2])[0], -2, _sizes(x, 0))
+
+    def gradient(side: int) -> tuple[Array, int]:
+        own, other, one = 1 + side, 2 - side, functools.partial(bind, sides=(side,))
+        if dims[other] is not None:
+            return vmaps.as_leading_axis(one, args, dims)[0][0], 0
+        # These points are as large as the result, so only a copy of the others would cost anything.
+        weights, points = vmaps.batch_in_front([args[0], args[own]], [dims[0], dims[own]])
+        joined = {0: _join_batch(weights, 0, side - 2), own: _join_batch(points, 0, -2)}
+        (found,) = one(*(joined.get(i, v) for i, v in enumerate(args)))
+        (found,), axis = _split_batch(found, -2, _sizes(points, 0))
+        return found, axis
+
+    return tuple(zip(*map(gradient, sides), strict=True))
 
 
-def _jvp(form: Form, operands: Any, _: Array, tangents: Any, **params: Any) -> list[Array]:
-    return [jax.jvp(functools.partial(form, **params), operands, tangents)[1]]
+def _jvp(form: Form, operands: Any, _: Any, tangents: Any, **params: Any) -> list[Array]:
+    return jax.tree.leaves(jax.jvp(functools.partial(form, **params), operands, tangents)[1])
 
 
 def _distances_jvp(operands: Any, result: Array, tangents: Any, *, metric: str) -> list[Array]:
@@ -220,18 +239,18 @@ def _distances_on_mesh(x: Any, y: Any, *, metric: str, **_: Any) -> Form | None:
 
 
 def _backward_on_mesh(
-    weights: Any, x: Any, y: Any, *, metric: str, transposed: bool, **_: Any
+    weights: Any, x: Any, y: Any, *, metric: str, sides: Sides, **_: Any
 ) -> Form | None:
     """Both gradients are split as the distances were, so their weights stay where they are."""
-    if not (split := Split.of(y, x) if transposed else Split.of(x, y)):
+    if not (split := Split.of(x, y)):
         return None
-    own, other = (split.y, split.x) if transposed else (split.x, split.y)
+    specs = split.x, split.y
 
-    def local(*shards: Array) -> Array:
-        own_pairs = pulls(*shards, metric=metric, transposed=transposed)
-        return lax.psum(own_pairs, other[-2] or ())
+    def local(*shards: Array) -> list[Array]:
+        found = zip(sides, pulls(*shards, metric=metric, sides=sides), strict=True)
+        return [lax.psum(part, specs[1 - side][-2] or ()) for side, part in found]
 
-    return split.map(local, [split.pairs, own, other], [own])
+    return split.map(local, [split.pairs, *specs], [specs[side] for side in sides])
 
 
 def _distances_cpu_route(call: Call, x: Any, y: Any, *, metric: str) -> str:
@@ -251,7 +270,7 @@ def _distances_accelerator_route(call: Call, x: Any, y: Any, *, metric: str) -> 
     return "own_scales" if scaled else "reference"
 
 
-def _backward_cpu_route(call: Call, weights: Any, x: Any, y: Any, **_: Any) -> str:
+def _backward_cpu_route(call: Call, weights: Any, x: Any, y: Any, *, sides: Sides, **_: Any) -> str:
     if not is_static(x, y):
         return "by_feature"
     if x.size * y.shape[-2] < cpu_costs.CALL_OPERATIONS:
@@ -259,7 +278,8 @@ def _backward_cpu_route(call: Call, weights: Any, x: Any, y: Any, **_: Any) -> s
     if min(x.shape[-2], y.shape[-2]) >= PANEL_POINTS:
         return "native" if call.native else "by_feature"
     # With few points XLA's vectors run along the features, unless those are few too.
-    panels = x.shape[-2] >= PANEL_POINTS and x.shape[-1] < 4 * PANEL_POINTS
+    most = max((x, y)[side].shape[-2] for side in sides)
+    panels = most >= PANEL_POINTS and x.shape[-1] < 4 * PANEL_POINTS
     return "native" if call.native and panels else "reference"
 
 
@@ -285,6 +305,7 @@ pulls = Kernel(
     on_mesh=_backward_on_mesh,
     cpu=_backward_cpu_route,
     routes={"by_feature": _backward_by_feature},
+    one_result_for_each="sides",
 )
 
 
@@ -317,7 +338,16 @@ def _native_distances(x: Array, y: Array, *, metric: str) -> Array:
 
 
 @pulls.route("native")
-def _native_backward(weights: Array, x: Array, y: Array, *, metric: str, transposed: bool) -> Array:
-    term = native_term(metric)
-    dx = calls.call("pairwise_backward", x, weights, x, y, term=term, transposed=transposed)
-    return 2 * dx if metric == "squared_l2" else dx
+def _native_backward(
+    weights: Array, x: Array, y: Array, *, metric: str, sides: Sides
+) -> list[Array]:
+    """The vectors go across one set's points. Across those of `y`, they need no transposing."""
+    side = sides[0] if len(sides) == 1 else int(y.shape[-2] >= min(x.shape[-2], TASK_POINTS // 4))
+    own, others = (y, x) if side else (x, y)
+    cuts = -(-own.shape[-2] // max(TASK_POINTS, 4 * x.shape[-1]))
+    shares = jax.ShapeDtypeStruct((*others.shape[:-2], cuts, *others.shape[-2:]), x.dtype)
+    options = {"term": native_term(metric), "transposed": bool(side)}
+    types = [own, shares][: len(sides)]
+    first, *rest = calls.call("pairwise_backward", types, weights, own, others, **options)
+    found = [first if s == side else sums.total(rest[0], (x.ndim - 2,)) for s in sides]
+    return [2 * v for v in found] if metric == "squared_l2" else found

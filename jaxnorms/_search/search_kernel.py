@@ -18,15 +18,19 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import floats, sums, vmaps
+from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import norm_of
-from jaxnorms._search.arguments import BYTES, Filter, Search
+from jaxnorms._search.arguments import BYTES, Filter, Search, in_use
 from jaxnorms._search.blocks import ACCELERATOR_PLAN, CPU_PLAN, Plan
 from jaxnorms._search.pairwise_kernels import native_term
 from jaxnorms._search.splits import Spec, Split
 from jaxnorms._search.xla_search import search_in_blocks
+
+# A search of up to so many points and differences is spelled out.
+HANDFUL_POINTS, HANDFUL_DIFFERENCES = 32, 1 << 12
 
 
 def _products_in_range(x: Array, points: Array, *pairs: Array, search: Search) -> list[Array]:
@@ -169,18 +173,71 @@ def _in_xla(plan: Plan, *operands: Array, search: Search) -> Sequence[Array]:
     return _on_matrices(functools.partial(search_in_blocks, plan=plan))(*operands, search=search)
 
 
+def _is_handful(x: Any, points: Any, search: Search) -> bool:
+    """Whether a search is too small to pay for a native call or for a sort, as in a simulation."""
+    if not (is_static(x, points) and x.dtype == np.float32 and points.size and x.size):
+        return False
+    count, lead = points.shape[-2], points.ndim - 2
+    sets = math.prod(np.broadcast_shapes(x.shape[:lead], points.shape[:lead]))
+    few = (
+        count <= HANDFUL_POINTS and sets * math.prod(x.shape[lead:]) * count <= HANDFUL_DIFFERENCES
+    )
+    return few and search.metric in ("squared_l2", "l2", "l1")
+
+
+@_on_matrices
+@jax.enable_x64(True)
+def _spelled_out(
+    x: Array, points: Array, *arrays: Array, search: Search, batch: tuple[int, ...]
+) -> list[Array]:
+    """Measures every pair in float64, and takes the least distance that is left, `k` times.
+
+    A distance is rounded to the digits of float32, and keeps the range of float64. The bits that
+    this frees hold its point's index, so that one integer orders both.
+    """
+    pairs, has_nan = Filter(*arrays), jnp.isnan(x).any(-1, keepdims=True)
+    queries = jnp.where(has_nan, 0, x).astype(np.float64)[..., None, :]
+    offsets = queries - points.astype(np.float64)[..., None, :, :]
+    found = (abs(offsets) if search.metric == "l1" else jnp.square(offsets)).sum(-1)
+    usable = ~jnp.isnan(found) & (pairs.where if in_use(pairs.where) else True)
+    if in_use(pairs.point_labels):
+        usable &= pairs.query_labels != pairs.point_labels
+    found = jnp.where(has_nan, 0, jnp.sqrt(found) if search.metric == "l2" else found)
+
+    bits, freed, empty = lax.bitcast_convert_type(found, np.int64), (1 << 29) - 1, (1 << 63) - 1
+    rounded = (bits + freed // 2 + (bits >> 29 & 1)) & ~freed
+    keys = jnp.where(
+        usable, rounded | lax.broadcasted_iota(np.int64, bits.shape, x.ndim - 1), empty
+    )
+    best = [keys.min(-1, keepdims=True)]
+    for _ in range(1, min(search.k, keys.shape[-1])):
+        best.append(jnp.where(keys > best[-1], keys, empty).min(-1, keepdims=True))
+    padding = jnp.full((*keys.shape[:-1], search.k - len(best)), empty)
+    keys = jnp.broadcast_to(jnp.concatenate([*best, padding], -1), (*batch, x.shape[-2], search.k))
+    distances = jnp.where(has_nan, np.nan, lax.bitcast_convert_type(keys & ~freed, np.float64))
+    return [
+        jnp.where(keys == empty, -1, keys & freed).astype(np.int32),
+        jnp.where(keys == empty, np.inf, distances).astype(x.dtype),
+    ]
+
+
+def _on_cpu(x: Array, points: Array, *pairs: Array, search: Search) -> Sequence[Array]:
+    form = _spelled_out if _is_handful(x, points, search) else functools.partial(_in_xla, CPU_PLAN)
+    return form(x, points, *pairs, search=search)
+
+
 def _cpu_route(call: Call, x: Any, points: Any, *_: Any, search: Search) -> str:
     """The native search is exact, and faster than one by a matrix product.
 
     Routes round differently. If `k` chose one, the best two might not start with the best.
     """
     native = call.native and points.dtype in calls.DTYPES | BYTES and not _needs_scaling(search)
-    return "native" if native else "reference"
+    return "native" if native and not _is_handful(x, points, search) else "reference"
 
 
 find: Kernel = Kernel(
     "nearest",
-    functools.partial(_in_xla, CPU_PLAN),
+    _on_cpu,
     _types,
     _batch,
     on_mesh=_on_mesh,

@@ -51,8 +51,9 @@ MEANS = ["reduce_mean", "reduce_mean_where"]
 
 # For each kernel and route, the ops that can take it.
 ROUTES = {
-    "sum": dict.fromkeys(["reference", "native"], ("l1_norm", "squared_l2_distance", "max_norm"))
-    | {"fused": ["l1_norm", "squared_l2_distance"], "fused_largest": ["max_norm"]},
+    "sum": dict.fromkeys(
+        ["reference", "fused", "native"], ("l1_norm", "squared_l2_distance", "max_norm")
+    ),
     "stored": dict.fromkeys(["reference", "branch"], ("max_norm", "clipped_sum")),
     "leaf_sums": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
     "mean": dict.fromkeys(["reference", "float64", "checked", "unrolled", "native"], MEANS),
@@ -68,7 +69,7 @@ ROUTES = {
     | {"few_kernels": ["global_norm"]},
     "dot_with_direction": dict.fromkeys(["reference", "three_scales", "native"], ("clip_rows",)),
     "rescale": dict.fromkeys(
-        ["reference", "native_rows", "one_kernel"], ("clip_rows", "l2_normalize")
+        ["reference", "float64", "native_rows", "one_kernel"], ("clip_rows", "l2_normalize")
     )
     | {"native_norm": ["clip_rows", "clip_by_global_norm"]},
     "rescale_backward": dict.fromkeys(["reference", "native"], ("clip_rows", "l2_normalize")),
@@ -108,7 +109,7 @@ ROUTES = {
 # These use float64 or a branch that only a CPU is given.
 CPU_ROUTES = {"checked", "filled", "float64", "unrolled"}
 # These spell out a short sum, and take a long one as a reduction.
-TWO_FORMS = {"float64", "fused", "fused_largest"}
+TWO_FORMS = {"float64", "fused"}
 
 CAN_TAKE = {
     ("rescale", "one_kernel"): lambda call: not call.params["saved"],
@@ -116,8 +117,6 @@ CAN_TAKE = {
         (s := call.params["search"]).scaled or s.metric != "inner_product"
     ),
     ("pairwise", "own_scales"): lambda call: call.params["metric"] == "l2",
-    ("sum", "fused"): lambda call: call.params["term"].name != "LARGEST",
-    ("sum", "fused_largest"): lambda call: call.params["term"].name == "LARGEST",
     ("layer", "one_kernel"): lambda call: not call.params["saved"],
     ("scatter", "native"): lambda call: call.operands[1].ndim == 1,
     ("norm", "few_kernels"): lambda call: len(call.params["axes"][0]) == call.operands[0].ndim,

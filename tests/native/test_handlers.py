@@ -288,6 +288,60 @@ def test_gradient(shape, axes, dtype, rng):
         assert_close(found, [across * inverse + deviations * slope + shift])
 
 
+# A shape, the axes of one slice, and those of them that share a weight. The examples are many, or
+# too few to share out, or have their channels first.
+every_image = pytest.mark.parametrize(
+    ("shape", "axes", "pixels"),
+    [
+        ((24, 9, 3, 7), (1, 3), (1,)),
+        ((1, 700, 2, 301), (1, 3), (1,)),
+        ((5, 301, 3, 1), (1, 3), (1, 3)),
+        ((3, 4, 5, 67), (2, 3), (3,)),
+    ],
+    ids=str,
+)
+
+
+def _image_case(rng, shape, axes, pixels, dtype):
+    """As `_layer_case`, and a function that calls a handler on numbers for each channel."""
+    x, sizes = at_every_size(rng, shape, dtype)
+    weights = normal(rng, (2, 1, *(1 if i in pixels else shape[i] for i in (1, 2, 3))))
+    offsets = wide(x) - wide(x).mean(axes, keepdims=True)
+    deviation = (offsets / sizes).std(axes, keepdims=True) * sizes
+
+    def call(handler, types, operands, parts):
+        _, numbers, attributes = channels.describe(shape, pixels, parts)
+        attributes |= channels.whole_slices(shape, axes, pixels)
+        types = [like(x), like(attributes["view"].block_sums()), *types]
+        return results_of(handler, types, *operands, *numbers, **attributes)
+
+    found = call("image_layer", [like(deviation, np.float32)] * 4, (np.float32(0), x), weights)
+    return x, weights, deviation, offsets / deviation, found, call
+
+
+@below_float64
+@every_image
+def test_image_layer(shape, axes, pixels, dtype, rng):
+    _, (scale, bias), _, normalized, found, _ = _image_case(rng, shape, axes, pixels, dtype)
+    for out, *_ in found:
+        assert_close(out, normalized * scale + bias)
+
+
+@below_float64
+@every_image
+def test_image_layer_backward(shape, axes, pixels, dtype, rng):
+    x, (scale, _), deviation, normalized, found, call = _image_case(rng, shape, axes, pixels, dtype)
+    dout = normal(rng, shape, dtype)
+    scaled = wide(dout) * scale
+    along, common = (v.mean(axes, keepdims=True) for v in (normalized * scaled, scaled))
+    sums = [v.sum(pixels, keepdims=True) for v in (normalized * wide(dout), wide(dout))]
+    types = [like(v, np.float32) for v in (along, common, *sums)]
+    for dx, _, *small in call("image_layer_backward", types, (x, dout), [*found[0][2:], scale]):
+        tolerance = max(_close(dtype), float(jnp.finfo(dtype).eps))
+        assert_close(wide(dx) * deviation, scaled - normalized * along - common, tolerance)
+        assert_close(small, [along, common, *sums])
+
+
 @every_layer
 @pytest.mark.parametrize("centred", [False, True], ids=["rms", "centred"])
 def test_layer_backward(shape, centred, dtype, rng):
@@ -380,16 +434,20 @@ def test_pairwise(n, m, depth, dtype, rng):
 
 @every_precision
 @pytest.mark.parametrize("term", [Term.SQUARE, Term.ABS], ids=["l2", "l1"])
-@pytest.mark.parametrize("depth", [7, 300])  # long rows are copied, and taken in two runs
-def test_pairwise_backward(depth, term, dtype, rng):
-    x, y, weights = (normal(rng, shape, dtype) for shape in [(37, depth), (70, depth), (37, 70)])
+@pytest.mark.parametrize(("n", "depth"), [(1100, 7), (37, 300)])  # long rows are copied, in runs
+def test_pairwise_backward(n, depth, term, dtype, rng):
+    """Two points have no weight, and on the second pass are not finite."""
+    x, y, weights = (normal(rng, shape, dtype) for shape in [(n, depth), (70, depth), (n, 70)])
+    weights[5] = weights[:, 6] = 0
     offsets = wide(x)[:, None] - wide(y)
-    right = np.sum(
-        wide(weights)[..., None] * (np.sign(offsets) if term == Term.ABS else offsets), 1
-    )
+    terms = wide(weights)[..., None] * (np.sign(offsets) if term == Term.ABS else offsets)
     options = {"term": int(term), "transposed": False}
-    for found in results_of("pairwise_backward", [like(x)], weights, x, y, **options):
-        assert_close(found, [right])
+    shares = (2, *y.shape), dtype
+    for x[5, 0], y[6, 1] in [(x[5, 0], y[6, 1]), (np.nan, np.inf)]:
+        for found in results_of("pairwise_backward", [like(x)], weights, x, y, **options):
+            assert_close(found, [terms.sum(1)])
+        for dx, dy in results_of("pairwise_backward", [like(x), shares], weights, x, y, **options):
+            assert_close([dx, dy.sum(0)], [terms.sum(1), -terms.sum(0)])
 
 
 # Each thread needs 64 queries to use the screen. XLA has a thread for each simulated device too.

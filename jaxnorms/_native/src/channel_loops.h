@@ -56,21 +56,14 @@ JAXNORMS_INLINE auto StepOf(const Patch& patch, const PartOf& part) {
   }
 }
 
-JAXNORMS_INLINE void AddTo(double* total, double sum) { *total += sum; }
-
-JAXNORMS_INLINE void AddTo(double* totals, Doubles sums) {
-  Write(totals, Many::Load(totals) + sums.low);
-  Write(totals + kLanes<double>, Many::Load(totals + kLanes<double>) + sums.high);
+JAXNORMS_INLINE double AddedTo(const double* total, double sum) { return *total + sum; }
+JAXNORMS_INLINE Doubles AddedTo(const double* totals, Doubles sums) {
+  return Doubles{Many::Load(totals), Many::Load(totals + kLanes<double>)} + sums;
 }
 
 template <class T>
 JAXNORMS_INLINE void AddTo(Pair<T>& sums, const Pair<T>& terms) {
   sums = {sums.first + terms.first, sums.second + terms.second};
-}
-
-// The address may lie beyond the array, so it is not formed as a pointer into that.
-JAXNORMS_INLINE void Prefetch(const void* array, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + bytes));
 }
 
 // Each lane is a channel. A vector's numbers are loaded once for several rows, and a processor does
@@ -80,7 +73,8 @@ JAXNORMS_HOT void AcrossChannels(const Patch patch) {
   constexpr int64_t kRows = Sums(kSweep) ? 8 : 4;
   for (int64_t first = 0; first < patch.rows; first += kRows) {
     const int64_t end = Min(patch.rows, first + kRows);
-    EachOf<T>(patch.channels, [&](auto width, int64_t channel) __attribute__((always_inline)) {
+    // Takes the rows of one channel or a vector of them, and gives their new totals if it sums.
+    const auto down = [&](auto width, int64_t channel) __attribute__((always_inline)) {
       const auto step =
           StepOf<T, kSweep>(patch, [&](int k) { return width.Load(patch.parts[k] + channel); });
       const auto at = [&](int64_t row) {
@@ -93,12 +87,29 @@ JAXNORMS_HOT void AcrossChannels(const Patch patch) {
       if constexpr (Sums(kSweep)) {
         auto sums = at(first);
         for (int64_t row = first + 1; row < end; ++row) AddTo(sums, at(row));
-        AddTo(patch.sums[0] + channel, ToDoubles(sums.first));
-        AddTo(patch.sums[1] + channel, ToDoubles(sums.second));
+        const auto total = AddedTo(patch.sums[0] + channel, ToDoubles(sums.first));
+        return Pair<decltype(total + total)>{
+            total, AddedTo(patch.sums[1] + channel, ToDoubles(sums.second))};
       } else {
         for (int64_t row = first; row < end; ++row) at(row);
+        return Pair<double>{};
       }
-    });
+    };
+    const auto save = [&](int64_t channel, const auto& totals) __attribute__((always_inline)) {
+      if constexpr (Sums(kSweep)) {
+        Write(patch.sums[0] + channel, totals.first), Write(patch.sums[1] + channel, totals.second);
+      }
+    };
+    const int64_t last = patch.channels - kLanes<T>;
+    if (last < 0) {
+      for (int64_t i = 0; i < patch.channels; ++i) save(i, down(One{}, i));
+      continue;
+    }
+    // The last vector may overlap the one before. It reads its totals before that one adds to them,
+    // so both write the same.
+    const auto last_totals = down(Many{}, last);
+    for (int64_t i = 0; i < last; i += kLanes<T>) save(i, down(Many{}, i));
+    save(last, last_totals);
   }
 }
 

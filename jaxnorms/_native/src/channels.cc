@@ -48,8 +48,14 @@ struct PerChannel {
     for (float* const end = out + count; out < end; left = repeat, at = at < size ? at : 0) {
       const int64_t length = std::min<int64_t>(end - out, repeat == 1 ? size - at : left);
       if (repeat == 1) out = std::copy_n(numbers + at, length, out), at += length;
-      else out = std::fill_n(out, length, numbers[at++]);
+      else out = Fill(out, length, numbers[at++]);
     }
+  }
+
+  // This may write a few floats too many, which the next run or the padding takes.
+  static float* Fill(float* out, int64_t length, float value) {
+    for (int64_t i = 0; i < length; i += 8) std::fill_n(out + i, 8, value);
+    return out + length;
   }
 };
 
@@ -64,14 +70,17 @@ struct Job {
   double* sums = nullptr;
   bool centred = true;
 
-  void Run(Pool pool) const {
+  // Sweeps that stretch of the first axis.
+  void Run(Pool pool, Stretch outer) const {
     const int64_t block_bytes = BlockSize(view, 0) * SizeOf(type);
     const int64_t width =
         view.inner == 1 ? kPatchChannels : std::min(kPatchChannels, ItemsPerTask(block_bytes));
     const int64_t strips = CeilDiv(view.channels, width), blocks = view.Blocks();
-    ParallelFor(pool, view.outer * blocks * strips, 4 * view.Size() * SizeOf(type), [&](int64_t i) {
-      const int64_t first = i % strips * width;
-      RunPatch(i / strips / blocks, i / strips % blocks,
+    const int64_t patches = outer.length * blocks * strips;
+    ParallelFor(pool, patches, 4 * view.Size() * SizeOf(type), [&](int64_t task) {
+      // A sweep that writes follows one that sums, and starts with what that left in the cache.
+      const int64_t i = sums ? task : patches - 1 - task, first = i % strips * width;
+      RunPatch(outer.begin + i / strips / blocks, i / strips % blocks,
                {first, std::min(width, view.channels - first)});
     });
   }
@@ -83,10 +92,13 @@ struct Job {
     const int64_t start =
         (outer * view.rows + rows.begin) * stride + channels.begin * view.inner + run.begin;
 
-    // Rows that do not fill whole vectors are read `fold` at a time, as one longer row.
+    // Rows that do not fill whole vectors are read `fold` at a time, as one longer row. The numbers
+    // are then repeated, which pays only if the rows are short or many.
     const int64_t fold =
-        count == stride ? std::min(kMostLanes / std::gcd(count, kMostLanes), kPatchChannels / count)
-                        : 1;
+        count != stride
+            ? 1
+            : std::min({kMostLanes / std::gcd(count, kMostLanes), kPatchChannels / count,
+                        std::max(CeilDiv(4 * kMostLanes, count), rows.length / 64)});
     alignas(64) float numbers[kParts][kPadded];
     alignas(64) double totals[2][kPadded];
     const auto repeat = [&](float* part) {
@@ -143,7 +155,8 @@ struct Job {
 // Calls task(group, each), where each(f) calls f(share, first sum, second sum) for every block of
 // every channel of that group, in a fixed order. A block's share is of the group's elements.
 template <class Task>
-void ForEachGroup(Pool pool, const Channels& view, const double* sums, const Task& task) {
+void ForEachGroup(Pool pool, const Channels& view, Stretch outers, const double* sums,
+                  const Task& task) {
   std::vector<double> shares(view.Blocks());
   for (int64_t block = 0; block < view.Blocks(); ++block) {
     shares[block] = double(BlockSize(view, block)) / (view.rows * view.inner * view.group);
@@ -151,8 +164,8 @@ void ForEachGroup(Pool pool, const Channels& view, const double* sums, const Tas
   const int64_t groups = view.channels / view.group;
   const int64_t width = ItemsPerTask(16 * view.Blocks() * view.group);
   const int64_t strips = CeilDiv(groups, width);
-  ParallelFor(pool, view.outer * strips, 32 * view.SumsSize(), [&](int64_t i) {
-    const int64_t outer = i / strips, first = i % strips * width;
+  ParallelFor(pool, outers.length * strips, 32 * view.SumsSize(), [&](int64_t i) {
+    const int64_t outer = outers.begin + i / strips, first = i % strips * width;
     for (int64_t group = first; group < std::min(groups, first + width); ++group) {
       task(outer * groups + group, [&](const auto& f) {
         for (int64_t block = 0; block < view.Blocks(); ++block) {
@@ -162,6 +175,65 @@ void ForEachGroup(Pool pool, const Channels& view, const double* sums, const Tas
       });
     }
   });
+}
+
+// The blocks are joined by their means and variances (Chan, Golub and LeVeque).
+void MeasureSome(Pool pool, const Channels& view, Stretch outer, Type type, const void* x,
+                 double eps, double* sums, const Moments& moments, float* variances) {
+  const bool centred = moments.mean;
+  Job{Sweep::kMeasure, view, type, x, nullptr, nullptr, {}, sums, centred}.Run(pool, outer);
+  ForEachGroup(pool, view, outer, sums, [&](int64_t group, const auto& each) {
+    double first = 0, step = 0, variance = 0;
+    bool started = false;
+    each([&](double share, double mean, double) {
+      if (!started) first = mean, started = true;
+      step += (mean - first) * share;
+    });
+    const double mean = first + step;
+    each([&](double share, double own_mean, double own_variance) {
+      variance += (own_variance + (own_mean - mean) * (own_mean - mean)) * share;
+    });
+    const double scale = variance + eps < kLow<float> ? kStep<float>
+                         : variance <= kHigh<float>   ? 1
+                                                      : 1 / kStep<float>;
+    const double squares = (variance + eps) * scale * scale;
+    static_cast<float*>(moments.scale)[group] = scale;
+    static_cast<float*>(moments.inverse)[group] = squares <= 0 ? 0 : 1 / std::sqrt(squares);
+    if (variances) variances[group] = variance * scale * scale;
+    if (!centred) return;
+    // The differences from a tiny pivot could be subnormal, where those from zero are not.
+    const float pivot = std::fabs(mean) < 0x1p-103 ? 0 : mean;
+    static_cast<float*>(moments.pivot)[group] = pivot;
+    static_cast<float*>(moments.mean)[group] = (mean - pivot) * scale;
+  });
+}
+
+// Gives each group's sums of normalized * dout and of dout.
+void SumGradient(Pool pool, const Job& job, Stretch outer, float* dots, float* totals) {
+  job.Run(pool, outer);
+  if (const Channels& view = job.view; view.Blocks() * view.group == 1) {  // nothing is to be joined
+    for (int64_t i = outer.begin; i < outer.begin + outer.length; ++i) {
+      std::copy_n(job.sums + SumsAt(view, i, 0, 0), view.channels, dots + i * view.channels);
+      std::copy_n(job.sums + SumsAt(view, i, 0, 1), view.channels, totals + i * view.channels);
+    }
+    return;
+  }
+  ForEachGroup(pool, job.view, outer, job.sums, [&](int64_t group, const auto& each) {
+    double dot = 0, total = 0;
+    each([&](double, double own_dot, double own_total) { dot += own_dot, total += own_total; });
+    dots[group] = dot, totals[group] = total;
+  });
+}
+
+// Calls steps(pool, stretch) for stretches of the first axis. If there are enough examples to share
+// out, a thread takes a few through every step while they are in its cache. That changes no result.
+template <class Steps>
+void ForEachExample(Pool pool, const Job& job, const Steps& steps) {
+  const int64_t count = job.view.outer, bytes = job.view.Size() * SizeOf(job.type);
+  const int64_t threads = std::max<int64_t>(1, pool->num_threads());
+  if (count < 3 * threads && count % threads != 0) return steps(pool, Stretch{0, count});
+  const int64_t cuts = CeilDiv(count, ItemsPerTask(bytes / count));
+  ParallelFor(pool, cuts, 4 * bytes, [&](int64_t i) { steps(nullptr, Cut(count, cuts, i)); });
 }
 
 Channels ChannelsOf(const ffi::AnyBuffer& x, Numbers sizes) {
@@ -214,7 +286,7 @@ void Normalize(Pool pool, ffi::AnyBuffer x, ffi::RemainingArgs parts, ffi::Remai
                Numbers sizes, Numbers repeats) {
   Job job = JobOf(Sweep::kNormalize, x, sizes, parts, repeats, kBias + 1);
   job.out = Like(job, Result(rets, 0));
-  job.Run(pool);
+  job.Run(pool, {0, job.view.outer});
 }
 
 // The results are room for the blocks' sums, and each group's sums of normalized * dout and dout.
@@ -224,52 +296,94 @@ void GradientSums(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::Remaini
   job.dout = Like(job, dout), job.sums = Checked<double>(Result(rets, 0), job.view.SumsSize());
   float *const dots = Checked<float>(Result(rets, 1), job.view.Groups()),
                *const totals = Checked<float>(Result(rets, 2), job.view.Groups());
-  job.Run(pool);
-  ForEachGroup(pool, job.view, job.sums, [&](int64_t group, const auto& each) {
-    double dot = 0, total = 0;
-    each([&](double, double own_dot, double own_total) { dot += own_dot, total += own_total; });
-    dots[group] = dot, totals[group] = total;
-  });
+  SumGradient(pool, job, {0, job.view.outer}, dots, totals);
 }
 
 void WriteGradient(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::RemainingArgs parts,
                    ffi::RemainingRets rets, Numbers sizes, Numbers repeats) {
   Job job = JobOf(Sweep::kWriteGradient, x, sizes, parts, repeats, kParts);
   job.dout = Like(job, dout), job.out = Like(job, Result(rets, 0));
-  job.Run(pool);
+  job.Run(pool, {0, job.view.outer});
+}
+
+// The view of a whole layer, each of whose slices is `members` neighbouring groups of `view`.
+Channels SlicesOf(Channels view, int64_t members) {
+  Require(members > 0 && view.channels / view.group % members == 0, "the slices do not fit");
+  view.group *= members;
+  return view;
+}
+
+PerChannel PerSlice(const Channels& slices, const ffi::AnyBuffer& numbers) {
+  return {Checked<float>(numbers, slices.Groups()), slices.Groups(), slices.group};
+}
+
+// Both steps of a centred layer. The results are the output, room for the blocks' sums, and the
+// moments.
+void ImageLayer(Pool pool, ffi::AnyBuffer eps, ffi::AnyBuffer x, ffi::RemainingArgs weights,
+                ffi::RemainingRets rets, Numbers sizes, Numbers repeats, int64_t members) {
+  Job job = JobOf(Sweep::kNormalize, x, sizes, weights, repeats, 2);
+  const Channels slices = SlicesOf(job.view, members);
+  job.out = Like(job, Result(rets, 0));
+  double* const sums = Checked<double>(Result(rets, 1), slices.SumsSize());
+  for (int k = kScale; k <= kMean; ++k) {
+    job.parts.insert(job.parts.begin() + k, PerSlice(slices, Result(rets, 2 + k)));
+  }
+  const auto moment = [&](int k) { return Result(rets, 2 + k).untyped_data(); };
+  const Moments moments{moment(kScale), moment(kInverse), moment(kPivot), moment(kMean)};
+  const float floor = *Checked<float>(eps, 1);
+  ForEachExample(pool, job, [&](Pool pool, Stretch outer) {
+    MeasureSome(pool, slices, outer, job.type, job.x, floor, sums, moments, nullptr);
+    job.Run(pool, outer);
+  });
+}
+
+// The `parts` are the moments and the weight. The results are dx, room for the blocks' sums, each
+// slice's `along` and `common`, and what `GradientSums` gives.
+void ImageLayerBackward(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::RemainingArgs parts,
+                        ffi::RemainingRets rets, Numbers sizes, Numbers repeats, int64_t members) {
+  Job summing = JobOf(Sweep::kSumGradient, x, sizes, parts, repeats, kWeight + 1);
+  summing.dout = Like(summing, dout);
+  const Channels view = summing.view, slices = SlicesOf(view, members);
+  const PerChannel weight = summing.parts[kWeight];
+  Require(members == 1 || (weight.repeat == view.group && weight.size % members == 0),
+          "the numbers do not fit the channels");
+
+  Job writing = summing;
+  writing.sweep = Sweep::kWriteGradient, writing.out = Like(writing, Result(rets, 0));
+  const float zero = 0;
+  writing.parts.insert(writing.parts.end(), {PerSlice(slices, Result(rets, 2)),
+                                             PerSlice(slices, Result(rets, 3)),
+                                             {&zero, 1, 1},
+                                             {&zero, 1, 1}});
+  summing.parts.pop_back(), summing.sums = Checked<double>(Result(rets, 1), view.SumsSize());
+  float *const along = Data<float>(Result(rets, 2)), *const common = Data<float>(Result(rets, 3));
+  float *const dots = Checked<float>(Result(rets, 4), view.Groups()),
+               *const totals = Checked<float>(Result(rets, 5), view.Groups());
+
+  const int64_t per_example = view.channels / slices.group;
+  const double share = 1.0 / (view.rows * view.inner * slices.group);
+  ForEachExample(pool, summing, [&](Pool pool, Stretch outer) {
+    SumGradient(pool, summing, outer, dots, totals);
+    for (int64_t s = outer.begin * per_example; s < (outer.begin + outer.length) * per_example;
+         ++s) {
+      const float* const own = weight.numbers + s * slices.group / weight.repeat % weight.size;
+      double dot = 0, total = 0;
+      // A channel whose cotangent is zero adds nothing, whatever its weight.
+      for (int64_t k = 0, i = s * members; k < members; ++k, ++i) {
+        dot += dots[i] == 0 ? 0 : double{own[k]} * dots[i];
+        total += totals[i] == 0 ? 0 : double{own[k]} * totals[i];
+      }
+      along[s] = dot * share, common[s] = total * share;
+    }
+    writing.Run(pool, outer);
+  });
 }
 
 }  // namespace
 
-// The blocks are joined by their means and variances (Chan, Golub and LeVeque).
 void Measure(Pool pool, const Channels& view, Type type, const void* x, double eps, double* sums,
              const Moments& moments, float* variances) {
-  const bool centred = moments.mean;
-  Job{Sweep::kMeasure, view, type, x, nullptr, nullptr, {}, sums, centred}.Run(pool);
-  ForEachGroup(pool, view, sums, [&](int64_t group, const auto& each) {
-    double first = 0, step = 0, variance = 0;
-    bool started = false;
-    each([&](double share, double mean, double) {
-      if (!started) first = mean, started = true;
-      step += (mean - first) * share;
-    });
-    const double mean = first + step;
-    each([&](double share, double own_mean, double own_variance) {
-      variance += (own_variance + (own_mean - mean) * (own_mean - mean)) * share;
-    });
-    const double scale = variance + eps < kLow<float> ? kStep<float>
-                         : variance <= kHigh<float>   ? 1
-                                                      : 1 / kStep<float>;
-    const double squares = (variance + eps) * scale * scale;
-    static_cast<float*>(moments.scale)[group] = scale;
-    static_cast<float*>(moments.inverse)[group] = squares <= 0 ? 0 : 1 / std::sqrt(squares);
-    if (variances) variances[group] = variance * scale * scale;
-    if (!centred) return;
-    // The differences from a tiny pivot could be subnormal, where those from zero are not.
-    const float pivot = std::fabs(mean) < 0x1p-103 ? 0 : mean;
-    static_cast<float*>(moments.pivot)[group] = pivot;
-    static_cast<float*>(moments.mean)[group] = (mean - pivot) * scale;
-  });
+  MeasureSome(pool, view, {0, view.outer}, type, x, eps, sums, moments, variances);
 }
 
 JAXNORMS_HANDLER(
@@ -283,5 +397,11 @@ JAXNORMS_HANDLER(jaxnorms_gradient_sums, GradientSums,
                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>() JAXNORMS_PER_CHANNEL);
 JAXNORMS_HANDLER(jaxnorms_gradient, WriteGradient,
                  .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>() JAXNORMS_PER_CHANNEL);
+JAXNORMS_HANDLER(jaxnorms_image_layer, ImageLayer,
+                 .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                     JAXNORMS_PER_CHANNEL.Attr<int64_t>("members"));
+JAXNORMS_HANDLER(jaxnorms_image_layer_backward, ImageLayerBackward,
+                 .Arg<ffi::AnyBuffer>().Arg<ffi::AnyBuffer>()
+                     JAXNORMS_PER_CHANNEL.Attr<int64_t>("members"));
 
 }  // namespace jaxnorms

@@ -2,6 +2,7 @@
 // axes.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "parallel.h"
 #include "points.h"
@@ -11,8 +12,9 @@ namespace {
 
 constexpr int64_t kTaskRows = 384;         // enough to hide the time that packing takes
 constexpr int64_t kPanelBytes = 64 << 10;  // the panels of a task stay in the L2 cache
-constexpr int64_t kWeightRows = 64;
-constexpr int64_t kFarRowBytes = 512;  // from here on, kWeightRows rows may overflow a cache set
+// The gradients of both sets are taken for so many points and features at a time, which stay in L2.
+constexpr int64_t kSharedPoints = 512, kSharedFeatures = 48;
+constexpr int64_t kFarRowBytes = 512;  // from here on, kPullRows rows may overflow a cache set
 constexpr int64_t kRootRun = 128;      // a zero, as on a diagonal, slows only this many roots
 
 template <class T>
@@ -121,32 +123,61 @@ struct Pairs {
     return {room, kSpreadStride};
   }
 
-  void Pull(Pool pool, const T* weights, bool transposed, T* out) const {
+  bool HasFiniteDifferences() const {
+    int large = 0;
+    for (const Points<T>& points : {x, y}) {
+      const T* const values = static_cast<const T*>(points.data);
+      for (int64_t i = 0; i < points.sets * points.count * depth; ++i) {
+        large |= !(std::abs(values[i]) < std::numeric_limits<T>::max() / 2);
+      }
+    }
+    return !large;
+  }
+
+  // Writes the gradient of x. If `shares` is not null, that gets the gradient of y from each of so
+  // many `cuts` of x.
+  void Pull(Pool pool, const T* weights, bool transposed, T* out, T* shares, int64_t cuts) const {
     Require(x.type == kTypeOf<T> && y.type == x.type, "a buffer has the wrong dtype");
     const auto& loops = PanelLoops<T>();
     const int64_t x_stride = transposed ? 1 : m, y_stride = transposed ? n : 1;
-    const int64_t width = loops.panel_width;
-    const int64_t down = CeilDiv(n, width), across = CeilDiv(depth, kDepthRun);
+    const int64_t width = loops.panel_width, panels = CeilDiv(n, width);
+    const int64_t points = shares ? std::min(kSharedPoints, panels * width) : width;
+    const int64_t features = shares ? kSharedFeatures : kDepthRun;
+    const int64_t down = shares ? cuts : panels, across = CeilDiv(depth, features);
+    const bool finite = HasFiniteDifferences();
     ParallelFor(pool, x.sets * down * across, Work(), [&](int64_t task) {
-      const int64_t b = task / across / down, first = task / across % down * width;
-      const int64_t feature = task % across * kDepthRun, row = b * n + first;
-      const int64_t count = std::min(width, n - first), run = std::min(kDepthRun, depth - feature);
-      alignas(64) T panel[kDepthRun * kMaxPanelWidth], sums[kDepthRun * kMaxPanelWidth];
-      Pack(x.Read(row, count, nullptr) + feature, depth, 1, count, run, width, panel);
-      std::fill_n(sums, run * width, T{0});
+      const int64_t b = task / across / down, cut = task / across % down;
+      const int64_t feature = task % across * features, run = std::min(features, depth - feature);
+      const auto own = Scratch<T>(points * run), sums = Scratch<T>(points * run);
+      const auto packed = Scratch<T>(points * std::min(kPullRows, m));
       const bool far = depth * int64_t{sizeof(T)} >= kFarRowBytes;
-      const auto room = Scratch<T>(far ? kWeightRows * kSpreadStride : 0);
-      const T* strip = weights + b * n * m + first * x_stride;
-      for (int64_t i = 0; i < m; i += kWeightRows) {
-        const int64_t rows = std::min(kWeightRows, m - i);
-        alignas(64) T packed[kWeightRows * kMaxPanelWidth];
-        Pack(strip + i * y_stride, x_stride, y_stride, count, rows, width, packed);
-        const auto others = Spread(b * m + i, rows, feature, run, room.get());
-        loops.pull(term, panel, others.data, others.stride, packed, rows, run, sums);
-      }
-      for (int64_t j = 0; j < count; ++j) {
-        for (int64_t d = 0; d < run; ++d)
-          out[(row + j) * depth + feature + d] = sums[d * width + j];
+      const auto room = Scratch<T>(far ? kPullRows * kSpreadStride : 0);
+      T* const share = shares ? shares + (b * cuts + cut) * m * depth + feature : nullptr;
+      for (int64_t i = 0; share && i < m; ++i) std::fill_n(share + i * depth, run, T{0});
+
+      const int64_t end = std::min(n, panels * (cut + 1) / down * width);
+      for (int64_t first = panels * cut / down * width; first < end; first += points) {
+        const int64_t count = std::min(points, end - first), row = b * n + first;
+        for (int64_t j = 0; j < count; j += width) {
+          Pack(x.Read(row + j, 1, nullptr) + feature, depth, 1, std::min(width, count - j), run,
+               width, &own[j * run]);
+        }
+        std::fill_n(sums.get(), points * run, T{0});
+        for (int64_t i = 0; i < m; i += kPullRows) {
+          const int64_t rows = std::min(kPullRows, m - i);
+          for (int64_t j = 0; j < count; j += width) {
+            Pack(weights + b * n * m + (first + j) * x_stride + i * y_stride, x_stride, y_stride,
+                 std::min(width, count - j), rows, width, &packed[j * rows]);
+          }
+          const auto others = Spread(b * m + i, rows, feature, run, room.get());
+          loops.pull({term, finite, own.get(), others.data, packed.get(), CeilDiv(count, width),
+                      run, rows, others.stride, sums.get(), share ? share + i * depth : nullptr,
+                      depth});
+        }
+        for (int64_t j = 0; j < count; ++j) {
+          const T* const sum = &sums[j / width * width * run + j % width];
+          for (int64_t d = 0; d < run; ++d) out[(row + j) * depth + feature + d] = sum[d * width];
+        }
       }
     });
   }
@@ -161,14 +192,18 @@ void Pairwise(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer y, ffi::Result<ffi::An
   });
 }
 
-// out[j] = the sum over i of weights[j][i] * (x[j] - y[i]). With `transposed`, weights[i][j].
+// The first result is, for each j, the sum over i of weights[j][i] * (x[j] - y[i]), or with
+// `transposed` of weights[i][j]. A second, of shape (..., cuts, m, depth), has the parts of y's.
 void PairwiseBackward(Pool pool, ffi::AnyBuffer weights, ffi::AnyBuffer x, ffi::AnyBuffer y,
-                      ffi::Result<ffi::AnyBuffer> out, int64_t term, bool transposed) {
-  WithWide(TypeOf(*out), [&](auto zero) {
+                      ffi::RemainingRets rets, int64_t term, bool transposed) {
+  WithWide(TypeOf(Result(rets, 0)), [&](auto zero) {
     using T = decltype(zero);
     const Pairs<T> pairs(x, y, term);
+    const bool both = rets.size() > 1;
+    const int64_t cuts = both ? Extent(Result(rets, 1), Rank(y) - 2, Rank(y) - 1) : 0;
     pairs.Pull(pool, Checked<T>(weights, pairs.x.sets * pairs.n * pairs.m), transposed,
-               Checked<T>(*out, x.element_count()));
+               Checked<T>(Result(rets, 0), x.element_count()),
+               both ? Checked<T>(Result(rets, 1), cuts * y.element_count()) : nullptr, cuts);
   });
 }
 
@@ -185,7 +220,7 @@ JAXNORMS_HANDLER(jaxnorms_pairwise_backward, PairwiseBackward,
                  .Arg<ffi::AnyBuffer>()
                      .Arg<ffi::AnyBuffer>()
                      .Arg<ffi::AnyBuffer>()
-                     .Ret<ffi::AnyBuffer>()
+                     .RemainingRets()
                      .Attr<int64_t>("term")
                      .Attr<bool>("transposed"));
 

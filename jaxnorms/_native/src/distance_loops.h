@@ -80,13 +80,25 @@ void Distances(Term term, const T* x, Args... args) {
   else Tiles<Term::kProduct>(x, args...);
 }
 
-// Each lane follows its own pair, so the loads are scalar.
+// Each lane follows its own pair, so squares of their features are transposed.
 template <Term kTerm, class T>
 void SomePairs(const T* const* xs, const T* const* ys, int64_t depth, T* out) {
   Vector<T> total{};
   for (int64_t run = 0; run < depth; run += kDepthRun) {
     Vector<T> sum{};
-    for (int64_t d = run; d < Min(depth, run + kDepthRun); ++d) {
+    const int64_t end = Min(depth, run + kDepthRun);
+    int64_t d = run;
+    for (; d + kLanes<T> <= end; d += kLanes<T>) {
+      Vector<T> x[kLanes<T>], y[kLanes<T>];
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes<T>; ++j) {
+        x[j] = Many::Load(xs[j] + d), y[j] = Many::Load(ys[j] + d);
+      }
+      Transpose(x), Transpose(y);
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes<T>; ++j) AddTerm<kTerm>(sum, x[j], y[j]);
+    }
+    for (; d < end; ++d) {
       Vector<T> x{}, y{};
 #pragma GCC unroll 16
       for (int j = 0; j < kLanes<T>; ++j) x[j] = xs[j][d], y[j] = ys[j][d];
@@ -187,57 +199,60 @@ JAXNORMS_HOT void Least(const T* tile, int64_t rows, int64_t first, T* least, T*
   }
 }
 
-// A pair whose weight is zero adds nothing, even if it is not finite. Leaving such pairs out costs a
-// step for each, so that is done only `kAgain`, for sums that came to NaN.
-template <Term kTerm, int kFeatures, bool kAgain = false, class T>
-JAXNORMS_INLINE void PullFeatures(const T* panel, const T* others, const T* weights, int64_t rows,
-                                  int64_t stride, T* out) {
-  Vector<T> points[kFeatures][2], sums[kFeatures][2] = {};
-  for (int d = 0; d < kFeatures; ++d) {
-    for (int k = 0; k < 2; ++k) points[d][k] = Many::Load(panel + (2 * d + k) * kLanes<T>);
-  }
-  for (int64_t i = 0; i < rows; ++i) {
+// Both gradients come from the same differences. Those of the others stay in lanes until every panel
+// has added to them. A pair whose weight is zero adds nothing, even if it is not finite, but seeing
+// to that costs a step.
+template <Term kTerm, int kFeatures, bool kFinite, bool kBoth, class T>
+JAXNORMS_INLINE void PullFeatures(const Pulling<T>& p, int64_t first) {
+  constexpr int64_t width = kPanelWidth<T>;
+  const int64_t rows = p.rows, stride = p.stride;
+  const T* weights = p.weights;
+  Vector<T> lanes[kPullRows][kFeatures];
+  if constexpr (kBoth) __builtin_memset(lanes, 0, rows * sizeof lanes[0]);
+  for (int64_t panel = 0; panel < p.count; ++panel) {
+    const int64_t at = (panel * p.depth + first) * width;
+    Vector<T> points[2 * kFeatures], sums[2 * kFeatures] = {};
+    for (int k = 0; k < 2 * kFeatures; ++k) points[k] = Many::Load(p.panels + at + k * kLanes<T>);
+    const T* other = p.others + first;
+    for (int64_t i = 0; i < rows; ++i, weights += width, other += stride) {
 #pragma GCC unroll 8
-    for (int d = 0; d < kFeatures; ++d) {
-      for (int k = 0; k < 2; ++k) {
-        const Vector<T> weight = Many::Load(weights + (2 * i + k) * kLanes<T>);
-        Vector<T> slope = points[d][k] - others[i * stride + d];
+      for (int k = 0; k < 2 * kFeatures; ++k) {
+        const Vector<T> weight = Many::Load(weights + k % 2 * kLanes<T>);
+        Vector<T> slope = points[k] - other[k / 2];
         if constexpr (kTerm == Term::kAbs) slope = slope > 0 ? 1 : slope < 0 ? -1 : slope;
-        sums[d][k] += weight * (kAgain ? UnlessZero(weight, slope) : slope);
+        if constexpr (!kFinite) slope = UnlessZero(weight, slope);
+        sums[k] += weight * slope;
+        if constexpr (kBoth) lanes[i][k / 2] -= weight * slope;
       }
     }
-  }
-  if constexpr (!kAgain) {
-    Vector<T> all{};
-    for (int d = 0; d < kFeatures; ++d) all += sums[d][0] + sums[d][1];
-    if (Lanes(all != all)) {
-      return PullFeatures<kTerm, kFeatures, true>(panel, others, weights, rows, stride, out);
+    for (int k = 0; k < 2 * kFeatures; ++k) {
+      T* const total = p.sums + at + k * kLanes<T>;
+      Write(total, Many::Load(total) + sums[k]);
     }
   }
-  for (int d = 0; d < kFeatures; ++d) {
-    for (int k = 0; k < 2; ++k) {
-      T* at = out + (2 * d + k) * kLanes<T>;
-      Write(at, Many::Load(at) + sums[d][k]);
+  for (int64_t i = 0; kBoth && i < rows; ++i) {
+    for (int d = 0; d < kFeatures; ++d) {
+      p.other_sums[i * p.other_stride + first + d] += AddLanes<T>(lanes[i][d]);
     }
   }
+}
+
+template <Term kTerm, bool kFinite, bool kBoth, class T>
+JAXNORMS_HOT void PullAll(const Pulling<T> p) {
+  int64_t d = 0;
+  for (; d + 3 <= p.depth; d += 3) PullFeatures<kTerm, 3, kFinite, kBoth>(p, d);
+  for (; d < p.depth; ++d) PullFeatures<kTerm, 1, kFinite, kBoth>(p, d);
 }
 
 template <Term kTerm, class T>
-JAXNORMS_HOT void PullAll(const T* panel, const T* others, int64_t stride, const T* weights,
-                          int64_t rows, int64_t depth, T* out) {
-  constexpr int64_t width = kPanelWidth<T>;
-  int64_t d = 0;
-  for (; d + 3 <= depth; d += 3) {
-    PullFeatures<kTerm, 3>(panel + d * width, others + d, weights, rows, stride, out + d * width);
-  }
-  for (; d < depth; ++d) {
-    PullFeatures<kTerm, 1>(panel + d * width, others + d, weights, rows, stride, out + d * width);
-  }
+void PullBy(const Pulling<T>& p) {
+  if (p.other_sums) p.finite ? PullAll<kTerm, true, true>(p) : PullAll<kTerm, false, true>(p);
+  else p.finite ? PullAll<kTerm, true, false>(p) : PullAll<kTerm, false, false>(p);
 }
 
-template <class T, class... Args>
-void Pull(Term term, const T* panel, Args... args) {
-  term == Term::kAbs ? PullAll<Term::kAbs>(panel, args...) : PullAll<Term::kSquare>(panel, args...);
+template <class T>
+void Pull(const Pulling<T>& p) {
+  p.term == Term::kAbs ? PullBy<Term::kAbs>(p) : PullBy<Term::kSquare>(p);
 }
 
 }  // namespace

@@ -38,6 +38,21 @@ struct Example {
   double a, b;
 };
 
+// The gradients of the distances between some panels of points and up to kPullRows `others`. A
+// term is weights[panel][i][j] times panels[panel][d][j] - others[i * stride + d], or with kAbs
+// times the sign of that.
+constexpr int64_t kPullRows = 64;
+template <class T>
+struct Pulling {
+  Term term;
+  bool finite;  // whether every difference is
+  const T *panels, *others, *weights;
+  int64_t count, depth, rows, stride;
+  T* sums;        // has the layout of the panels, and the terms are added to it
+  T* other_sums;  // null, or the terms are taken from other_sums[i * other_stride + d]
+  int64_t other_stride;
+};
+
 // A panel holds `panel_width` points feature by feature, so that a vector spans several points. A
 // distance is the sum of kSquare or kAbs of the differences, or the negative sum of kProduct.
 template <class T>
@@ -62,10 +77,7 @@ struct DistanceLoops {
   // out[j] is the distance from x to box j of a panel, and bit j is set unless that is above bound.
   uint32_t (*boxes)(Term term, const T* x, const T* low, const T* high, int64_t depth, T bound,
                     T* out);
-  // out[d][j] += sum over i of weights[i][j] * (panel[d][j] - others[i * stride + d]), or with kAbs
-  // of the weights times the differences' signs.
-  void (*pull)(Term term, const T* panel, const T* others, int64_t stride, const T* weights,
-               int64_t rows, int64_t depth, T* out);
+  void (*pull)(const Pulling<T>& pulling);
   // Takes the roots of sums of squares, and says so, unless one of them is out of range.
   bool (*roots)(T* sums, int64_t count);
   void (*widen)(Type type, const void* x, int64_t size, T* out);
@@ -102,6 +114,9 @@ struct Screening {
   const uint32_t* points;
   const Rounded* rounded;
   int64_t rows;  // the arrays of the tile are padded to a multiple of kScreenRows
+  // Some of the next tile, which is fetched from memory while the products are taken.
+  const void* ahead;
+  int64_t ahead_bytes;
 };
 
 // A row of bytes has four in each word. A panel of them is as wide as one of floats.

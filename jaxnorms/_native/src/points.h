@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "handler.h"
 #include "range.h"
@@ -76,7 +77,12 @@ void Pack(const T* from, int64_t point_stride, int64_t feature_stride, int64_t c
   if (count < width) std::fill_n(panel, depth * width, T{0});
   if (point_stride == 1) {
     for (int64_t d = 0; d < depth; ++d) {
-      std::copy_n(from + d * feature_stride, count, panel + d * width);
+      // A copy whose length is known needs no call.
+      int64_t j = 0;
+      for (; j + 8 <= count; j += 8) {
+        std::memcpy(panel + d * width + j, from + d * feature_stride + j, 8 * sizeof(T));
+      }
+      for (; j < count; ++j) panel[d * width + j] = from[d * feature_stride + j];
     }
     return;
   }

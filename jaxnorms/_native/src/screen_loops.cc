@@ -156,7 +156,7 @@ void PackQueries(const uint32_t* rows, int64_t stride, int64_t count, int64_t de
 // The products of kScreenRows points with a panel of queries.
 JAXNORMS_INLINE void Multiply(const uint32_t* points, int64_t words, const uint32_t* panel,
                               Vector<int32_t> (&products)[kScreenRows][2]) {
-  for (int64_t run = 0; run == 0 || run < words; run += kRunWords) {
+  for (int64_t run = 0; run == 0 || (!kDotsOfFour && run < words); run += kRunWords) {
     ByteSums sums[kScreenRows][2];
 #pragma GCC unroll 8
     for (int i = 0; i < kScreenRows; ++i) {
@@ -202,7 +202,9 @@ JAXNORMS_HOT uint32_t Survivors(const Screening& s, uint32_t* lanes) {
   const Terms terms[2] = {TermsOf(s, 0), TermsOf(s, kWords)};
   const int64_t words = WordsOf(s.depth);
   uint32_t any = 0;
+  const int64_t share = s.ahead_bytes * kScreenRows / s.rows;
   for (int64_t first = 0; first < s.rows; first += kScreenRows) {
+    for (int64_t i = 0; i < share; i += 64) Prefetch<2>(s.ahead, first / kScreenRows * share + i);
     Vector<int32_t> products[kScreenRows][2];
     Multiply(s.points + first * words, words, s.panel, products);
 #pragma GCC unroll 8

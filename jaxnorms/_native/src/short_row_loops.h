@@ -14,26 +14,36 @@ constexpr int64_t kShortRow = 2 * kLanes<T>;
 template <class T>
 struct Columns {
   using S = Wide<T>;
+  static constexpr int64_t kRoom = (kShortRow<T> + 2) * kLanes<T>;
   Vector<S> at[kShortRow<T>];
 
   // The lanes that have no row hold zeros.
   __attribute__((noinline)) void Load(const T* x, int64_t rows, int64_t columns) {
-    S flat[kShortRow<T> * kLanes<T>];
+    S flat[kRoom];
     EachOf<S>(rows * columns, [&](auto width, int64_t i) { Write(flat + i, width.Load(x + i)); });
-    for (int64_t i = rows * columns; i < kLanes<T> * columns; ++i) flat[i] = 0;
-    for (int64_t c = 0; c < columns; ++c) {
-      Vector<S> column{};
+    for (int64_t i = rows * columns; i < kLanes<T> * (columns + 1); i += kLanes<T>) {
+      Write(flat + i, Vector<S>{});
+    }
+    for (int64_t c = 0; c < columns; c += kLanes<T>) {
+      Vector<S> square[kLanes<T>];
 #pragma GCC unroll 16
-      for (int k = 0; k < kLanes<T>; ++k) column[k] = flat[k * columns + c];
-      at[c] = column;
+      for (int k = 0; k < kLanes<T>; ++k) square[k] = Many::Load(flat + k * columns + c);
+      Transpose(square);
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes<T>; ++k) at[c + k] = square[k];
     }
   }
 
   __attribute__((noinline)) void Save(T* out, int64_t rows, int64_t columns) const {
-    S flat[kShortRow<T> * kLanes<T>];
-    for (int64_t c = 0; c < columns; ++c) {
+    S flat[kRoom];
+    // A row's last vector runs on into the rows after it, which are therefore written later.
+    for (int64_t c = (columns - 1) / kLanes<T> * kLanes<T>; c >= 0; c -= kLanes<T>) {
+      Vector<S> square[kLanes<T>];
 #pragma GCC unroll 16
-      for (int k = 0; k < kLanes<T>; ++k) flat[k * columns + c] = at[c][k];
+      for (int k = 0; k < kLanes<T>; ++k) square[k] = at[c + k];
+      Transpose(square);
+#pragma GCC unroll 16
+      for (int k = 0; k < kLanes<T>; ++k) Write(flat + k * columns + c, square[k]);
     }
     EachOf<S>(rows * columns, [&](auto width, int64_t i) { Store(width.Load(flat + i), out + i); });
   }

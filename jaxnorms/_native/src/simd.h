@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <type_traits>
+#include <utility>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -60,6 +61,14 @@ JAXNORMS_INLINE To Read(const void* from) {
 template <class From>
 JAXNORMS_INLINE void Write(void* to, From from) {
   __builtin_memcpy(to, &from, sizeof from);
+}
+
+// The address may lie beyond the array, so it is not formed as a pointer into that. A locality of 3
+// asks for the nearest cache.
+template <int kLocality = 3>
+JAXNORMS_INLINE void Prefetch(const void* array, int64_t bytes) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + bytes;
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
 }
 
 template <class To, class From>
@@ -342,7 +351,9 @@ using ByteSums = Vector<std::conditional_t<kDotsOfFour, uint32_t, uint16_t>>;
 JAXNORMS_INLINE ByteSums AddProducts(ByteSums sums, Vector<uint32_t> point,
                                      Vector<uint32_t> query) {
 #if defined(__AVX512VNNI__)
-  return ByteSums(_mm512_dpbusd_epi32(__m512i(sums), __m512i(point), __m512i(query)));
+  // Around the intrinsic, GCC copies each sum to another register and back.
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(point), "v"(query));
+  return sums;
 #elif defined(__AVX512F__)
   return sums + ByteSums(_mm512_maddubs_epi16(__m512i(point), __m512i(query)));
 #elif defined(__AVX2__)
@@ -366,6 +377,34 @@ JAXNORMS_INLINE Vector<int32_t> Totals(ByteSums sums) {
 #else
   return (Ints(Vector<uint32_t>(sums) << 16) >> 16) + (Ints(sums) >> 16);
 #endif
+}
+
+// The lanes of a and of b in turn, from lane kFirst of each on.
+template <int kFirst, class V, int... kLane>
+JAXNORMS_INLINE V Interleave(V a, V b, std::integer_sequence<int, kLane...>) {
+  constexpr int n = sizeof...(kLane);
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * n)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){(kFirst + kLane / 2 + kLane % 2 * n)...});
+#endif
+}
+
+// Transposes a square of vectors. Each round moves one bit from a row's number to a lane's.
+template <class V, int64_t kCount>
+JAXNORMS_INLINE void Transpose(V (&rows)[kCount]) {
+  constexpr std::make_integer_sequence<int, kCount> lanes;
+#pragma GCC unroll 4
+  for (int round = 0; round < __builtin_ctz(kCount); ++round) {
+    V mixed[kCount];
+#pragma GCC unroll 8
+    for (int i = 0; i < kCount / 2; ++i) {
+      mixed[2 * i] = Interleave<0>(rows[i], rows[i + kCount / 2], lanes);
+      mixed[2 * i + 1] = Interleave<kCount / 2>(rows[i], rows[i + kCount / 2], lanes);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kCount; ++i) rows[i] = mixed[i];
+  }
 }
 
 // Zeroes all but the last `count` lanes.
