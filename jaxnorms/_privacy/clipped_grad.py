@@ -12,14 +12,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorms._core import meshes
+from jaxnorms._core import cpu_costs, meshes
+from jaxnorms._core.axes import is_static
 from jaxnorms._core.checks import Checks, describe, is_array
 from jaxnorms._core.jaxprs import trace
 from jaxnorms._core.retry import never_remade
 from jaxnorms._privacy import isolation
 from jaxnorms._privacy.clipped_sum import check_mask
 from jaxnorms._privacy.factoring import factored
-from jaxnorms._privacy.forms import Gradient, blame, cheapest_form, explanation, sparse_form
+from jaxnorms._privacy.forms import (
+    Gradient,
+    blame,
+    bytes_an_example,
+    cheapest_form,
+    explanation,
+    sparse_form,
+)
 from jaxnorms._privacy.per_example import clip_and_sum, in_microbatches
 from jaxnorms._reductions.norm_kernel import Shards
 from jaxnorms._rows.selected_rows import is_sparse
@@ -34,6 +42,9 @@ from jaxnorms._sparse.arguments import (
 )
 
 _check = Checks("clipped_grad")
+
+# By default, the gradients of a microbatch on a CPU hold up to this much.
+CPU_MICROBATCH_BYTES = 1 << 27
 
 _RANDOM_ADVICE = " For dropout, give each example a key of its own, at `batch_argnums`."
 
@@ -85,7 +96,8 @@ def clipped_grad(
         sparse: As for `sparse_grad`. The sums of these tables are `SelectedRows`.
         materialise: Chooses leaves as `sparse` does. They are never factored, so their norms are
             exact even where an example's terms cancel.
-        microbatch_size: The most examples to work on at once, which bounds the memory.
+        microbatch_size: The most examples to work on at once, which bounds the memory. With None,
+            a jitted call on a CPU cuts a large batch itself, which is faster there.
         axis_name: As for `global_norm`: the mesh axes that the parameters are shards along. Inside
             `jax.shard_map` the sums cover this device's examples, and the caller adds `psum`. A
             collective along any other axis, of a value that depends on the examples, is an error.
@@ -136,8 +148,7 @@ class ClippedGrad:
     ) -> tuple[Any, PerExample]:
         call = _Call(self, args, kwargs, where)
         with never_remade():
-            results = in_microbatches(call.sums, call.examples, call.mask, self.microbatch_size)
-        sums, (values, norms, aux) = _final(results)
+            sums, (values, norms, aux) = _final(call.results())
         sums = [
             x.merge() if is_sparse(x) else meshes.placed_like(x, leaf)
             for x, leaf in zip(sums, call.counted.arrays, strict=True)
@@ -223,6 +234,30 @@ class _Call:
         self.rebuild_aux: Callable[[list[Array]], Any] = lambda _: None
         self.reasons: list[str] = []  # Why each leaf is materialised, once it has been traced.
         self.unbatched_by: str | None = None  # What makes the examples run one at a time.
+        self.held = 0  # The bytes of one example's gradient.
+        self.has_effects = False
+
+    def results(self) -> tuple[list[Any], Any]:
+        run = functools.partial(in_microbatches, self.sums, self.examples, self.mask)
+        whole = run(self.owner.microbatch_size)
+        if self.owner.microbatch_size or not (size := self._cpu_microbatch(whole)):
+            return whole
+        # Only a trace shows how much an example holds. On a CPU, that first one is then dead code.
+        return lax.platform_dependent(cpu=lambda: run(size), default=lambda: whole)
+
+    def _cpu_microbatch(self, whole: Any) -> int | None:
+        """On a CPU, a large batch's temporaries are faulted in on every call and miss the cache.
+
+        Each microbatch adds to the sums of all the parameters, so it must hold more than those do.
+        """
+        found = jax.tree.leaves(whole)
+        staged = isinstance(found[0], jax.core.Tracer) and not self.has_effects
+        on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
+        if not (staged and on_one_cpu and is_static(self.mask, *found)) or any(self.tables):
+            return None
+        room = max(CPU_MICROBATCH_BYTES, 2 * cpu_costs.total_bytes(self.leaves))
+        size = 1 << max(1, room // max(1, self.held)).bit_length() - 1
+        return size if len(self.mask) > 2 * size else None
 
     def _materialised(self, tree: Any) -> list[bool]:
         if self.owner.materialise is None:
@@ -287,6 +322,7 @@ class _Call:
         count = len(self.leaves)
         uses = isolation.dependent_uses(jaxpr, [False] * count + [True] * len(example))
         isolation.refuse_effects(_check, jaxpr)
+        self.has_effects = bool(jaxpr.effects)
         isolation.refuse_batch_norm(_check, uses)
         isolation.refuse_collectives(_check, uses, self.model_axes)
         if batched and (reason := isolation.why_not_batched(uses)):
@@ -322,6 +358,7 @@ class _Call:
 
     def sums(self, examples: list[Array], mask: Array) -> tuple[list[Any], Any]:
         gradients, values, aux = self.each_gradient(examples)
+        self.held = bytes_an_example(gradients) if is_static(*jax.tree.leaves(gradients)) else 0
         sums: dict[int, Any] = {}
         norms = []
         for bound, members in self.groups:

@@ -124,6 +124,10 @@ def blame(eqn: JaxprEqn | None) -> str:
     return f"{CHEAPER} for {where}" if is_product else f"its gradient comes from {where}"
 
 
+def bytes_an_example(gradients: Any) -> int:
+    return sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(gradients))
+
+
 def explanation(
     leaves: Iterable[tuple[str, Gradient, str]],
     examples: int,
@@ -133,7 +137,7 @@ def explanation(
     """Each leaf comes with its name, and with the reason in case it is materialised."""
     lines, total = [("leaf", "method", "bytes an example", "why")], 0
     for name, gradient, reason in leaves:
-        size = sum(math.prod(x.shape[1:]) * x.dtype.itemsize for x in jax.tree.leaves(gradient))
+        size = bytes_an_example(gradient)
         method, total = _method_of(gradient), total + size
         why = reason if method == "materialised" else ""
         lines.append((name or "(the argument)", method, f"{size:,}", why))

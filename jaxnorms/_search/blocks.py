@@ -20,12 +20,14 @@ class Plan(NamedTuple):
     Attributes:
         values: About how many a block holds, whatever the number of points.
         queries: How many a block should have, to pay for reading its points.
+        retried: How many queries that a screen has failed are searched plainly at a time.
         accelerator: Whether launches are what costs, casts are fused, and products of bfloat16 are
             far faster than those of float32.
     """
 
     values: int
     queries: int
+    retried: int
     accelerator: bool
 
     def length(self, values: Any, least: int = 1) -> int:
@@ -55,8 +57,8 @@ def _even_share(count: int, most: int) -> int:
 
 # A CPU's block stays in its cache. An accelerator's is large, so that there are few launches,
 # and just under a power of two, since sets whose sizes are such powers would fill it to the brim.
-CPU_PLAN = Plan(values=1 << 22, queries=512, accelerator=False)
-ACCELERATOR_PLAN = Plan(values=31 << 23, queries=2048, accelerator=True)
+CPU_PLAN = Plan(values=1 << 22, queries=512, retried=256, accelerator=False)
+ACCELERATOR_PLAN = Plan(values=31 << 23, queries=2048, retried=64, accelerator=True)
 
 # Maps the numbers of some queries to results with one row for each.
 Solver = Callable[[Array], Sequence[Array]]
@@ -84,7 +86,7 @@ def solve_again(
 
     def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         pending, results = state
-        wanted, queries = lax.top_k(pending.astype(np.float32), min(most, len(pending)))
+        wanted, queries = lax.top_k(pending.astype(np.float32), _even_share(len(pending), most))
         places = jnp.where(wanted > 0, queries, len(pending))
         put = lambda old, new: old.at[places].set(new, mode="drop")
         return put(pending, False), list(map(put, results, solve(queries)))

@@ -31,6 +31,9 @@ PANEL_POINTS = 8
 # points, or four for each feature. All the shares are then small beside the distances.
 TASK_POINTS = 512
 
+# A step of XLA's loop reads and writes all the sums, and so takes up to this many features.
+CPU_RUN = 32
+
 GPU_FEW_FEATURES = 8
 # A GPU would cut a sum of far more spelled-out terms than this into several kernels.
 GPU_RUN = 32
@@ -109,7 +112,7 @@ def sums_in_order(x: Array, y: Array, metric: str) -> Array:
     features, unroll = x.shape[-1], 8
     if isinstance(features, int) and features > unroll:
         # Features that were left over would be fused with what follows, and could round otherwise.
-        steps = -(-features // unroll)
+        steps = max(2, -(-features // CPU_RUN))
         unroll = -(-features // steps)
         padding = [(0, 0)] * (x.ndim - 1) + [(0, steps * unroll - features)]
         x, y = jnp.pad(x, padding), jnp.pad(y, padding)
@@ -346,7 +349,7 @@ def _native_backward(
     own, others = (y, x) if side else (x, y)
     cuts = -(-own.shape[-2] // max(TASK_POINTS, 4 * x.shape[-1]))
     shares = jax.ShapeDtypeStruct((*others.shape[:-2], cuts, *others.shape[-2:]), x.dtype)
-    options = {"term": native_term(metric), "transposed": bool(side)}
+    options: Any = {"term": native_term(metric), "transposed": bool(side)}
     types = [own, shares][: len(sides)]
     first, *rest = calls.call("pairwise_backward", types, weights, own, others, **options)
     found = [first if s == side else sums.total(rest[0], (x.ndim - 2,)) for s in sides]

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, sums, vmaps
+from jaxnorms._core import cpu_costs, floats, sums, vmaps
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._core.vmaps import BatchAxes, Bind
@@ -29,8 +29,8 @@ from jaxnorms._search.pairwise_kernels import native_term
 from jaxnorms._search.splits import Spec, Split
 from jaxnorms._search.xla_search import search_in_blocks
 
-# A search of up to so many points and differences is spelled out.
-HANDFUL_POINTS, HANDFUL_DIFFERENCES = 32, 1 << 12
+# A small search among up to this many points is spelled out.
+HANDFUL_POINTS = 32
 
 
 def _products_in_range(x: Array, points: Array, *pairs: Array, search: Search) -> list[Array]:
@@ -179,10 +179,8 @@ def _is_handful(x: Any, points: Any, search: Search) -> bool:
         return False
     count, lead = points.shape[-2], points.ndim - 2
     sets = math.prod(np.broadcast_shapes(x.shape[:lead], points.shape[:lead]))
-    few = (
-        count <= HANDFUL_POINTS and sets * math.prod(x.shape[lead:]) * count <= HANDFUL_DIFFERENCES
-    )
-    return few and search.metric in ("squared_l2", "l2", "l1")
+    small = sets * math.prod(x.shape[lead:]) * count < cpu_costs.CALL_OPERATIONS
+    return small and count <= HANDFUL_POINTS and search.metric in ("squared_l2", "l2", "l1")
 
 
 @_on_matrices

@@ -34,8 +34,6 @@ SCREENED_QUERIES = 8
 SCREENED_FEATURES = 8
 # A screen pays if there are this many points for each one that it leaves to be measured.
 POINTS_PER_CANDIDATE = 32
-# How many queries that the screen has failed are searched plainly at a time.
-RETRIED_QUERIES = 64
 
 
 def search_in_blocks(
@@ -123,7 +121,8 @@ class _Problem(NamedTuple):
         if not self._can_screen(k):
             return blocks.solve_all(self._plain, count, self._block_queries(k))
         *found, proven = self.screened()
-        return blocks.solve_again(self.in_smaller_blocks()._plain, found, ~proven, RETRIED_QUERIES)
+        plain = self.in_smaller_blocks()._plain
+        return blocks.solve_again(plain, found, ~proven, self.plan.retried)
 
     def screened(self) -> Sequence[Array]:
         """Also says for each query whether no other point can be as near as its last one."""

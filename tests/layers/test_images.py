@@ -346,3 +346,13 @@ def test_private_gradients_refuse_a_batch_norm_of_the_examples(wrap, rng):
         return  # JAX then ties what it computes again to the cotangent, so this is refused too.
     public = jaxnorms.clipped_grad(lambda scale, own: op(x[0], scale) * own.sum(), 1.0)
     assert public(scale, x)[0].any()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("shape", [(41, 60), (19, 3, 60), (24, 2, 2, 60), (25, 3, 3, 60)], ids=str)
+@pytest.mark.parametrize("groups", [1, 3, 12])
+def test_groups_with_few_pixels(groups, shape, dtype, rng):
+    args = arguments(rng, shape, dtype)
+    program = jax.jit(with_vjp(layer(groups)))
+    for _ in isas():
+        assert_close(program(*args), reference(groups, *args))

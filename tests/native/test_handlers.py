@@ -443,7 +443,8 @@ def test_pairwise_backward(n, depth, term, dtype, rng):
     terms = wide(weights)[..., None] * (np.sign(offsets) if term == Term.ABS else offsets)
     options = {"term": int(term), "transposed": False}
     shares = (2, *y.shape), dtype
-    for x[5, 0], y[6, 1] in [(x[5, 0], y[6, 1]), (np.nan, np.inf)]:
+    for masked in [(0, 0), (np.nan, np.inf)]:
+        x[5, 0], y[6, 1] = masked
         for found in results_of("pairwise_backward", [like(x)], weights, x, y, **options):
             assert_close(found, [terms.sum(1)])
         for dx, dy in results_of("pairwise_backward", [like(x), shares], weights, x, y, **options):

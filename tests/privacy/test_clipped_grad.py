@@ -201,6 +201,23 @@ def test_masked_and_broken_examples_add_nothing(microbatch_size, rng):
     assert none.norms.shape == (0,) and jaxnorms.global_norm(empty) == 0
 
 
+def test_a_cpu_cuts_a_large_batch_itself(rng, on_cpu, monkeypatch):
+    loss = lambda w, x: jnp.sin(jnp.tanh(x @ w) @ w).sum()
+    w, x, where = normal(rng, (16, 16)) / 4, normal(rng, (203, 40, 16)), np.arange(203) > 1
+    right, norms, bound = reference(jax.vmap(jax.grad(loss), (None, 0))(w, x), 2.0, where)
+    x[0] = np.nan
+    compiled = lambda: jax.jit(clipped_grad(loss, bound)).lower(w, x, where=where).compile()
+    whole = compiled()
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
+    monkeypatch.setattr("jaxnorms._privacy.clipped_grad.CPU_MICROBATCH_BYTES", 1 << 14)
+    cut = compiled()
+    sums, examples = cut(w, x, where=where)
+    assert_close((sums, examples.norms[2:]), (right, norms[2:]), 1e-4)
+    held = [program.memory_analysis().temp_size_in_bytes for program in (cut, whole)]
+    assert held[0] < 0.6 * held[1]
+
+
 def test_a_bound_for_each_part(rng):
     params, batch = small_params(rng), batch_of(rng)
     bounds, grads = {"b": 0.1, "table": 0.2, "tied": 0.3, "w": np.inf}, small_grads(params, *batch)

@@ -153,3 +153,16 @@ def test_no_array_of_all_differences(method, fused):
     assert temporaries(second, *shapes) <= 64 * 2048 * 1024
     search = lambda x, codes: nearest(x, codes, method=method)
     assert temporaries(search, (100_000, 32), (8192, 32)) <= search_memory()
+
+
+@pytest.mark.parametrize(("wanted", "results"), [((0,), 1), ((1,), 1), ((0, 1), 2)])
+@pytest.mark.parametrize("counts", [(1300, 9), (9, 1300), (600, 700)], ids=str)
+def test_one_call_gives_the_gradients_that_are_used(counts, wanted, results, rng, backend):
+    x, y, weights = normal(rng, (counts[0], 5)), normal(rng, (counts[1], 5)), normal(rng, counts)
+    gradient = jax.jit(jax.grad(lambda x, y: jnp.sum(weights * pairwise(x, y)), wanted))
+    terms = 2 * wide(weights)[..., None] * (wide(x)[:, None] - wide(y))
+    assert_close(gradient(x, y), [[terms.sum(1), -terms.sum(0)][side] for side in wanted])
+    if backend == "native":
+        lines = gradient.lower(x, y).as_text().splitlines()
+        (call,) = (line for line in lines if "@jaxnorms_pairwise_backward" in line)
+        assert call.rpartition("->")[2].count("tensor") == results

@@ -390,3 +390,34 @@ def test_squares_whose_terms_would_be_flushed(k):
     indices, distances = jn.k_nearest(np.zeros(8, np.float32), points, k)
     assert indices.tolist() == [1, 0][:k]
     np.testing.assert_allclose(distances, [4e-38, 8e-38][:k], rtol=1e-6)
+
+
+@pytest.mark.parametrize("metric", ["squared_l2", "l2", "l1"])
+@pytest.mark.parametrize("k", [1, 4, 11])
+def test_a_handful_of_points(k, metric, rng, on_cpu, monkeypatch):
+    """Such a search is spelled out. The values tie, leave the range, and are not finite."""
+    monkeypatch.setattr(cpu_costs, "CALL_OPERATIONS", 1 << 12)
+    search = jax.jit(
+        lambda x, y, where, labels: jn.k_nearest(
+            x, y, k, metric=metric, where=where, exclude=labels
+        )
+    )
+    for size in [1, 2.0**-80, 2.0**100] * 20:
+        x, y = (np.float32(rng.integers(-2, 3, (n, 2)) * size) for n in (7, 9))
+        x[0, 0], x[1, 1], y[rng.integers(9), 0], y[rng.integers(9), 1] = [np.nan, np.inf] * 2
+        where, labels = rng.random((7, 9)) < 0.8, (np.arange(7), rng.integers(0, 7, 9))
+        with np.errstate(all="ignore"):
+            offsets = abs(np.where(np.isnan(x).any(1, keepdims=True), 0, wide(x))[:, None] - y)
+            right = (offsets if metric == "l1" else offsets**2).sum(2)
+            right[~where | (labels[0][:, None] == labels[1])] = np.nan
+            right[0] = np.where(np.isnan(right[0]), np.nan, 0)
+            right = np.pad(right, [(0, 0), (0, 2)], constant_values=np.nan)
+            order = np.argsort(right, 1, kind="stable")[:, :k]
+            right = np.take_along_axis(right, order, 1) ** (0.5 if metric == "l2" else 1)
+            empty, right[0] = np.isnan(right), np.nan
+            right = np.where(empty, np.inf, np.float32(right))
+        indices, distances = search(x, y, where, labels)
+        np.testing.assert_array_equal(indices, np.where(empty, -1, order))
+        np.testing.assert_allclose(distances, right, 2e-7)
+    text = search.lower(x, y, where, labels).as_text()
+    assert not re.search("jaxnorms_nearest|top_k|sort|while", text)

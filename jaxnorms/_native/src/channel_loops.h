@@ -66,6 +66,11 @@ JAXNORMS_INLINE void AddTo(Pair<T>& sums, const Pair<T>& terms) {
   sums = {sums.first + terms.first, sums.second + terms.second};
 }
 
+// The address may lie beyond the array, so it is not formed as a pointer into that.
+JAXNORMS_INLINE void Prefetch(const void* array, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + bytes));
+}
+
 // Each lane is a channel. A vector's numbers are loaded once for several rows, and a processor does
 // not foresee such steps, so the next rows are prefetched.
 template <class T, Sweep kSweep>

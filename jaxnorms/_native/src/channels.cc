@@ -211,7 +211,8 @@ void MeasureSome(Pool pool, const Channels& view, Stretch outer, Type type, cons
 // Gives each group's sums of normalized * dout and of dout.
 void SumGradient(Pool pool, const Job& job, Stretch outer, float* dots, float* totals) {
   job.Run(pool, outer);
-  if (const Channels& view = job.view; view.Blocks() * view.group == 1) {  // nothing is to be joined
+  if (const Channels& view = job.view;
+      view.Blocks() * view.group == 1) {  // nothing is to be joined
     for (int64_t i = outer.begin; i < outer.begin + outer.length; ++i) {
       std::copy_n(job.sums + SumsAt(view, i, 0, 0), view.channels, dots + i * view.channels);
       std::copy_n(job.sums + SumsAt(view, i, 0, 1), view.channels, totals + i * view.channels);
@@ -357,8 +358,10 @@ void ImageLayerBackward(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::R
                                              {&zero, 1, 1}});
   summing.parts.pop_back(), summing.sums = Checked<double>(Result(rets, 1), view.SumsSize());
   float *const along = Data<float>(Result(rets, 2)), *const common = Data<float>(Result(rets, 3));
-  float *const dots = Checked<float>(Result(rets, 4), view.Groups()),
-               *const totals = Checked<float>(Result(rets, 5), view.Groups());
+  float *const dots = Checked<float>(Result(rets, 4), view.Groups()), *const totals =
+                                                                          Checked<float>(
+                                                                              Result(rets, 5),
+                                                                              view.Groups());
 
   const int64_t per_example = view.channels / slices.group;
   const double share = 1.0 / (view.rows * view.inner * slices.group);

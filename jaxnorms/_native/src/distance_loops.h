@@ -199,9 +199,9 @@ JAXNORMS_HOT void Least(const T* tile, int64_t rows, int64_t first, T* least, T*
   }
 }
 
-// Both gradients come from the same differences. Those of the others stay in lanes until every panel
-// has added to them. A pair whose weight is zero adds nothing, even if it is not finite, but seeing
-// to that costs a step.
+// Both gradients come from the same differences. Those of the others stay in lanes until every
+// panel has added to them. A pair whose weight is zero adds nothing, even if it is not finite, but
+// seeing to that costs a step.
 template <Term kTerm, int kFeatures, bool kFinite, bool kBoth, class T>
 JAXNORMS_INLINE void PullFeatures(const Pulling<T>& p, int64_t first) {
   constexpr int64_t width = kPanelWidth<T>;

@@ -114,9 +114,6 @@ struct Screening {
   const uint32_t* points;
   const Rounded* rounded;
   int64_t rows;  // the arrays of the tile are padded to a multiple of kScreenRows
-  // Some of the next tile, which is fetched from memory while the products are taken.
-  const void* ahead;
-  int64_t ahead_bytes;
 };
 
 // A row of bytes has four in each word. A panel of them is as wide as one of floats.

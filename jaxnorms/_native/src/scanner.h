@@ -220,14 +220,7 @@ class Scanner {
     Rest& rest = rests_[panel / width_];
     if (rest.left > 0) return --rest.left, false;
     if (!std::exchange(tile_is_rounded_, true)) screen_->SetPoints(tile_, rows_);
-    // Each panel fetches its share of the next tile.
-    const int64_t next = point_ + rows_, panels = CeilDiv(count_, width_);
-    const int64_t share = std::min(tile_rows_, end_ - next) * depth_ / panels;
-    const void* const ahead = Advance(p_.y.data, p_.y.type,
-                                      (set_.first_point + next) * depth_ + panel / width_ * share);
-    const bool any =
-        screen_->Survivors(panel, &bounds_[panel], lanes_, ahead, share * SizeOf(p_.y.type)) &
-        RealLanes(panel);
+    const bool any = screen_->Survivors(panel, &bounds_[panel], lanes_) & RealLanes(panel);
     const int64_t listed = any ? Filter(panel) : 0;
     // Measuring the whole panel takes about as long as this many quick looks at one pair.
     int64_t budget = rows_ * width_ / 8;

@@ -60,12 +60,9 @@ class Screen {
 
   // For the panel that starts at query `first`, sets bit j of lanes[i] unless point i is proven to
   // be no nearer to query j than bounds[j]. Returns the bits of all the rows together.
-  // Meanwhile it fetches the bytes `ahead`.
-  uint32_t Survivors(int64_t first, const float* bounds, uint32_t* lanes, const void* ahead,
-                     int64_t ahead_bytes) const {
+  uint32_t Survivors(int64_t first, const float* bounds, uint32_t* lanes) const {
     return loops_.survivors({term_, depth_, Panel(first), &steps_[first], &errors_[first],
-                             &norms_[first], bounds, rows_.get(), rounded_, count_, ahead,
-                             ahead_bytes},
+                             &norms_[first], bounds, rows_.get(), rounded_, count_},
                             lanes);
   }
 

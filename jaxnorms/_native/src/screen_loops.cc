@@ -202,9 +202,7 @@ JAXNORMS_HOT uint32_t Survivors(const Screening& s, uint32_t* lanes) {
   const Terms terms[2] = {TermsOf(s, 0), TermsOf(s, kWords)};
   const int64_t words = WordsOf(s.depth);
   uint32_t any = 0;
-  const int64_t share = s.ahead_bytes * kScreenRows / s.rows;
   for (int64_t first = 0; first < s.rows; first += kScreenRows) {
-    for (int64_t i = 0; i < share; i += 64) Prefetch<2>(s.ahead, first / kScreenRows * share + i);
     Vector<int32_t> products[kScreenRows][2];
     Multiply(s.points + first * words, words, s.panel, products);
 #pragma GCC unroll 8

@@ -63,14 +63,6 @@ JAXNORMS_INLINE void Write(void* to, From from) {
   __builtin_memcpy(to, &from, sizeof from);
 }
 
-// The address may lie beyond the array, so it is not formed as a pointer into that. A locality of 3
-// asks for the nearest cache.
-template <int kLocality = 3>
-JAXNORMS_INLINE void Prefetch(const void* array, int64_t bytes) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + bytes;
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLocality);
-}
-
 template <class To, class From>
 JAXNORMS_INLINE To BitCast(From from) {
   static_assert(sizeof(To) == sizeof(From));
