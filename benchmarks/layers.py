@@ -78,7 +78,7 @@ def _pytorch(case: Case, dout: Any, x: Any, *weights: Any) -> list[Callable[[], 
         "GroupNorm": lambda x, *weights: functions.group_norm(x, case.groups, *weights),
         "BatchNorm": lambda x, *weights: functions.batch_norm(x, None, None, *weights, True),
     }[case.layer]
-    channels_last = [v.permute(0, 3, 1, 2) for v in images]
+    channels_last = [v.movedim(-1, 1) for v in images]
     channels_first = [v.contiguous() for v in channels_last]
     return [program(layer, *pair, *weights) for pair in (channels_last, channels_first)]
 
@@ -106,7 +106,10 @@ def _against_flax(case: Case, around: Any, args: list[Any], pytorch: Any = ()) -
 
 def normalisation(seed: int = 1) -> Iterator[Row]:
     """The value and the VJP, against Flax's layer and PyTorch's."""
-    cases = drawn_cases(["RMSNorm", "LayerNorm", "BatchNorm", "GroupNorm"], 5, seed)
+    cases = [*drawn_cases(["RMSNorm", "LayerNorm", "BatchNorm", "GroupNorm"], 5, seed)]
+    for layer, shape, groups in drawn_cases(["BatchNorm", "GroupNorm"], 2, seed + 1):
+        pixels = (2, 2) if groups % 2 else ()  # These are small images, or inputs of rank 2.
+        cases.append(Case(layer, (500_000 // shape[-1] >> len(pixels), *pixels, shape[-1]), groups))
     for case, dtype in itertools.product(cases, DTYPES):
         args = case.arguments(dtype)
         yield _against_flax(

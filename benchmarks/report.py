@@ -63,6 +63,7 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
         "all": results["drawn"],
         "those of 100 µs or more": where("drawn", lambda row: row["jax.numpy us"] >= 100),
         "all, with `JAXNORMS_BACKEND=xla`": results["drawn on xla"],
+        "small steps of a `scan`": results["small_steps"],
     }
     modes = {
         "`jax.jvp` of the layers and the source ops": results["forward_mode"],

@@ -21,7 +21,7 @@ FILES = {
     "layers": ["normalisation", "forward_mode", "masks_and_evaluation"],
     "private": ["private_gradient"],
     "embeddings": ["lookup_step", "bag_step"],
-    "search": ["k_nearest", "hard_searches", "few_features"],
+    "search": ["k_nearest", "hard_searches", "few_features", "distance_gradient"],
     "accelerator": ["copy_share", "device_search", "device_tables", "device_private"],
 }
 

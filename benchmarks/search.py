@@ -125,6 +125,17 @@ def hard_searches() -> Iterator[Row]:
         yield _row(kind, *drawn(kind, 400, 50_000, 128), exact_peers=False)
 
 
+def distance_gradient() -> Iterator[Row]:
+    """Both gradients of exact L2 distances, from what the forward pass saved."""
+    for n, m, depth in [(1500, 2200, 3), (1500, 2200, 40), (1800, 900, 128), (700, 1100, 768)]:
+        x, y = drawn("normal", n, m, depth)
+        dout, pullback = jax.vjp(jaxnorms.pairwise_distance, x, y)
+        backward = jitted(lambda pullback, dout: pullback(dout), pullback, dout)
+        check(backward()[0], m * wide(x) - wide(y).sum(0), np.float32)
+        ahead, back = race({0: jitted(jaxnorms.pairwise_distance, x, y), 1: backward}).values()
+        yield {"shape": f"{n} x {m} x {depth}", "ms": back * 1e3, "forward passes": back / ahead}
+
+
 def few_features() -> Iterator[Row]:
     """The 10 nearest of 100,000 points, against SciPy's `KDTree` on all cores, with its build."""
     from scipy.spatial import KDTree

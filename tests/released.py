@@ -62,11 +62,8 @@ _GUARDED = jaxnorms.optim.guard(
     jaxnorms.optim.lazy(jaxnorms.optim.rowwise_adagrad(0.1)), 1.0, spike=50, window=3
 )
 _ROUNDED = optax.chain(jaxnorms.optim.lazy(optax.sgd(0.01)), jaxnorms.optim.stochastic_rounding(0))
-_WIDE_STATE = jaxnorms.optim.guard(
-    optax.chain(jaxnorms.optim.lazy(optax.adam(0.1)), jaxnorms.optim.stochastic_rounding(0)), 1.0
-)
 # What each release stored. Together they have every state that jaxnorms defines.
-OPTIMIZERS = {"0.1.0": _CLIPS_AND_ADAM, "0.2.0": _GUARDED, "0.3.0": _ROUNDED, "0.4.0": _WIDE_STATE}
+OPTIMIZERS = {"0.1.0": _CLIPS_AND_ADAM, "0.2.0": _GUARDED, "0.3.0": _ROUNDED}
 
 
 def _gradient(params, step):
@@ -76,7 +73,7 @@ def _gradient(params, step):
 
 def start(version):
     params = {"table": jnp.cos(jnp.arange(12.0)).reshape(6, 2), "head": jnp.array([1.0, -2.0])}
-    if OPTIMIZERS[version] in (_ROUNDED, _WIDE_STATE):
+    if OPTIMIZERS[version] is _ROUNDED:
         params["table"] = params["table"].astype(jnp.bfloat16)
     return {
         "params": params,

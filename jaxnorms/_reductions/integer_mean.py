@@ -18,6 +18,9 @@ from jaxnorms._core.meshes import Names
 from jaxnorms._core.older_jax import all_gather_invariant, inline_jit
 from jaxnorms._reductions.arguments import Reduction
 
+# Going down this many columns, one after the other, costs little more than going along rows.
+FEW_COLUMNS = 16
+
 
 def integer_mean(
     check: Checks,
@@ -118,7 +121,8 @@ _truncated_mean = Kernel(
 @_truncated_mean.route("int64")
 @jax.enable_x64(True)
 def _in_int64(x: Array, mask: Array | None, *, axes: Axes, word: np.dtype) -> Array:
-    if x.ndim - 1 in axes:  # XLA writes out the terms of one sum, but not those of two together.
+    # XLA writes out the terms of one sum, but not those of two together, which it reads in order.
+    if not axes or math.prod(x.shape[max(axes) + 1 :]) <= FEW_COLUMNS:
         picked = jnp.broadcast_to(True if mask is None else mask, x.shape).astype(np.int64)
         total, count = sums.sum_together([x.astype(np.int64), picked], axes)
     else:
@@ -129,8 +133,6 @@ def _in_int64(x: Array, mask: Array | None, *, axes: Axes, word: np.dtype) -> Ar
 
 def _sum_of_quarters(x: Array, axes: Axes) -> Array:
     """XLA writes out the int64 terms of a sum down columns, so they are first added in fours."""
-    if not axes:
-        return x.astype(np.int64)
     axis = max(axes, key=x.shape.__getitem__)
     ends = [x.shape[axis] // 4 * i for i in range(5)] + [x.shape[axis]]
     *quarters, rest = (

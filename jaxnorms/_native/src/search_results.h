@@ -18,6 +18,10 @@ class SearchResults {
 
   // Writes the best k of a query's `count` candidates. A place that no point takes has index -1.
   void Finish(const SearchSet<T>& set, int64_t query, Entry* entries, int64_t count) {
+    // Among a few centres, the steps below would take longer than the search.
+    if (count == 1 && entries->Taken() && !Outside(*entries) && set.scale == 1) {
+      return Write(set.first_result + query, entries);
+    }
     if (count > k_) std::nth_element(entries, entries + k_, entries + count);
     std::sort(entries, entries + k_);
     const T* const x = set.queries + query * depth_;
