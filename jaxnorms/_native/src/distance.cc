@@ -123,6 +123,20 @@ struct Pairs {
     return {room, kSpreadStride};
   }
 
+  // Lays out the weights of `count` points of x and `rows` of y as panels, reading them in order.
+  void PackWeights(const T* weights, bool transposed, int64_t count, int64_t rows, T* out) const {
+    const int64_t width = PanelLoops<T>().panel_width;
+    for (int64_t j = 0; !transposed && j < count; j += width) {
+      Pack(weights + j * m, m, 1, std::min(width, count - j), rows, width, out + j * rows);
+    }
+    for (int64_t i = 0; transposed && i < rows; ++i) {
+      for (int64_t j = 0; j < count; j += width) {
+        Pack(weights + i * n + j, 1, n, std::min(width, count - j), 1, width,
+             out + j * rows + i * width);
+      }
+    }
+  }
+
   bool HasFiniteDifferences() const {
     int large = 0;
     for (const Points<T>& points : {x, y}) {
@@ -165,10 +179,8 @@ struct Pairs {
         std::fill_n(sums.get(), points * run, T{0});
         for (int64_t i = 0; i < m; i += kPullRows) {
           const int64_t rows = std::min(kPullRows, m - i);
-          for (int64_t j = 0; j < count; j += width) {
-            Pack(weights + b * n * m + (first + j) * x_stride + i * y_stride, x_stride, y_stride,
-                 std::min(width, count - j), rows, width, &packed[j * rows]);
-          }
+          PackWeights(weights + b * n * m + first * x_stride + i * y_stride, transposed, count,
+                      rows, packed.get());
           const auto others = Spread(b * m + i, rows, feature, run, room.get());
           loops.pull({term, finite, own.get(), others.data, packed.get(), CeilDiv(count, width),
                       run, rows, others.stride, sums.get(), share ? share + i * depth : nullptr,
