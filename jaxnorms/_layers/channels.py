@@ -16,7 +16,9 @@ from jaxnorms._core.kernel import Call
 from jaxnorms._native import calls
 
 # A channel of fewer elements would spend more on its own numbers than on those.
-SHORTEST_CHANNEL = 8
+SHORTEST_CHANNEL = 4
+# XLA writes out each channel's sums, so it needs more elements to gain by them.
+XLA_SHORTEST_CHANNEL = 8
 # Vectors go along a channel's adjacent elements if there are this many, and else across channels.
 CPU_LONG_RUN = 64
 # A task has about this many elements of one run, or of rows that are long enough.
@@ -71,7 +73,7 @@ def view_of(shape: Sequence[int], axes: Axes) -> View | None:
     group = 1
     if inner < CPU_LONG_RUN and rows >= SHORTEST_CHANNEL:
         channels, group, inner = channels * inner, inner, 1
-    elif inner < 2 * SHORTEST_CHANNEL:
+    elif inner < 4 * SHORTEST_CHANNEL:
         return None
     block_rows = CPU_TASK_ELEMENTS // inner if inner > 1 else CPU_TASK_ELEMENTS // channels
     row_cuts = -(-rows // max(block_rows, 1 if inner > 1 else CPU_BLOCK_ROWS))
@@ -85,10 +87,10 @@ def has_native_channels(call: Call, x: Any, axes: Axes) -> bool:
     return pays and x.size > 0 and view_of(x.shape, axes) is not None
 
 
-def pixels_of(x: Any, weight: Any, axes: Axes) -> Axes:
+def pixels_of(x: Any, weight: Any, axes: Axes, least: int = SHORTEST_CHANNEL) -> Axes:
     """The axes of a slice that share each weight, if they hold as many elements as an image's."""
     pixels = tuple(axis for axis in axes if weight.shape[axis] == 1)
-    return pixels if is_static(x) and slice_length(x, pixels) >= SHORTEST_CHANNEL else ()
+    return pixels if is_static(x) and slice_length(x, pixels) >= least else ()
 
 
 def whole_slices(shape: Sequence[int], axes: Axes, pixels: Axes) -> dict[str, Any] | None:

@@ -51,7 +51,7 @@ def _backward(
 
     `shared` are the axes that the weights are broadcast along.
     """
-    if pixels := channels.pixels_of(x, weight, axes):
+    if pixels := channels.pixels_of(x, weight, axes, channels.XLA_SHORTEST_CHANNEL):
         return _image_backward(x, dout, moments, weight, axes, shared, pixels)
     dout = floats.widen(dout)
     out, scaled = floats.masked(moments.normalize(x), dout), floats.masked(weight, dout) * dout
@@ -160,8 +160,8 @@ def _backward_cpu_route(
 def _backward_accelerator_route(
     call: Call, x: Any, dout: Any, moments: Any, weight: Any, *, axes: Axes, shared: Axes
 ) -> str:
-    on_rows = moments.mean is None and not channels.pixels_of(x, weight, axes)
-    return "three_scales" if on_rows else "reference"
+    is_image = channels.pixels_of(x, weight, axes, channels.XLA_SHORTEST_CHANNEL)
+    return "three_scales" if moments.mean is None and not is_image else "reference"
 
 
 forward = Kernel(
