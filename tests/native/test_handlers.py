@@ -4,6 +4,7 @@ XLA has nothing to compile for these calls, so they are quick enough to run unde
 """
 
 import ctypes
+import math
 import os
 
 import jax
@@ -147,7 +148,8 @@ def test_dot_with_direction(shape, dtype, rng):
 @every_float
 def test_clip_factors(dtype, rng):
     leaves = [normal(rng, size, dtype) for size in (199, 3, 70_001)]
-    norm = np.linalg.norm(wide(np.concatenate(leaves)))
+    # `np.linalg.norm` calls BLAS, whose sum on Arm is further off than the tolerance.
+    norm = np.sqrt(math.fsum(wide(np.concatenate(leaves)) ** 2))
     bound = floats.wide_dtype(dtype).type(100)
     types = [like(bound)] * 4 + [like(leaves[0]), like(leaves[2])]
     options = calls.reduction_view(leaves, (0,)) | {"scaled": np.int64([0, 2])}
