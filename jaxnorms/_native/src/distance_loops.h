@@ -199,6 +199,15 @@ JAXNORMS_HOT void Least(const T* tile, int64_t rows, int64_t first, T* least, T*
   }
 }
 
+// Adds the lanes of each vector to its total.
+template <int kFeatures, class T>
+__attribute__((noinline)) void AddRows(const Vector<T> (*lanes)[kFeatures], int64_t rows, T* totals,
+                                       int64_t stride) {
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int d = 0; d < kFeatures; ++d) totals[i * stride + d] += AddLanes<T>(lanes[i][d]);
+  }
+}
+
 // Both gradients come from the same differences. Those of the others stay in lanes until every
 // panel has added to them. A pair whose weight is zero adds nothing, even if it is not finite, but
 // seeing to that costs a step.
@@ -230,11 +239,7 @@ JAXNORMS_INLINE void PullFeatures(const Pulling<T>& p, int64_t first) {
       Write(total, Many::Load(total) + sums[k]);
     }
   }
-  for (int64_t i = 0; kBoth && i < rows; ++i) {
-    for (int d = 0; d < kFeatures; ++d) {
-      p.other_sums[i * p.other_stride + first + d] += AddLanes<T>(lanes[i][d]);
-    }
-  }
+  if constexpr (kBoth) AddRows<kFeatures, T>(lanes, rows, p.other_sums + first, p.other_stride);
 }
 
 template <Term kTerm, bool kFinite, bool kBoth, class T>
