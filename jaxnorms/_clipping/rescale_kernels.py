@@ -125,10 +125,8 @@ rescaled = Kernel(
 def _in_float64(threshold: Array, *xs: Array, axes: Any, unit: bool, saved: bool) -> Any:
     """Here one factor has the range of two."""
     reduced = tuple(_reduced_axes(x, axes) for x in xs)
-    root, threshold = (
-        root_in_float64(*([x] for x in xs), axes=reduced),
-        threshold.astype(np.float64),
-    )
+    root = root_in_float64(*([x] for x in xs), axes=reduced)
+    threshold = threshold.astype(np.float64)
     if unit:
         factor = floats.inverse_or_zero(jnp.where(root <= threshold, threshold, root))
     else:

@@ -106,20 +106,13 @@ def _is_native_image(call: Call, x: Any, weight: Any, axes: Axes, centred: bool)
     return bool(usable and channels.whole_slices(x.shape, axes, pixels))
 
 
-def _as_rows(x: Any, weight: Any, axes: Axes) -> list[int]:
-    """An order of the axes that makes rows of the slices, and runs of those that share weights."""
-    return sorted(range(x.ndim), key=lambda i: (i in axes, i not in axes and weight.shape[i] == 1))
-
-
 def _has_native_groups(call: Call, x: Any, weight: Any, axes: Axes) -> bool:
     """Groups of channels with next to no pixels are gathered into rows, a group at a time."""
     grouped = x.ndim - 1 in axes and x.ndim > 2 and x.ndim - 2 not in axes and weight.shape[-2] > 1
     if not grouped or not is_static(x) or channels.pixels_of(x, weight, axes):
         return False
-    rows = jax.ShapeDtypeStruct(
-        (x.size // max(1, slice_length(x, axes)), slice_length(x, axes)), x.dtype
-    )
-    return _has_native_rows(call, rows, (1,)) and not cpu_costs.has_long_rows(x, axes)
+    usable = cpu_costs.has_native_rows(call, x, tuple(range(x.ndim)))
+    return usable and not cpu_costs.has_long_rows(x, axes)
 
 
 def _has_few_long_rows(x: Any, axes: Axes) -> bool:
@@ -185,6 +178,16 @@ def _is_in_rows(x: Array, shape: Sequence[int], axes: Axes) -> bool:
     return axes == tuple(range(x.ndim - len(axes), x.ndim)) and bool(_weight_groups(x, shape, axes))
 
 
+def _as_rows(weight: Array, axes: Axes) -> tuple[list[int], Axes]:
+    """An order of the axes that makes rows of the slices, and runs of those that share weights.
+
+    It also gives the places that `axes` then have.
+    """
+    kept = (axis for axis in range(weight.ndim) if axis not in axes)
+    leading = sorted(kept, key=lambda axis: weight.shape[axis] == 1)
+    return [*leading, *sorted(axes)], tuple(range(len(leading), weight.ndim))
+
+
 def _for_each_element(weight: Array, x: Array, axes: Axes) -> Array:
     shape = [x.shape[axis] if axis in axes else size for axis, size in enumerate(weight.shape)]
     return jnp.broadcast_to(weight, shape)
@@ -204,7 +207,7 @@ def _native_forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bo
         out, _, moments = channels.call("image_layer", results, eps, x, numbers, **attributes)
         return (out, moments) if saved else out
     if not _is_in_rows(x, weights[0].shape, axes):
-        order, last = _as_rows(x, weights[0], axes), tuple(range(x.ndim - len(axes), x.ndim))
+        order, last = _as_rows(weights[0], axes)
         moved = (v.transpose(order) for v in (x, *(_for_each_element(w, x, axes) for w in weights)))
         found = _native_forward(eps, *moved, axes=last, saved=saved)
         return jax.tree.map(lambda v: v.transpose(np.argsort(order)), found)
@@ -228,7 +231,7 @@ def _native_backward(
         )
         return [dx, dot, *(_total(part, shared) for part in parts)]
     if not _is_in_rows(x, weight.shape, axes):
-        order, last = _as_rows(x, weight, axes), tuple(range(x.ndim - len(axes), x.ndim))
+        order, last = _as_rows(weight, axes)
         operands = x, dout, moments, _for_each_element(weight, x, axes)
         others = tuple(i for i, axis in enumerate(order) if axis in shared and axis not in axes)
         moved = jax.tree.map(lambda v: v.transpose(order), operands)
