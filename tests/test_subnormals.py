@@ -47,6 +47,14 @@ def test_the_direction_of_subnormals(place):
     assert_one_of(place(lambda x: jn.rms_norm(x, eps=0))(x), np.array([[3, 4]]) / 12.5**0.5, 0 * x)
 
 
+@pytest.mark.parametrize("rows", [1, 3000])
+def test_a_subnormal_is_clipped_with_its_row(rows):
+    x = np.tile(np.float32([[3e3, 4e3, 1e-39], [0.3, 0.4, 1e-39]]), (rows, 1))
+    found = np.asarray(jax.jit(lambda x: jn.clip_by_norm(x, 5.0, 1))(x))
+    assert wide(found[::2, 2]).max() <= 1.01e-42
+    assert found[1::2].tobytes() == x[1::2].tobytes()
+
+
 DISTANCES = {
     "pairwise": jn.pairwise_distance,
     "matmul": lambda x, y: jn.pairwise_distance(x, y, method="matmul"),

@@ -110,9 +110,8 @@ def _forward(axes: Axes, x: Array, max_norm: Array) -> tuple[Array, tuple[Array,
 
 def _backward(axes: Axes, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
     x, bound, norm = saved
-    unclipped = norm.at_most(bound)
-    dx, dot = rescale_backward(x, dout, norm, unclipped, norm.clip_factors(bound), axes=axes)
-    dbound = jnp.where(unclipped, 0, dot)
+    bounds = lax.broadcast_to_rank(bound, x.ndim)
+    dx, dbound = rescale_backward(x, dout, norm, bounds, axes=axes, unit=False)
     dbound = cotangent(dbound, bound) if bound.ndim else total(dbound, tuple(range(x.ndim)))
     return cotangent(dx, x), dbound
 

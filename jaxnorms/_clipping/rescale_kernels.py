@@ -9,17 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, vmaps
+from jaxnorms._core import cpu_costs, floats, sums, vmaps
 from jaxnorms._core.axes import Axes, is_static, reduced_type, slice_length
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import Norm, at_scale, scale_power, sum_at_three_scales
 from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis, unfused
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
-from jaxnorms._reductions.norm_kernel import from_float64, joint_norm, norm_of, root_in_float64
+from jaxnorms._reductions.norm_kernel import from_float64, joint_norm, norm_of, squares_in_float64
 
 # For a leaf of up to this many bytes, a kernel of XLA's would cost more than its fusion saves.
 CPU_LEAF_BYTES = 1 << 12
+
+# On a slice of up to this many values, the native loops spend more than XLA does in float64.
+CPU_SHORT_SLICE = 4
 
 # A longer row does not fit the registers of one GPU kernel, and taking its maximum costs a read.
 GPU_LONGEST_ROW = 1 << 14
@@ -94,16 +97,23 @@ def _batch(bind: Bind, args: Any, dims: BatchAxes, *, axes: Axes | None, **_: An
     return results, [dims[1], dim, dim][: len(results)]
 
 
+def _suits_float64(call: Call, threshold: Any, xs: Sequence[Any], axes: Axes) -> bool:
+    """Whether the arrays are small or their slices short, and float64 has range to spare."""
+    real = all(x.dtype in calls.DTYPES for x in xs)
+    if not (real and is_static(*xs) and floats.below_float64(threshold, *xs)):
+        return False
+    native = call.native and not cpu_costs.is_tiny(xs)
+    longest = CPU_SHORT_SLICE if native else cpu_costs.UNROLLED_TERMS
+    short = len(xs) == 1 and slice_length(xs[0], axes) <= longest
+    return short or cpu_costs.is_tiny(xs, cpu_costs.SCALING_OPERATIONS)
+
+
 def _cpu_route(call: Call, threshold: Any, *xs: Any, axes: Any, unit: bool, saved: bool) -> str:
     """An operand is read twice, and so is written out whatever the route."""
     axes = _reduced_axes(xs[0], axes)
+    if _suits_float64(call, threshold, xs, axes):
+        return "float64"
     large = not cpu_costs.is_tiny(xs, cpu_costs.SCALING_OPERATIONS)
-    real = all(x.dtype in calls.DTYPES for x in xs)
-    if real and is_static(*xs) and floats.below_float64(threshold, *xs):
-        # The native loops spend more on each short row than XLA does.
-        short = len(xs) == 1 and slice_length(xs[0], axes) <= cpu_costs.UNROLLED_TERMS
-        if not large or (short and cpu_costs.is_tiny(xs)):
-            return "float64"
     fits = large and cpu_costs.can_reduce_natively(call, xs, axes)
     if not (fits and cpu_costs.native_in_precision_of(threshold, xs)):
         return "reference"
@@ -121,24 +131,40 @@ rescaled = Kernel(
 )
 
 
+def _inverse_in_float64(squares: Array, threshold: Array, unit: bool) -> Array:
+    """One over the norm. With `unit` that is at least the threshold, and one over zero is zero."""
+    if unit:
+        floor = jnp.square(threshold)
+        squares = jnp.where(squares <= floor, jnp.where(floor == 0, jnp.inf, floor), squares)
+    return lax.rsqrt(squares)
+
+
+def _is_within(inverse: Array, threshold: Array) -> Array:
+    """Up to half a unit above the threshold, a norm would round to it in float32."""
+    return inverse >= (1 - 2.0**-24) / abs(threshold)
+
+
+def _narrowed(x: Array, dtype: np.dtype) -> Array:
+    return x.astype(np.float32).astype(dtype)
+
+
 @rescaled.route("float64")
 def _in_float64(threshold: Array, *xs: Array, axes: Any, unit: bool, saved: bool) -> Any:
-    """Here one factor has the range of two."""
+    """Here one factor has the range of two. XLA gives its one `rsqrt` the kernel of the sum."""
     reduced = tuple(_reduced_axes(x, axes) for x in xs)
-    root = root_in_float64(*([x] for x in xs), axes=reduced)
+    squares = squares_in_float64(*([x] for x in xs), axes=reduced)
     threshold = threshold.astype(np.float64)
-    if unit:
-        factor = floats.inverse_or_zero(jnp.where(root <= threshold, threshold, root))
-    else:
-        # Up to half a unit above the bound, the norm would round to it in float32.
-        factor = jnp.where(root <= threshold * (1 + 2.0**-24), 1, threshold / root)
+    inverse = _inverse_in_float64(squares, threshold, unit)
 
     def scaled(x: Array, axes: Axes) -> Array:
-        result = (x.astype(np.float64) * lax.expand_dims(factor, axes)).astype(np.float32)
-        # A subnormal is flushed to zero and still equals that, so this restores it.
-        return result.astype(x.dtype) if unit else jnp.where(result == x, x, result.astype(x.dtype))
+        wide, factor = x.astype(np.float64), lax.expand_dims(inverse, axes)
+        if unit:
+            return _narrowed(wide * factor, x.dtype)
+        # Without these zeros, the test would become a branch for each row, and stop the vectors.
+        unclipped = _is_within(factor + jnp.minimum(abs(wide), 0), threshold)
+        return jnp.where(unclipped, x, _narrowed(wide * (factor * threshold), x.dtype))
 
-    return list(map(scaled, xs, reduced)), from_float64(root) if saved else None
+    return list(map(scaled, xs, reduced)), from_float64(squares) if saved else None
 
 
 @rescaled.route("native_rows")
@@ -215,17 +241,34 @@ def _dot(x: Array, dout: Array, norm: Norm, *, axes: Axes) -> Array:
     return sum_axis_by_axis(terms, axes, keepdims=True)
 
 
+def _derivative(norm: Norm, threshold: Array, unit: bool) -> tuple[Norm, Array, Sequence[Array]]:
+    """The length of a slice's direction, where its result was linear, and its two factors."""
+    if not unit:
+        return norm, norm.at_most(threshold), norm.clip_factors(threshold)
+    divisor = norm.at_least(threshold)
+    return divisor, norm.at_most(threshold), divisor.reciprocal()
+
+
+def _to_threshold(dot: Array, linear: Array, factors: Sequence[Array], unit: bool) -> Array:
+    """The part of `dout` along the result goes to the threshold, wherever that set its length."""
+    if unit:
+        return jnp.where(linear, -floats.times(dot, *factors), 0)
+    return jnp.where(linear, 0, dot)
+
+
 def _backward(
-    x: Array, dout: Array, norm: Norm, linear: Array, factors: Sequence[Array], *, axes: Axes
+    x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
 ) -> tuple[Array, Array]:
-    """`across_direction` times two `factors`, and `dot_with_direction`."""
+    """The gradient of `x`, and each slice's for the threshold. All have the rank of `x`."""
+    norm, linear, factors = _derivative(norm, threshold, unit)
     dot = dot_with_direction(x, dout, norm, axes=axes)
+    dthreshold = _to_threshold(dot, linear, factors, unit)
     # Of a slice that is not finite, `dot` is zero only if it is masked. It then does not read `x`.
     gone = (dot == 0) & ~jnp.isfinite(norm.root)
     linear, factors = linear | gone, [jnp.where(gone, 0, factor) for factor in factors]
     inverse, linear, factors = unfused((norm.inverse(), linear, factors))
     dx = floats.times(across_direction(x, dout, inverse, dot, linear), *factors)
-    return dx.astype(x.dtype), dot
+    return dx.astype(x.dtype), dthreshold
 
 
 def _broadcast_to(x: Any, parts: Sequence[Any]) -> bool:
@@ -240,9 +283,14 @@ def _dot_cpu_route(call: Call, x: Any, dout: Any, norm: Any, *, axes: Axes) -> s
     return "native" if fits and pays and _broadcast_to(x, norm) else "reference"
 
 
-def _backward_cpu_route(call: Call, x: Any, dout: Any, *parts: Any, axes: Axes) -> str:
-    alike = (x.shape, x.dtype) == (dout.shape, dout.dtype) and _broadcast_to(x, parts)
-    fits = alike and cpu_costs.native_in_precision_of(parts[0].root, [x])
+def _backward_cpu_route(
+    call: Call, x: Any, dout: Any, norm: Any, threshold: Any, *, axes: Axes, unit: bool
+) -> str:
+    if (x.shape, x.dtype) != (dout.shape, dout.dtype) or not _broadcast_to(x, [norm, threshold]):
+        return "reference"
+    if _suits_float64(call, threshold, [x], axes):
+        return "float64"
+    fits = cpu_costs.native_in_precision_of(norm.root, [x])
     return "native" if fits and cpu_costs.native_scaling_pays(call, 0, axes) else "reference"
 
 
@@ -287,9 +335,28 @@ def dot_at_three_scales(x: Array, dout: Array, norm: Norm, *, axes: Axes) -> Arr
 
 @rescale_backward.route("native")
 def _native_backward(
-    x: Array, dout: Array, norm: Norm, linear: Array, factors: Any, *, axes: Axes
-) -> Any:
-    dot = reduced_type(x, axes, keepdims=True)
+    x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
+) -> tuple[Array, Array]:
+    norm, linear, factors = _derivative(norm, threshold, unit)
+    dot, columns = reduced_type(x, axes, keepdims=True), slice_length(x, axes)
     numbers = *norm.inverse(), (~linear).astype(dot.dtype), *factors
     rows = [jnp.broadcast_to(v, dot.shape) for v in numbers]
-    return calls.call("rescale_backward", [x, dot], x, dout, rows, columns=slice_length(x, axes))
+    dx, dot = calls.call("rescale_backward", [x, dot], x, dout, rows, columns=columns)
+    return dx, _to_threshold(dot, linear, factors, unit)
+
+
+@rescale_backward.route("float64")
+def _backward_in_float64(
+    x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
+) -> tuple[Array, Array]:
+    """Takes each norm again, which costs less than saving it and working out its factors."""
+    wide = lambda v: v.astype(np.float64)
+    total = lambda term, *xs: lax.expand_dims(sums.sum_on_cpu(term, xs, axes), axes)
+    squares, threshold = total(lambda v: jnp.square(wide(v)), x), wide(threshold)
+    inverse = _inverse_in_float64(squares, threshold, unit)
+    dot = floats.chain(inverse, total(lambda v, g: floats.chain(wide(v), wide(g)), x, dout))
+    linear = _is_within(inverse, threshold)
+    factor = inverse if unit else jnp.where(linear, 1, inverse * threshold)
+    along = jnp.where(linear, 0, floats.chain(factor * inverse, dot))
+    dx = floats.chain(factor, wide(dout)) - floats.chain(wide(x), along)
+    return _narrowed(dx, x.dtype), _to_threshold(dot, linear, [factor], unit).astype(np.float32)

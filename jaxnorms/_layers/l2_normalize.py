@@ -3,7 +3,6 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -54,10 +53,8 @@ def _forward(axes: Axes, x: Array, eps: Array) -> tuple[Array, tuple[Array, Arra
 
 def _backward(axes: Axes, saved: tuple[Array, Array, Norm], dout: Array) -> tuple[Array, Array]:
     x, eps, norm = saved
-    divisor, floored = norm.at_least(eps), norm.at_most(eps)
-    # The part of `dout` along the result goes to the divisor: to the norm, or else to `eps`.
-    dx, dot = rescale_backward(x, dout, divisor, floored, divisor.reciprocal(), axes=axes)
-    deps = jnp.where(floored, -floats.times(dot, *divisor.reciprocal()), 0)
+    floor = jax.lax.broadcast_to_rank(eps, x.ndim)
+    dx, deps = rescale_backward(x, dout, norm, floor, axes=axes, unit=True)
     return cotangent(dx, x), total(deps, tuple(range(x.ndim)))
 
 

@@ -45,17 +45,15 @@ def _ratio(x: Array) -> Array:
     return jnp.asarray(scale_ratio(dtype), dtype)
 
 
-def _from_two_sums(total: Array, shrunk: Array, divisor: Array, dtype: np.dtype) -> Array:
-    """Uses the sum of the `shrunk` terms only where the plain `total` overflowed."""
-    fits = jnp.isfinite(total)
-    result = floats.divide(jnp.where(fits, total, shrunk), divisor)
-    return floats.times(result, jnp.where(fits, 1, _ratio(total))).astype(dtype)
-
-
 def _reference(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
-    """Divides by a `count` that has the rank of `x`, or else by the number of terms."""
+    """Divides by a `count` that has the rank of `x`, or else by the number of terms.
+
+    The sum of the shrunk terms is used only where the plain one overflowed.
+    """
     total, shrunk = sums.sum_together([floats.widen(x), floats.times(x, 1 / _ratio(x))], axes)
-    return _from_two_sums(total, shrunk, _divisor(x, *count, axes=axes), dtype)
+    fits = jnp.isfinite(total)
+    result = floats.divide(jnp.where(fits, total, shrunk), _divisor(x, *count, axes=axes))
+    return floats.times(result, jnp.where(fits, 1, _ratio(x))).astype(dtype)
 
 
 def _jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
@@ -64,7 +62,7 @@ def _jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **para
 
 def _cpu_route(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
     if cpu_costs.has_short_sums([x], axes):
-        return "unrolled"
+        return "float64" if floats.below_float64(x) else "checked"
     native = dtype in calls.DTYPES and cpu_costs.sums_natively(call, [x], axes)
     return "native" if native else cpu_costs.range_route(call)
 
@@ -90,16 +88,8 @@ def _in_float64(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
     # For a symbolic shape `Kernel` leaves x64 as it was, and the size must be read that way.
     divisor = _divisor(x, *count, axes=axes)
     with jax.enable_x64(True):
-        total = sum_axis_by_axis(floats.widen(x, np.float64), axes)
+        total = sums.sum_on_cpu(lambda v: floats.widen(v, np.float64), [x], axes)
         return floats.divide(total, divisor).astype(dtype)
-
-
-@mean.route("unrolled")
-def _unrolled(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
-    # Without the pin, XLA would add the terms first and then scale their sum.
-    shrink = lambda term: floats.pin(floats.times(term, 1 / _ratio(x)))
-    total, shrunk = (sums.sum_unrolled(term, [x], axes) for term in (floats.widen, shrink))
-    return _from_two_sums(total, shrunk, _divisor(x, *count, axes=axes), dtype)
 
 
 @mean.route("checked")
@@ -112,7 +102,7 @@ def _checked(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
         shrunk = floats.widen(x) * (1 / _ratio(x)).astype(wide)
         return [floats.times(_plain(shrunk, *count, axes=axes, dtype=wide), _ratio(x))]
 
-    result = _plain(x, *count, axes=axes, dtype=wide)
+    result = floats.divide(sums.sum_on_cpu(floats.widen, [x], axes), _divisor(x, *count, axes=axes))
     if x.dtype != np.float16:  # No sum of float16 overflows float32.
         (result,) = retry_unless(jnp.isfinite(result), [result], retry, x, *count)
     return result.astype(dtype)

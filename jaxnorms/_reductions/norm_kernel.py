@@ -134,11 +134,12 @@ def _plain_squares(xs: Summand, axes: Axes, dtype: type) -> Array:
     return sums.sum_on_cpu(lambda *xs: squares_of([floats.widen(x, dtype) for x in xs]), xs, axes)
 
 
-def root_in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Array:
-    return jnp.sqrt(_add_all(map(_plain_squares, summands, axes, itertools.repeat(np.float64))))
+def squares_in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Array:
+    return _add_all(map(_plain_squares, summands, axes, itertools.repeat(np.float64)))
 
 
-def from_float64(root: Array) -> Norm:
+def from_float64(squares: Array) -> Norm:
+    root = jnp.sqrt(squares)
     scale = choose_scale(root * root, np.float32)
     return Norm((root * scale).astype(np.float32), scale.astype(np.float32))
 
@@ -146,7 +147,7 @@ def from_float64(root: Array) -> Norm:
 @_norm.route("float64")
 @jax.enable_x64(True)  # It also serves symbolic shapes, for which `Kernel` does not turn this on.
 def _in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
-    return from_float64(root_in_float64(*summands, axes=axes))
+    return from_float64(squares_in_float64(*summands, axes=axes))
 
 
 @_norm.route("checked")
@@ -189,7 +190,7 @@ def _few_kernels(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
 
 @jax.enable_x64(True)
 def _value_in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
-    root = root_in_float64(*summands, axes=axes).astype(np.float32)
+    root = jnp.sqrt(squares_in_float64(*summands, axes=axes)).astype(np.float32)
     return Norm(root, jnp.ones_like(root))
 
 

@@ -56,7 +56,7 @@ ROUTES = {
     ),
     "stored": dict.fromkeys(["reference", "branch"], ("max_norm", "clipped_sum")),
     "leaf_sums": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
-    "mean": dict.fromkeys(["reference", "float64", "checked", "unrolled", "native"], MEANS),
+    "mean": dict.fromkeys(["reference", "float64", "checked", "native"], MEANS),
     "weighted_mean": dict.fromkeys(
         ["reference", "float64", "checked", "one_read"], ("weighted_mean",)
     )
@@ -67,12 +67,16 @@ ROUTES = {
     "integer_mean": dict.fromkeys(["reference", "int64", "unrolled"], ("integer_mean",)),
     "norm": dict.fromkeys(["reference", "float64", "checked", "native"], NORMS)
     | {"few_kernels": ["global_norm"]},
-    "dot_with_direction": dict.fromkeys(["reference", "three_scales", "native"], ("clip_rows",)),
+    "dot_with_direction": dict.fromkeys(
+        ["reference", "three_scales", "native"], ("clip_by_global_norm",)
+    ),
     "rescale": dict.fromkeys(
         ["reference", "float64", "native_rows", "one_kernel"], ("clip_rows", "l2_normalize")
     )
     | {"native_norm": ["clip_rows", "clip_by_global_norm"]},
-    "rescale_backward": dict.fromkeys(["reference", "native"], ("clip_rows", "l2_normalize")),
+    "rescale_backward": dict.fromkeys(
+        ["reference", "float64", "native"], ("clip_rows", "l2_normalize")
+    ),
     "layer": dict.fromkeys(["reference", "one_kernel", "native"], LAYERS),
     "layer_backward": dict.fromkeys(["reference", "native"], LAYERS) | {"three_scales": LAYERS[:1]},
     "statistics": dict.fromkeys(
@@ -112,6 +116,7 @@ CPU_ROUTES = {"checked", "filled", "float64", "unrolled"}
 TWO_FORMS = {"float64", "fused"}
 
 CAN_TAKE = {
+    ("dot_with_direction", "native"): lambda call: call.operands[0].shape == call.operands[1].shape,
     ("rescale", "one_kernel"): lambda call: not call.params["saved"],
     ("nearest", "native"): lambda call: (
         (s := call.params["search"]).scaled or s.metric != "inner_product"
@@ -300,3 +305,29 @@ def test_weighted_means_of_elements_and_weights_of_any_size(route, on_cpu, monke
     shares = wide(weights) / wide(weights).sum(1, keepdims=True)
     np.testing.assert_allclose(found, np.sum(x * shares, 1), rtol=2e-6)
     assert_close(pullback(jnp.ones_like(found)), shares)
+
+
+@pytest.mark.parametrize("unit", [False, True], ids=["clip_by_norm", "l2_normalize"])
+@pytest.mark.parametrize("threshold", [0, -0.0, 1e-30, 1, 1e30, np.inf])
+def test_short_slices_of_any_size(unit, threshold, rng):
+    x, dout = normal(rng, (2, 2000, 3))
+    x *= np.float32(10.0 ** rng.integers(-30, 37, (2000, 1)))
+    x[0], x[1, 0], x[2, 1], x[3, 2], dout[1:3] = 0, np.nan, np.inf, np.nan, 0
+
+    @jax.jit
+    def both(x, threshold):
+        fun = lambda x, t: jn.l2_normalize(x, eps=t) if unit else jn.clip_by_norm(x, t, 1)
+        out, pullback = jax.vjp(fun, x, threshold)
+        return out, pullback(dout)[0]
+
+    out, dx = map(wide, both(x, np.float32(threshold)))
+    assert not out[0].any() and not dx[1:3].any() and np.isnan(out[3]).all()
+    slope_at_zero = 1 if not unit else 1 / threshold if threshold else 0
+    np.testing.assert_allclose(dx[0], dout[0] * slope_at_zero, rtol=1e-6)
+
+    x, dout, out, dx = (wide(v)[4:] for v in (x, dout, out, dx))
+    norm = np.linalg.norm(x, axis=1, keepdims=True)
+    factor = 1 / np.maximum(norm, threshold) if unit else np.minimum(1, threshold / norm)
+    along = (norm > threshold) * x * np.sum(x * dout, 1, keepdims=True) / norm**2
+    np.testing.assert_allclose(out, x * factor, rtol=2e-6, atol=2e-38)
+    assert np.all(abs(dx - (dout - along) * factor) <= 1e-5 * factor + 2e-38)
