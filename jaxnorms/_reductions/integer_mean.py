@@ -102,7 +102,7 @@ def _route(call: Call, x: Any, mask: Any, *, axes: Axes, word: np.dtype) -> str:
     fits_int64 = is_static(x) and x.size << (8 * x.dtype.itemsize) <= 2**63
     if not (x.dtype.kind in "iu" and fits_int64):
         return "reference"
-    if call.platform == "cpu" and cpu_costs.has_short_sums([x], axes):
+    if call.platform == "cpu" and 0 < slice_length(x, axes) <= cpu_costs.UNROLLED_TERMS:
         return "unrolled"
     return "int64" if call.local and call.platform != "other" else "reference"
 

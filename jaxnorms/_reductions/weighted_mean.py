@@ -13,8 +13,8 @@ from jaxnorms._core import cpu_costs, floats, meshes, sums, vmaps
 from jaxnorms._core.axes import Axes, float_length, reduced_type
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.meshes import Names
-from jaxnorms._core.norm import Norm, choose_scale, in_range, power_of_two
-from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis
+from jaxnorms._core.norm import choose_scale, in_range, power_of_two
+from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis, unfused
 from jaxnorms._core.origins import Origin
 from jaxnorms._core.retry import retry_unless
 from jaxnorms._core.rules import call, cotangent, defvjp
@@ -71,7 +71,8 @@ def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[
     cancel = floats.masked(count, dout) == 0
     mean, count = jnp.where(cancel, 0, mean), jnp.where(cancel, 1, count)
     unit = jnp.where(cancel, 1, unit)
-    shares = floats.divide(Norm.of(unit).direction(weights), count)
+    inverse, count, dout = unfused((1 / unit, count, dout))
+    shares = floats.divide(floats.times(weights, inverse), count)
     dx = floats.times(floats.masked(dout, shares), floats.masked(shares, dout))
 
     # This is `dout * (x - mean) / (count * unit)`. The factors below 1 come before `dout` and the
@@ -107,9 +108,10 @@ def _weight_sum(x: Array, weights: Array, axes: Axes) -> Array:
 
 
 def _reference(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
-    """The wide weighted mean, and the sum of the weights as a count of a positive unit.
+    """The wide weighted mean, and the sum of the weights as a count of a unit.
 
-    Where that sum is zero, the weighted sum stands in for the mean.
+    The unit is a power of two whose inverse fits. Where the weights sum to zero, the weighted sum
+    stands in for the mean.
     """
     dtype = floats.wide_dtype(x.dtype)
     weights, unit = relative_weights(weights, sums.largest(lax.stop_gradient(weights), axes), axes)
@@ -219,6 +221,6 @@ def _in_one_read(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
     result = jnp.ldexp(
         whole / jnp.where(total == 0, 2, 2 * fraction), exponent - total_exponent + 1
     )
-    unit_exponent = jnp.minimum(total_exponent, 126)
+    unit_exponent = jnp.clip(total_exponent, -126, 126)
     count = jnp.ldexp(fraction, total_exponent - unit_exponent)
     return [result, count, jnp.ldexp(jnp.ones_like(count), unit_exponent)]

@@ -20,6 +20,7 @@ from jax import Array, lax
 from jaxnorms._core import cpu_costs, floats, sums, vmaps
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.sums import Term
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import norm_of
@@ -193,10 +194,18 @@ def _spelled_out(
     A distance is rounded to the digits of float32, and keeps the range of float64. The bits that
     this frees hold its point's index, so that one integer orders both.
     """
-    pairs, has_nan = Filter(*arrays), jnp.isnan(x).any(-1, keepdims=True)
+
+    def over_features(term: Form, *operands: Array) -> Array:
+        if x.shape[-1] > cpu_costs.UNROLLED_TERMS:
+            return term(*operands).sum(-1)
+        return sums.sum_unrolled(term, operands, (operands[0].ndim - 1,))
+
+    pairs, has_nan = Filter(*arrays), jnp.isnan(over_features(abs, x))[..., None]
     queries = jnp.where(has_nan, 0, x).astype(np.float64)[..., None, :]
-    offsets = queries - points.astype(np.float64)[..., None, :, :]
-    found = (abs(offsets) if search.metric == "l1" else jnp.square(offsets)).sum(-1)
+    term = Term.ABS if search.metric == "l1" else Term.SQUARE
+    found = over_features(
+        lambda a, b: term.of(a - b), queries, points.astype(np.float64)[..., None, :, :]
+    )
     usable = ~jnp.isnan(found) & (pairs.where if in_use(pairs.where) else True)
     if in_use(pairs.point_labels):
         usable &= pairs.query_labels != pairs.point_labels
