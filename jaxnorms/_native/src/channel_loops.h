@@ -13,8 +13,8 @@ namespace {
 // channel that needs a scale cannot change how its neighbours are rounded.
 template <class T, Sweep kSweep, class PartOf>
 JAXNORMS_INLINE auto StepOf(const Patch& patch, const PartOf& part) {
-  const T *const x = static_cast<const T*>(patch.x), *const dout =
-                                                         static_cast<const T*>(patch.dout);
+  const T* const x = static_cast<const T*>(patch.x);
+  const T* const dout = static_cast<const T*>(patch.dout);
   T* const out = static_cast<T*>(patch.out);
 
   if constexpr (kSweep == Sweep::kMeasure) {
@@ -87,6 +87,7 @@ JAXNORMS_HOT void AcrossChannels(const Patch patch) {
         const int64_t ahead = (i + kRows * patch.row_stride) * sizeof(T);
         Prefetch(patch.x, ahead);
         if (kSweep >= Sweep::kSumGradient) Prefetch(patch.dout, ahead);
+        if (!Sums(kSweep)) Prefetch(patch.out, ahead);
         return step(width, i);
       };
       if constexpr (Sums(kSweep)) {

@@ -123,8 +123,12 @@ struct Job {
       std::copy_n(numbers, kParts, patch.parts);
       ActiveLoops().channels(type, sweep, patch);
     };
-    loop(0, rows.length / fold, fold);
-    if (const int64_t left = rows.length % fold) loop(rows.length - left, left, 1);
+    // If they can, the folded rows start on a whole vector, so that none straddles two cache lines.
+    int64_t head = std::min(fold, rows.length) - 1;
+    while (head > 0 && (start + head * stride) % kMostLanes != 0) --head;
+    if (head > 0) loop(0, head, 1);
+    loop(head, (rows.length - head) / fold, fold);
+    if (const int64_t left = (rows.length - head) % fold) loop(rows.length - left, left, 1);
     if (!sums) return;
 
     for (double* total : totals) {
@@ -211,15 +215,15 @@ void MeasureSome(Pool pool, const Channels& view, Stretch outer, Type type, cons
 // Gives each group's sums of normalized * dout and of dout.
 void SumGradient(Pool pool, const Job& job, Stretch outer, float* dots, float* totals) {
   job.Run(pool, outer);
-  if (const Channels& view = job.view;
-      view.Blocks() * view.group == 1) {  // nothing is to be joined
+  const Channels& view = job.view;
+  if (view.Blocks() * view.group == 1) {  // nothing is to be joined
     for (int64_t i = outer.begin; i < outer.begin + outer.length; ++i) {
       std::copy_n(job.sums + SumsAt(view, i, 0, 0), view.channels, dots + i * view.channels);
       std::copy_n(job.sums + SumsAt(view, i, 0, 1), view.channels, totals + i * view.channels);
     }
     return;
   }
-  ForEachGroup(pool, job.view, outer, job.sums, [&](int64_t group, const auto& each) {
+  ForEachGroup(pool, view, outer, job.sums, [&](int64_t group, const auto& each) {
     double dot = 0, total = 0;
     each([&](double, double own_dot, double own_total) { dot += own_dot, total += own_total; });
     dots[group] = dot, totals[group] = total;
@@ -358,10 +362,8 @@ void ImageLayerBackward(Pool pool, ffi::AnyBuffer x, ffi::AnyBuffer dout, ffi::R
                                              {&zero, 1, 1}});
   summing.parts.pop_back(), summing.sums = Checked<double>(Result(rets, 1), view.SumsSize());
   float *const along = Data<float>(Result(rets, 2)), *const common = Data<float>(Result(rets, 3));
-  float *const dots = Checked<float>(Result(rets, 4), view.Groups()), *const totals =
-                                                                          Checked<float>(
-                                                                              Result(rets, 5),
-                                                                              view.Groups());
+  float* const dots = Checked<float>(Result(rets, 4), view.Groups());
+  float* const totals = Checked<float>(Result(rets, 5), view.Groups());
 
   const int64_t per_example = view.channels / slices.group;
   const double share = 1.0 / (view.rows * view.inner * slices.group);

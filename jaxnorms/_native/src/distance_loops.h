@@ -224,7 +224,7 @@ JAXNORMS_INLINE void PullFeatures(const Pulling<T>& p, int64_t first) {
     for (int k = 0; k < 2 * kFeatures; ++k) points[k] = Many::Load(p.panels + at + k * kLanes<T>);
     const T* other = p.others + first;
     for (int64_t i = 0; i < rows; ++i, weights += width, other += stride) {
-#pragma GCC unroll 8
+#pragma GCC unroll 12
       for (int k = 0; k < 2 * kFeatures; ++k) {
         const Vector<T> weight = Many::Load(weights + k % 2 * kLanes<T>);
         Vector<T> slope = points[k] - other[k / 2];
@@ -245,6 +245,10 @@ JAXNORMS_INLINE void PullFeatures(const Pulling<T>& p, int64_t first) {
 template <Term kTerm, bool kFinite, bool kBoth, class T>
 JAXNORMS_HOT void PullAll(const Pulling<T> p) {
   int64_t d = 0;
+  // One gradient needs the sums of six features to hide their latency, and AVX-512 has the room.
+  if constexpr (kVectorBytes == 64 && kFinite && !kBoth) {
+    for (; d + 6 <= p.depth; d += 6) PullFeatures<kTerm, 6, kFinite, kBoth>(p, d);
+  }
   for (; d + 3 <= p.depth; d += 3) PullFeatures<kTerm, 3, kFinite, kBoth>(p, d);
   for (; d < p.depth; ++d) PullFeatures<kTerm, 1, kFinite, kBoth>(p, d);
 }

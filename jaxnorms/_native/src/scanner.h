@@ -256,9 +256,10 @@ class Scanner {
   const SearchProblem<T>& p_;
   const bool screened_;
   const int64_t depth_ = p_.depth, width_ = p_.width;
-  // With few queries or points the vectors run along the features, and no panels are made.
-  const bool along_ = depth_ >= 16 && (p_.m < kFewPoints || p_.n < 4 ||
-                                       (p_.n < width_ && depth_ > kMostScreenDepth));
+  // With few queries the vectors run along the features, and no panels are made. So they do with
+  // few points, if the features are so many that packing the queries would take longer.
+  const bool along_ = (p_.n < 4 && depth_ >= 16) || (p_.m < kFewPoints && depth_ >= 128) ||
+                      (p_.n < width_ && depth_ > kMostScreenDepth);
   const bool in_registers_ =
       p_.k == 1 && !p_.masked && !p_.labelled && !p_.unit && !along_ && !screened_;
   // The loops take six rows at a time. As floats or as bytes, a tile is about as large as L1.
