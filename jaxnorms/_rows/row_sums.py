@@ -291,7 +291,8 @@ row_sums = Kernel(
 
 @row_sums.route("native")
 def _native(like: Array, ids: Array, values: Array, *weights: Array, dtype: Any) -> Array:
-    """The handler can round its sums only to the dtype of the values."""
-    own = dtype if dtype == values.dtype else floats.wide_dtype(values.dtype)
+    """The handler can round sums in float32 to 16 bits, and so needs no wide table."""
+    wide = floats.wide_dtype(values.dtype)
+    own = dtype if dtype in calls.DTYPES and floats.wide_dtype(dtype) == wide else wide
     sums = jax.ShapeDtypeStruct(like.shape, own)
     return calls.call("bag_backward", sums, ids, values, *weights).astype(dtype)

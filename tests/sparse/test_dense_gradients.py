@@ -114,3 +114,15 @@ def test_a_symbolic_number_of_bags(routes, rng):
     exported = jax.export.export(jax.jit(gradient(jn.embedding_bag)))(*specs)
     assert_close(exported.call(table, ids, dout), right)
     assert routes == ["in_blocks_by_slot"]
+
+
+@pytest.mark.usefixtures("native_only")
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_the_native_gradient_of_bags_holds_no_wide_table(dtype, rng):
+    table, ids = jnp.zeros((20_000, 24), dtype), rng.integers(-1, 50, (300, 4), np.int32)
+    dout = rng.standard_normal((300, 24)).astype(dtype)
+    gradient = jax.jit(lambda table: jax.vjp(lambda t: jn.embedding_bag(t, ids), table)[1](dout)[0])
+    assert gradient.lower(table).compile().memory_analysis().temp_size_in_bytes < table.nbytes / 4
+    right = np.zeros(table.shape)
+    np.add.at(right, ids, (ids >= 0)[..., None] * dout.astype(float)[:, None])
+    np.testing.assert_allclose(np.asarray(gradient(table), float), right, rtol=2**-8, atol=1e-5)

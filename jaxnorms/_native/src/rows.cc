@@ -78,10 +78,10 @@ struct Entries {
   }
 
   // Writes the sum of run i to row place(i) of `out`, and leaves `runs.order` of no further use.
-  // With `narrow`, `out` has the 16-bit type of the values.
   template <class Place>
-  void Sum(Pool pool, Runs& runs, const Place& place, char* out, bool narrow = false) const {
+  void Sum(Pool pool, Runs& runs, const Place& place, Type out_type, char* out) const {
     if (columns == 0) return;
+    const bool narrow = out_type != Widened(type);
     WithWide(type, [&](auto zero) {
       using T = decltype(zero);
       const auto sorted = Scratch<T>(weights ? runs.entries : 0);
@@ -97,8 +97,10 @@ struct Entries {
           ActiveLoops().sum_picked(
               type, values, columns, &runs.order[first], weights ? &sorted[first] : nullptr,
               end - first, narrow ? static_cast<void*>(wide.get()) : out + row * RowBytes());
-          if (narrow)
-            ActiveLoops().narrow(type, wide.get(), columns, Advance(out, type, row * columns));
+          if (narrow) {
+            ActiveLoops().narrow(out_type, wide.get(), columns,
+                                 Advance(out, out_type, row * columns));
+          }
         }
       });
     });
@@ -156,26 +158,24 @@ void Merge(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out_i
       if (runs.count > size) {
         std::memset(sums, 0xff, size * all.RowBytes());  // a NaN of either width
       } else {
-        all.List(list).Sum(pool, runs, [](int64_t i) { return i; }, sums);
+        all.List(list).Sum(pool, runs, [](int64_t i) { return i; }, TypeOf(*out), sums);
         Zero(pool, sums + runs.count * all.RowBytes(), (size - runs.count) * all.RowBytes());
       }
     }
   });
 }
 
-// As Merge of one list, but the result is the whole table. It is wide, or else has the 16-bit type
-// of the values.
+// As Merge of one list, but the result is the whole table. Sums in float may be rounded to 16 bits.
 void BagBackward(Pool pool, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> out) {
   const int64_t height = Extent(*out, 0, 1);
   const Entries entries = EntriesOf(args, 1, Extent(*out, 1, Rank(*out)));
-  const bool narrow = TypeOf(*out) != Widened(entries.type);
-  RequireArray(*out, narrow ? entries.type : Widened(entries.type), height * entries.columns);
+  Require(Widened(TypeOf(*out)) == Widened(entries.type), "a buffer has the wrong dtype");
   Zero(pool, Data<char>(*out), out->size_bytes());
   WithIdType(Argument(args, 0), [&](auto zero) {
     const auto* const ids = Data<decltype(zero)>(Argument(args, 0));
     Runs runs(ids, entries.size, height);
     const auto place = [&](int64_t i) { return ids[runs.order[runs.starts[i]]]; };
-    entries.Sum(pool, runs, place, Data<char>(*out), narrow);
+    entries.Sum(pool, runs, place, TypeOf(*out), Data<char>(*out));
   });
 }
 
