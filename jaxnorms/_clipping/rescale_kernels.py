@@ -64,7 +64,8 @@ def _reduced_axes(x: Any, axes: Axes | None) -> Axes:
 
 
 def _to_unit(x: Array, norm: Norm, eps: Array, axes: Axes) -> Array:
-    return norm.at_least(eps).expand(axes).direction(x).astype(x.dtype)
+    inverse = unfused(norm.at_least(eps).expand(axes).inverse(), x.size)
+    return floats.times(x, *inverse).astype(x.dtype)
 
 
 def _reference(threshold: Array, *xs: Array, axes: Any, unit: bool, saved: bool) -> Any:
@@ -266,7 +267,7 @@ def _backward(
     # Of a slice that is not finite, `dot` is zero only if it is masked. It then does not read `x`.
     gone = (dot == 0) & ~jnp.isfinite(norm.root)
     linear, factors = linear | gone, [jnp.where(gone, 0, factor) for factor in factors]
-    inverse, linear, factors = unfused((norm.inverse(), linear, factors))
+    inverse, linear, factors = unfused((norm.inverse(), linear, factors), x.size)
     dx = floats.times(across_direction(x, dout, inverse, dot, linear), *factors)
     return dx.astype(x.dtype), dthreshold
 

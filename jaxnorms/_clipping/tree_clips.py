@@ -131,7 +131,7 @@ def clip_backward(
     used = lambda dout: dout if counts is None else jnp.where(counts, dout, 0)
     dot = used(_joint_dot(shards, xs, douts, norm))
     scalars = norm.at_most(bound), norm.clip_factors(bound), norm.inverse()
-    unclipped, factors, inverse = unfused(scalars)
+    unclipped, factors, inverse = unfused(scalars, sum(x.size for x in xs))
 
     def gradient(x: Array, dout: Array) -> Array:
         across = across_direction(x, used(dout), inverse, dot, unclipped)

@@ -72,13 +72,23 @@ def shard_map(
     return mapped
 
 
-@jax.custom_jvp
-def unfused(tree: Any) -> Any:
+def unfused(tree: Any, length: Any = 0) -> Any:
     """Keeps XLA from computing small arrays again for each element of a loop that reads them.
 
-    Until 0.12.2, JAX cannot transpose the barrier, so their tangents go round it.
+    It would, wherever its threads do not divide that loop evenly. Until 0.11.2 only a division
+    stops that, which pays for a loop of great `length`. XLA cannot see that this one is by 1.
     """
+    if FUSES_ACROSS_BARRIERS and isinstance(length, int) and length >= 1 << 15:
+        one = lax.optimization_barrier(np.float32(1))
+        divided = lambda x: lax.div(x, one.astype(x.dtype))
+        tree = jax.tree.map(lambda x: divided(x) if x.dtype.kind == "f" else x, tree)
+    return _barrier(tree)
+
+
+@jax.custom_jvp
+def _barrier(tree: Any) -> Any:
+    """Until 0.12.2, JAX cannot transpose a barrier, so the tangents go round this one."""
     return lax.optimization_barrier(tree)
 
 
-unfused.defjvp(lambda trees, tangents: (unfused(*trees), *tangents))
+_barrier.defjvp(lambda trees, tangents: (_barrier(*trees), *tangents))

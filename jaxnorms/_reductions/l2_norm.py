@@ -8,7 +8,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core.checks import Axis
-from jaxnorms._core.floats import chain, rounded
+from jaxnorms._core.floats import chain, rounded, times
+from jaxnorms._core.norm import scaled_difference
+from jaxnorms._core.older_jax import unfused
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, distance_arguments, norm_arguments
 from jaxnorms._reductions.norm_kernel import norm_of, norm_value
@@ -109,11 +111,12 @@ def _forward(reduction: Reduction, x: Array, y: Array | None) -> tuple[Array, An
 def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Array | None]:
     x, y, norm = saved
     dout = reduction.expand(dout)
-    norm = norm.expand(reduction.axes).masked(dout)
+    inverse = norm.expand(reduction.axes).masked(dout).inverse()
+    (first, second), dout = unfused((inverse, dout), x.size)
     if y is None:
-        return cotangent(chain(norm.direction(x.conj()), dout), x), None
+        return cotangent(chain(times(x.conj(), first, second), dout), x), None
     # The gradient jumps where the points are equal, so a 16-bit one must not skip its rounding.
-    dx = chain(norm.direction_between(rounded(x), rounded(y)).conj(), dout)
+    dx = chain(times(scaled_difference(rounded(x), rounded(y), first), second).conj(), dout)
     return cotangent(dx, x), -cotangent(dx, y)
 
 

@@ -14,6 +14,7 @@ from jaxnorms._core.axes import reduced_type
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.kernel import Call, Kernel
 from jaxnorms._core.norm import Norm, join
+from jaxnorms._core.older_jax import unfused
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
 from jaxnorms._core.sums import Term
@@ -165,6 +166,10 @@ def _backward(request: _Request, saved: Any, douts: list[Array]) -> tuple[list[A
         return floats.chain(floats.sign(floats.widen(x)).conj(), dout)
 
     xs, results = saved
+    if request.root and request.joint:
+        scalars = results[0].masked(douts[0]).inverse(), douts[0]
+        inverse, dout = unfused(scalars, sum(x.size for x in xs))
+        return ([cotangent(floats.chain(floats.times(x.conj(), *inverse), dout), x) for x in xs],)
     repeats = len(xs) if request.joint else 1
     if request.term == Term.LARGEST:
         tied = list(map(sums.ties, xs, results * repeats))

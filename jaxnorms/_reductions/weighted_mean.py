@@ -71,7 +71,7 @@ def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[
     cancel = floats.masked(count, dout) == 0
     mean, count = jnp.where(cancel, 0, mean), jnp.where(cancel, 1, count)
     unit = jnp.where(cancel, 1, unit)
-    inverse, count, dout = unfused((1 / unit, count, dout))
+    inverse, count, dout = unfused((1 / unit, count, dout), x.size)
     shares = floats.divide(floats.times(weights, inverse), count)
     dx = floats.times(floats.masked(dout, shares), floats.masked(shares, dout))
 
@@ -161,12 +161,13 @@ _mean_and_weight = Kernel(
 
 @_mean_and_weight.route("float64")
 def _in_float64(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
-    x, weights = (v.astype(np.float64) for v in jnp.broadcast_arrays(x, weights))
-    terms = [jnp.where(weights == 0, 0, x * weights), weights]
+    wide = lambda v: v.astype(np.float64)
+    terms = lambda v, w: jnp.where(w == 0, 0, wide(v) * wide(w)), lambda v, w: wide(w)
+    operands = jnp.broadcast_arrays(x, weights)
     if cpu_costs.has_short_sums([x], axes):
-        total, count = (sums.sum_unrolled(jnp.asarray, [v], axes) for v in terms)
+        total, count = (sums.sum_unrolled(term, operands, axes) for term in terms)
     else:
-        total, count = sums.sum_together(terms, axes)
+        total, count = sums.sum_together([term(*operands) for term in terms], axes)
     unit = jnp.where(count == 0, 1, 1 / choose_scale(count * count, np.float32))
     results = total / jnp.where(count == 0, 1, count), count / unit, unit
     return [result.astype(np.float32) for result in results]
