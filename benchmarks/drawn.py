@@ -2,7 +2,7 @@
 
     python benchmarks/drawn.py SEED [NUMBER or OP ...]   some or all of one seed's programs
 
-Seeds below 126 are for tuning. Report on others.
+Seeds below 129 are for tuning. Report on others.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from formulas import OPS, Case, Shape, log_uniform, wide
 from timing import Row, check_relative, keep_freed_memory, native_scratch, race, summary, table
 
 PROGRAMS = 150
-SEEDS = (126, 127, 128)
+SEEDS = (129, 130, 131)
 DTYPES = [jnp.float32] * 6 + [jnp.bfloat16] * 3 + [jnp.float16]
 SETTINGS = ["alone", "grad", "vmap", "scan", "helper"]
 DEPTH = 24

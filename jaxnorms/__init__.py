@@ -10,7 +10,7 @@ from jaxnorms._sparse.embeddings import embedding_lookup
 from jaxnorms._sparse.sparse_grad import accumulate, sparse_grad, sparse_value_and_grad
 from jaxnorms.forward import *
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "PerExample",

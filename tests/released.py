@@ -9,6 +9,7 @@ import json
 import pickle
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +17,7 @@ import optax
 import orbax.checkpoint as ocp
 
 import jaxnorms
+import jaxnorms.equinox
 import jaxnorms.optim
 
 DATA = Path(__file__).parent.resolve() / "data"
@@ -62,8 +64,11 @@ _GUARDED = jaxnorms.optim.guard(
     jaxnorms.optim.lazy(jaxnorms.optim.rowwise_adagrad(0.1)), 1.0, spike=50, window=3
 )
 _ROUNDED = optax.chain(jaxnorms.optim.lazy(optax.sgd(0.01)), jaxnorms.optim.stochastic_rounding(0))
+_WIDE_STATE = jaxnorms.optim.guard(
+    optax.chain(jaxnorms.optim.lazy(optax.adam(0.1)), jaxnorms.optim.stochastic_rounding(0)), 1.0
+)
 # What each release stored. Together they have every state that jaxnorms defines.
-OPTIMIZERS = {"0.1.0": _CLIPS_AND_ADAM, "0.2.0": _GUARDED, "0.3.0": _ROUNDED}
+OPTIMIZERS = {"0.1.0": _CLIPS_AND_ADAM, "0.2.0": _GUARDED, "0.3.0": _ROUNDED, "0.4.0": _WIDE_STATE}
 
 
 def _gradient(params, step):
@@ -73,7 +78,7 @@ def _gradient(params, step):
 
 def start(version):
     params = {"table": jnp.cos(jnp.arange(12.0)).reshape(6, 2), "head": jnp.array([1.0, -2.0])}
-    if OPTIMIZERS[version] is _ROUNDED:
+    if OPTIMIZERS[version] in (_ROUNDED, _WIDE_STATE):
         params["table"] = params["table"].astype(jnp.bfloat16)
     return {
         "params": params,
@@ -91,6 +96,18 @@ def train(version, run, steps):
     return run
 
 
+def half_batch_norm():
+    """A float16 layer and its fresh state, which holds a large variance as its negative root."""
+    make = eqx.nn.make_with_state(jaxnorms.equinox.BatchNorm)
+    return make(2, "batch", momentum=0.0, dtype=jnp.float16, mode="batch")
+
+
+def normalise_a_wide_spread(layer, state):
+    """Only the first channel's variance is beyond float16."""
+    x = np.float16([[-600, -3], [-200, -1], [200, 1], [600, 3]])
+    return jax.vmap(layer, (0, None), (0, None), axis_name="batch")(x, state)
+
+
 if __name__ == "__main__":
     version = jaxnorms.__version__
     folder = DATA / version
@@ -104,6 +121,8 @@ if __name__ == "__main__":
     (folder / "checkpoint/commit_success.txt").write_text("")  # it holds this machine's path
     trained = jax.tree.leaves(train(version, halfway, [3, 1]))
     np.savez(folder / "trained.npz", *(np.asarray(x).astype(np.float64) for x in trained))
+    _, statistics = normalise_a_wide_spread(*half_batch_norm())
+    eqx.tree_serialise_leaves(folder / "batch_norm.eqx", statistics)
     private = jaxnorms.clipped_grad(jaxnorms.squared_l2_distance, 1.0)
     examples = jaxnorms.PerExample(np.float32([1, 2]), np.float32([3, 4]), None)
     # Each framework's names are pickled apart, so that the rest open without it.

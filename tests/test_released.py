@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import equinox as eqx
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -81,6 +82,16 @@ def test_a_stored_run_trains_on_to_the_same_result(folder, form):
     assert jax.tree.structure(run) == jax.tree.structure(released.start(folder.name))
     with np.load(folder / "trained.npz") as trained:
         assert_close(released.train(folder.name, run, [3, 1]), list(trained.values()), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(released.DATA.glob("*/batch_norm.eqx")), ids=lambda p: p.parent.name
+)
+def test_stored_running_statistics_in_float16(path):
+    layer, state = released.half_batch_norm()
+    state = eqx.tree_deserialise_leaves(path, state)
+    out, _ = released.normalise_a_wide_spread(eqx.nn.inference_mode(layer), state)
+    assert_close(out, (np.array([[-3, -1, 1, 3]] * 2).T / np.sqrt(5)).astype(np.float16))
 
 
 def test_a_new_pickle_names_no_private_module(frameworks):
