@@ -281,10 +281,7 @@ def test_vmap_is_not_a_loop(op, platform):
     calls, loops = size(op, *op.args())
     mapped_calls, mapped_loops = size(jax.vmap(op), *op.args(batch=(5,)))
     assert mapped_calls == calls
-    if (op.name, platform) == ("clipped_sum", "cpu"):  # a loop spares it a clipped copy
-        assert mapped_loops == loops + 1
-    else:
-        assert mapped_loops <= loops
+    assert mapped_loops <= loops
 
 
 @slow_beyond_the_core(OPS)

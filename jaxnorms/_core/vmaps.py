@@ -66,6 +66,19 @@ def as_leading_axis(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any
     return bind(*batch_in_front(args, dims)), 0
 
 
+def as_mapped(
+    bind: Bind, args: Sequence[Array], dims: BatchAxes, *, mapped: BatchAxes, **_: Any
+) -> Any:
+    """The batching rule of a kernel that does one `vmap` itself.
+
+    Its `mapped` is empty until there is one, and then has 0 for each operand that is not shared.
+    """
+    if mapped:
+        return None
+    moved = (x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True))
+    return bind(*moved, mapped=tuple(None if d is None else 0 for d in dims)), 0
+
+
 def as_more_slices(
     bind: Bind, args: Sequence[Array], dims: BatchAxes, *, full: int, **params: Any
 ) -> Any:

@@ -1,8 +1,7 @@
 """Per-example clipping, as in DP-SGD."""
 
 import functools
-import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import jax
@@ -13,17 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._clipping.rescale_kernels import valid_bound
 from jaxnorms._clipping.tree_clips import clip_backward
-from jaxnorms._core import cpu_costs, floats, meshes
-from jaxnorms._core.axes import is_static
+from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks, is_inexact, is_numeric_array
-from jaxnorms._core.kernel import Call, Form, Kernel
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
-from jaxnorms._core.vmaps import BatchAxes, Bind
-from jaxnorms._native import calls
-from jaxnorms._privacy.few_at_a_time import mapped_in_steps
-from jaxnorms._reductions.norm_kernel import Shards, joint_norm
+from jaxnorms._privacy.clipped_sum_kernel import clip_weights, clipped_examples, sum_clipped
+from jaxnorms._reductions.norm_kernel import Shards
 from jaxnorms._rows.selected_rows import SelectedRows, assemble, is_sparse, validity
 from jaxnorms._rows.trees import Counted, check_tree, for_each_part, is_bcoo, is_prefix, is_whole
 
@@ -209,109 +204,3 @@ def _example_backward(
 
 
 defvjp(_clipped_sum, _forward, _backward)
-
-
-def sum_clipped(
-    shards: Shards, xs: Sequence[Array], others: Sequence[Array], max_norm: Array, where: Array
-) -> tuple[list[Array], Norm]:
-    """Returns the wide sums of `xs`, and each example's norm over both `xs` and `others`."""
-    if shards.axis_names:  # A collective comes between the norms and the sums.
-        norm = shards.joint_norm([*xs, *others], leading=1)
-        weights = clip_weights(norm, max_norm, where)
-        return [_sum_weighted(x, *weights) for x in xs], norm
-    return _sum_clipped(max_norm, where, list(xs), list(others), alone=False)
-
-
-def clipped_examples(x: Array, counts: Array, a: Array, b: Array) -> Array:
-    """Scales each example by its two factors. One that does not count is zero, even from NaN."""
-    counts, a, b = (lax.expand_dims(v, range(1, x.ndim)) for v in (counts, a, b))
-    return floats.times(jnp.where(counts, floats.widen(x), 0), a, b)
-
-
-def clip_weights(norm: Norm, max_norm: Array, where: Array) -> tuple[Array, Array, Array]:
-    """The arguments of `clipped_examples` that clip to `max_norm`."""
-    counts = where & jnp.isfinite(norm.root)
-    a, b = norm.clip_factors(max_norm, unless=~counts)
-    return counts, a, b
-
-
-def _sum_weighted(x: Array, *weights: Array) -> Array:
-    return clipped_examples(x, *weights).sum(0)
-
-
-def _reference(
-    max_norm: Array,
-    where: Array,
-    xs: list[Array],
-    others: list[Array],
-    *,
-    alone: bool,
-    add: Form = _sum_weighted,
-) -> tuple[list[Array], Norm]:
-    norm = joint_norm(xs + others, leading=1)
-    weights = clip_weights(norm, max_norm, where)
-    return [add(x, *weights) for x in xs], norm
-
-
-def _types(
-    max_norm: Array, where: Array, xs: list[Array], others: list[Array], *, alone: bool
-) -> Any:
-    distinct = {jax.typeof(x): x for x in xs + others}
-    sums, norm = _reference(max_norm, where, list(distinct.values()), [], alone=alone)
-    by_type = dict(zip(distinct, sums, strict=True))
-    return [by_type[jax.typeof(x)] for x in xs], norm
-
-
-def _batch(bind: Bind, args: Any, dims: BatchAxes, *, alone: bool, **_: Any) -> Any:
-    """A CPU takes each large member `alone`, or XLA would write out a clipped copy of them all."""
-    pairs = zip(args, dims, strict=True)
-    values = sum(x.size // (1 if dim is None else x.shape[dim] or 1) for x, dim in pairs)
-    if alone or not is_static(*args) or values < cpu_costs.CALL_OPERATIONS:
-        return None
-    one_by_one = functools.partial(
-        mapped_in_steps, fun=functools.partial(bind, alone=True), size=1, mapped=()
-    )
-    return jax.vmap(one_by_one, tuple(dims))(*args), 0
-
-
-def _cpu_route(call: Call, max_norm: Any, where: Any, xs: Any, others: Any, *, alone: bool) -> str:
-    fits = call.native and cpu_costs.native_in_precision_of(max_norm, xs + others)
-    if fits and not cpu_costs.is_tiny(xs + others):
-        return "native"
-    return "in_pieces" if call.local else "reference"
-
-
-_sum_clipped = Kernel("clipped_sum", _reference, _types, _batch, cpu=_cpu_route)
-
-
-@_sum_clipped.route("native")
-def _native(
-    max_norm: Array, where: Array, xs: list[Array], others: list[Array], *, alone: bool
-) -> Any:
-    """The examples are cut into groups, and all groups but the first need scratch for their sum."""
-    examples, values = where.size, sum(math.prod(x.shape[1:]) for x in xs)
-    groups = min(examples // 16, examples * values * 4 // cpu_costs.ROW_BYTES)
-    # Where cutting up the values gives more tasks, there is one group.
-    groups = max(1, -(-examples // 1024), min(groups, 256)) if groups >= values // 4096 else 1
-    shapes = [where.shape, where.shape, (groups - 1, values), *(x.shape[1:] for x in xs)]
-    types = [jax.ShapeDtypeStruct(shape, max_norm.dtype) for shape in shapes]
-    root, scale, _, *totals = calls.call("clipped_sum", types, max_norm, where, xs, others)
-    return totals, Norm(root, scale)
-
-
-@jax.jit
-def _sum_in_pieces(*arrays: Array) -> Array:
-    """As `_sum_weighted`, for which XLA's CPU backend writes out a clipped copy of the batch."""
-    examples = len(arrays[0])
-    if arrays[0].nbytes <= cpu_costs.CACHED_BYTES or examples == 1:
-        return _sum_weighted(*arrays)
-    size = max(1, examples // 16)
-
-    def add_piece(i: Array, total: Array) -> Array:
-        return total + _sum_weighted(*(lax.dynamic_slice_in_dim(x, i * size, size) for x in arrays))
-
-    rest = _sum_weighted(*(x[examples - examples % size :] for x in arrays))
-    return lax.fori_loop(0, examples // size, add_piece, rest)
-
-
-_sum_clipped.route("in_pieces")(functools.partial(_reference, add=_sum_in_pieces))

@@ -3,11 +3,10 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._core.kernel import Call, Form, Kernel
-from jaxnorms._core.vmaps import BatchAxes, Bind
+from jaxnorms._core.vmaps import BatchAxes, as_mapped
 
 # The temporaries of this many values stay in a CPU's cache.
 CACHED_VALUES = 1 << 20
@@ -21,15 +20,7 @@ def few_at_a_time(fun: Form, values: int, *arrays: Array) -> Any:
 
 
 def _all_at_once(*arrays: Array, fun: Form, size: int, mapped: BatchAxes) -> Any:
-    """`mapped` is empty until there is a `vmap`, and then has 0 for each array that it maps."""
     return (jax.vmap(fun, mapped) if mapped else fun)(*arrays)
-
-
-def _batch(bind: Bind, args: Any, dims: BatchAxes, *, mapped: BatchAxes, **_: Any) -> Any:
-    moved = (x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True))
-    return (
-        None if mapped else (bind(*moved, mapped=tuple(None if d is None else 0 for d in dims)), 0)
-    )
 
 
 def _cpu_route(call: Call, *arrays: Any, fun: Form, size: int, mapped: BatchAxes) -> str:
@@ -37,7 +28,7 @@ def _cpu_route(call: Call, *arrays: Any, fun: Form, size: int, mapped: BatchAxes
     return "in_steps" if large else "reference"
 
 
-mapped_in_steps = Kernel("few_at_a_time", _all_at_once, batch=_batch, cpu=_cpu_route)
+mapped_in_steps = Kernel("few_at_a_time", _all_at_once, batch=as_mapped, cpu=_cpu_route)
 
 
 @mapped_in_steps.route("in_steps")

@@ -13,7 +13,7 @@ from jaxnorms._clipping.rescale_kernels import valid_bound
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.stored import stored
 from jaxnorms._privacy import ghost_norms
-from jaxnorms._privacy.clipped_sum import clip_weights, clipped_examples, sum_clipped
+from jaxnorms._privacy.clipped_sum_kernel import clip_weights, clipped_examples, sum_clipped
 from jaxnorms._privacy.factors import Rows, whole
 from jaxnorms._privacy.forms import Gradient, Held
 from jaxnorms._privacy.term_sums import Pieces

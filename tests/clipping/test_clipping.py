@@ -293,6 +293,32 @@ def test_clipped_sum_of_examples_that_fill_the_cache(size, rng):
     assert_close(jaxnorms.clipped_sum(x, 2.0, where=where), (right, norms), 3e-6)
 
 
+@pytest.mark.parametrize("shape", [(7, 9, 40), (3, 1100, 70), (2, 5, 220_000), (0, 9, 400)])
+@pytest.mark.parametrize("mapped", ["abcw", "a", "b", "c", "w"])
+def test_clipped_sum_of_a_batch_that_shares_operands(shape, mapped, rng):
+    def total(a, b, c, w):
+        return jaxnorms.clipped_sum([a, b], c, where=w)
+
+    members = shape[0]
+    drawn = lambda name, *rest: normal(rng, (members if name in mapped else 1, *rest))
+    a, b = drawn("a", *shape[1:]), drawn("b", shape[1], 3)
+    c, w = abs(drawn("c")) + 1, drawn("w", shape[1]) > -1
+    norms = np.sqrt(np.sum(wide(a) ** 2, 2) + np.sum(wide(b) ** 2, 2))
+    weights = (w * np.minimum(1, c[:, None] / norms))[..., None]
+    right = [np.sum(weights * x, 1) for x in (a, b)], np.broadcast_to(norms, shape[:2])
+    args = [x if name in mapped else x[0] for name, x in zip("abcw", (a, b, c, w), strict=True)]
+    axes = tuple(0 if name in mapped else None for name in "abcw")
+    assert_close(jax.jit(jax.vmap(total, axes))(*args), right, 3e-6)
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0)])
+def test_clipped_sum_holds_no_copy_of_a_batch_of_batches(axes):
+    shapes = [(64, 500), ()]
+    args = [np.ones((40,) * (a == 0) + s, np.float32) for a, s in zip(axes, shapes, strict=True)]
+    compiled = jax.jit(jax.vmap(jaxnorms.clipped_sum, axes)).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 40 * 64 * 500 * 4 / 4
+
+
 def test_clipped_sum_cases():
     x = jnp.array([[3, 4], [jnp.nan, 100]])
     assert_close(jaxnorms.clipped_sum(x, 1.0), (np.array([0.6, 0.8]), np.array([5, np.nan])))

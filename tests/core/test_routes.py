@@ -87,7 +87,8 @@ ROUTES = {
     "gradient_sums": dict.fromkeys(["reference", "one_read", "native"], ("batch_norm",)),
     "gradient": dict.fromkeys(["reference", "native"], ("batch_norm",)),
     "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
-    "few_at_a_time": dict.fromkeys(["reference", "in_steps"], ("clipped_sum",)),
+    # Only `clipped_grad` has this one, which tests/privacy/test_at_scale.py runs in steps.
+    "few_at_a_time": dict.fromkeys(["reference", "in_steps"], ()),
     "pairwise": dict.fromkeys(
         ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
     )
@@ -167,10 +168,8 @@ def test_route(kernel, route, name, backend, monkeypatch, request):
         return route
 
     monkeypatch.setattr(primitive, "route_of", route_of)
-    if route in TWO_FORMS or kernel == "few_at_a_time":
+    if route in TWO_FORMS:
         monkeypatch.setattr(cpu_costs, "CALL_OPERATIONS", 0)
-    if kernel == "few_at_a_time":  # Whether it is used is settled while tracing.
-        jax.clear_caches()
     both = native or route in TWO_FORMS
     for shape in [(9, 7), (17, 33)] if both else [(9, 7) if route == "unrolled" else (17, 33)]:
         op = BY_NAME[name].resized(*shape)

@@ -365,11 +365,14 @@ def test_layer_backward(shape, centred, dtype, rng):
 @pytest.mark.parametrize("groups", [1, 3])
 def test_clipped_sum(groups, dtype, rng):
     x, sizes = at_every_size(rng, (23, 199), dtype)
-    bound, where = floats.wide_dtype(dtype).type(2), np.arange(23) != 5
-    right = (wide(x) / np.maximum(norms(x, sizes) / 2, 1))[where].sum(0)
-    types = [(shape, bound.dtype) for shape in [(23,), (23,), (groups - 1, 199), (199,)]]
-    for *_, total in results_of("clipped_sum", types, bound, where, x):
-        assert_close(total, right)
+    bounds, where = np.array([2, 3], floats.wide_dtype(dtype)), np.arange(23) != [[5], [7]]
+    clipped = wide(x) / np.maximum(norms(x, sizes) / wide(bounds)[:, None, None], 1)
+    right = np.sum(clipped * where[..., None], 1)
+    shapes = [(2, 23), (2, 23), (2, groups - 1, 199), (2, 199)]
+    types = [(shape, bounds.dtype) for shape in shapes]
+    for members in (x[None], np.stack([x, x])):
+        for *_, total in results_of("clipped_sum", types, bounds, where, members):
+            assert_close(total, right)
 
 
 def _bags(rng, dtype):

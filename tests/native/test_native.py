@@ -40,7 +40,7 @@ CHANNELS, SUMS = array(3), array(2, 3)
 COLUMNS = {"columns": np.int64(3)}
 PAIRS = {"term": np.int64(2), "root": False}
 SEARCH, FOUND = PAIRS | {"unit": False}, array(4, 3, dtype=np.int32)
-MASK, IDS = array(4, dtype=bool), array(4, dtype=np.int32)
+MASK, IDS = array(1, 4, dtype=bool), array(4, dtype=np.int32)
 LABELS = [np.zeros((4, 1), np.int64), np.zeros((1, 4), np.int64)]
 
 
@@ -85,9 +85,10 @@ LABELS = [np.zeros((4, 1), np.int64), np.zeros((1, 4), np.int64)]
         ("sum", [X, X], [ROWS], view(paired=True, period=0), "does not broadcast"),
         ("norm", [X, array(5, 3)], [ROWS, ROWS], view(), "shapes differ"),
         ("norm", [X], [ROWS, array(3)], view(), "wrong size"),
-        ("clipped_sum", [ONE, MASK, array(5, 3)], [ROWS, ROWS, X], {}, "example axes differ"),
-        ("clipped_sum", [ONE, MASK, X], [ROWS, ROWS, X, array(2)], {}, "wrong size"),
-        ("clipped_sum", [ONE, MASK, X], [ROWS, ROWS, array(4, 2), array(3)], {}, "wrong size"),
+        ("clipped_sum", [ONE, MASK, array(1, 5, 3)], [ROWS, ROWS, X], {}, "example axes differ"),
+        ("clipped_sum", [ONE, MASK, array(2, 4, 3)], [ROWS, ROWS, X], {}, "batches differ"),
+        ("clipped_sum", [ONE, MASK, X[None]], [ROWS, ROWS, X[None], array(2)], {}, "wrong size"),
+        ("clipped_sum", [ONE, MASK, X[None]], [ROWS, ROWS, X, array(3)], {}, "wrong size"),
         ("layer", [ONE, X, array(3)], [X], {"columns": np.int64(0)}, "no rows"),
         ("layer", [ONE, X, array(3, 3)], [X], COLUMNS, "do not fit"),
         ("layer", [ONE, X, array(3), array(2, 3)], [X], COLUMNS, "shapes differ"),
@@ -116,11 +117,11 @@ LABELS = [np.zeros((4, 1), np.int64), np.zeros((1, 4), np.int64)]
             {"term": np.int64(2), "transposed": False},
             "wrong size",
         ),
-        ("nearest", [X, X, MASK[None, :3], *LABELS], [FOUND, X], SEARCH, "wrong size"),
-        ("nearest", [X, X, MASK[None], *LABELS[::-1]], [FOUND, X], SEARCH, "wrong size"),
-        ("nearest", [X, X, MASK[None], *LABELS], [FOUND, ROWS], SEARCH, "wrong size"),
+        ("nearest", [X, X, MASK[:, :3], *LABELS], [FOUND, X], SEARCH, "wrong size"),
+        ("nearest", [X, X, MASK, *LABELS[::-1]], [FOUND, X], SEARCH, "wrong size"),
+        ("nearest", [X, X, MASK, *LABELS], [FOUND, ROWS], SEARCH, "wrong size"),
         ("nearest", [X, X, IDS[None], *LABELS], [FOUND, X], SEARCH, "wrong dtype"),
-        ("nearest", [X, X[None], MASK[None], *LABELS], [FOUND, X], SEARCH, "ranks differ"),
+        ("nearest", [X, X[None], MASK, *LABELS], [FOUND, X], SEARCH, "ranks differ"),
     ],
 )
 def test_handlers_check_what_they_are_given(handler, operands, results, attributes, message):
@@ -154,6 +155,7 @@ def _every_kernel(x, ids):
         [jaxnorms.clip_by_norm(part, 1.0) for part in jnp.split(x, 10)],
         jaxnorms.clipped_sum(x, 1.0),
         jaxnorms.clipped_sum(x.reshape(6, -1), 1.0),
+        jax.vmap(jaxnorms.clipped_sum, (0, None))(x.reshape(6, -1, x.shape[1]), 1.0),
         jax.vjp(jaxnorms.l2_normalize, x)[1](x),
         jax.vjp(jaxnorms.layer_norm, x, x[0], x[1])[1](x),
         jaxnorms.SelectedRows(ids, x, 500).merge(),

@@ -21,6 +21,7 @@ struct Leaf {
   Type type;
   const void* data;
   int64_t size;    // of one example
+  int64_t stride;  // from one member of a vmap to the next, which is 0 if they share the leaf
   int64_t offset;  // in a group's sum
   void* sum;       // null if the leaf only counts towards the norm
 };
@@ -30,15 +31,16 @@ struct Piece {
   const Leaf* leaf;
   int64_t first, size;
 
-  const void* Of(int64_t example) const {
-    return Advance(leaf->data, leaf->type, example * leaf->size + first);
+  const void* Of(int64_t member, int64_t example) const {
+    return Advance(leaf->data, leaf->type, member * leaf->stride + example * leaf->size + first);
   }
 };
 
+// The examples of one member.
 template <class T>
 struct Batch {
-  std::vector<Piece> pieces;
-  int64_t example_bytes;
+  const std::vector<Piece>& pieces;
+  int64_t member, example_bytes;
   T max_norm;
   const bool* where;
   T *roots, *scales;
@@ -75,22 +77,24 @@ struct Batch {
       ParallelFor(pool, count, bytes, [&](int64_t p) {
         const Piece& piece = pieces[p];
         if (!piece.leaf->sum) return;
-        T* to = (sum ? sum + piece.leaf->offset : static_cast<T*>(piece.leaf->sum)) + piece.first;
+        T* to = (sum ? sum + piece.leaf->offset : ResultOf(*piece.leaf)) + piece.first;
         if (first == begin) std::fill_n(to, piece.size, T{0});
         Example examples[kMostAtOnce];
         for (int k = 0; k < counted; ++k)
-          examples[k] = {piece.Of(numbers[k]), picked[k].a, picked[k].b};
+          examples[k] = {piece.Of(member, numbers[k]), picked[k].a, picked[k].b};
         ActiveLoops().add_examples(piece.leaf->type, examples, counted, piece.size, to);
       });
     }
   }
 
-  static void AddSquares(const Piece& piece, int64_t first, int64_t rows, const double* scale,
-                         double* sums) {
+  T* ResultOf(const Leaf& leaf) const { return static_cast<T*>(leaf.sum) + member * leaf.size; }
+
+  void AddSquares(const Piece& piece, int64_t first, int64_t rows, const double* scale,
+                  double* sums) const {
     const Leaf& leaf = *piece.leaf;
-    ActiveLoops().sum_rows(
-        {leaf.type, Term::kSquare, piece.Of(first), nullptr, scale, rows, piece.size, leaf.size, 0},
-        sums);
+    ActiveLoops().sum_rows({leaf.type, Term::kSquare, piece.Of(member, first), nullptr, scale, rows,
+                            piece.size, leaf.size, 0},
+                           sums);
   }
 
   void RecordNorm(int64_t example, double squares) const {
@@ -105,6 +109,7 @@ struct Batch {
 
   // The first group's sum goes in the results, and the others' in the rows of `sums`.
   void Run(Pool pool, int64_t examples, int64_t groups, T* sums, int64_t sum_size) const {
+    if (groups == 1 && !pool) return SumGroup(nullptr, 0, examples, nullptr, nullptr);
     if (groups == 1) {
       const auto squares = Scratch<double>(pieces.size() * std::min(examples, kMostAtOnce));
       return SumGroup(pool, 0, examples, nullptr, squares.get());
@@ -116,7 +121,7 @@ struct Batch {
     ParallelFor(pool, pieces.size(), groups * sum_size * sizeof(T), [&](int64_t p) {
       const auto [leaf, first, size] = pieces[p];
       if (!leaf->sum) return;
-      T* out = static_cast<T*>(leaf->sum) + first;
+      T* out = ResultOf(*leaf) + first;
       double total[kSpan];
       std::copy_n(out, size, total);
       ActiveLoops().sum_columns({Widened(leaf->type), Term::kIdentity, sums + leaf->offset + first,
@@ -127,36 +132,40 @@ struct Batch {
   }
 };
 
-// The first of the operands are summed, one into each of `sums`. The examples are cut into one
-// more group than `scratch` has rows.
-void ClippedSum(Pool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi::PRED> where,
+// Every buffer leads with an axis for the members of a vmap, of size 1 in an operand that they
+// share. The first of the operands are summed, one into each of `sums`. The examples are cut into
+// one more group than `scratch` has rows for a member.
+void ClippedSum(Pool pool, ffi::AnyBuffer max_norm, ffi::BufferR2<ffi::PRED> where,
                 ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> roots,
                 ffi::Result<ffi::AnyBuffer> scales, ffi::Result<ffi::AnyBuffer> scratch,
                 ffi::RemainingRets sums) {
-  const int64_t examples = where.element_count();
+  const int64_t members = where.dimensions()[0], examples = where.dimensions()[1];
   const Type wide = Widened(TypeOf(Argument(args, 0)));
-  RequireArray(max_norm, wide, 1);
-  RequireArray(*roots, wide, examples);
-  RequireArray(*scales, wide, examples);
+  RequireArray(max_norm, wide, members);
+  RequireArray(*roots, wide, members * examples);
+  RequireArray(*scales, wide, members * examples);
   Require(sums.size() <= args.size(), "there are more sums than operands");
 
   std::vector<Leaf> leaves;
   int64_t sum_size = 0;
   for (size_t i = 0; i < args.size(); ++i) {
     const auto x = Argument(args, i);
-    Require(Extent(x, 0, 1) == examples, "the operands' example axes differ");
+    const bool shared = Extent(x, 0, 1) == 1;
+    Require(shared || Extent(x, 0, 1) == members, "the operands' batches differ");
+    Require(Extent(x, 1, 2) == examples, "the operands' example axes differ");
     Require(Widened(TypeOf(x)) == wide, "float64 cannot be mixed with other dtypes");
-    Leaf leaf{TypeOf(x), x.untyped_data(), Extent(x, 1, Rank(x)), sum_size, nullptr};
+    const int64_t size = Extent(x, 2, Rank(x));
+    Leaf leaf{TypeOf(x), x.untyped_data(), size, shared ? 0 : examples * size, sum_size, nullptr};
     if (i < sums.size()) {
       const auto sum = Result(sums, i);
-      RequireArray(sum, wide, leaf.size);
+      RequireArray(sum, wide, members * size);
       leaf.sum = sum.untyped_data();
-      sum_size += leaf.size;
+      sum_size += size;
     }
     leaves.push_back(leaf);
   }
-  const int64_t groups = Extent(*scratch, 0, 1) + 1;
-  RequireArray(*scratch, wide, (groups - 1) * sum_size);
+  const int64_t groups = Extent(*scratch, 1, 2) + 1, scratch_size = (groups - 1) * sum_size;
+  RequireArray(*scratch, wide, members * scratch_size);
 
   std::vector<Piece> pieces;
   int64_t example_bytes = 0;
@@ -166,11 +175,23 @@ void ClippedSum(Pool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi::PRED> whe
       pieces.push_back({&leaf, i, std::min(kSpan, leaf.size - i)});
     }
   }
+  // The threads share out small members, and work together on large ones.
+  const int64_t member_bytes = examples * example_bytes;
+  const bool apart = members > 1 && member_bytes < kSharedBytes;
   WithWide(wide, [&](auto zero) {
     using T = decltype(zero);
-    const Batch<T> batch{std::move(pieces),  example_bytes,   *Data<T>(max_norm),
-                         where.typed_data(), Data<T>(*roots), Data<T>(*scales)};
-    batch.Run(pool, examples, groups, Data<T>(*scratch), sum_size);
+    ParallelFor(apart ? pool : nullptr, members, members * member_bytes, [&](int64_t m) {
+      const int64_t first = m * examples;
+      const Batch<T> batch{pieces,
+                           m,
+                           example_bytes,
+                           Data<T>(max_norm)[m],
+                           where.typed_data() + first,
+                           Data<T>(*roots) + first,
+                           Data<T>(*scales) + first};
+      batch.Run(apart ? nullptr : pool, examples, groups, Data<T>(*scratch) + m * scratch_size,
+                sum_size);
+    });
   });
 }
 
@@ -178,7 +199,7 @@ void ClippedSum(Pool pool, ffi::AnyBuffer max_norm, ffi::BufferR1<ffi::PRED> whe
 
 JAXNORMS_HANDLER(jaxnorms_clipped_sum, ClippedSum,
                  .Arg<ffi::AnyBuffer>()
-                     .Arg<ffi::BufferR1<ffi::PRED>>()
+                     .Arg<ffi::BufferR2<ffi::PRED>>()
                      .RemainingArgs()
                      .Ret<ffi::AnyBuffer>()
                      .Ret<ffi::AnyBuffer>()
