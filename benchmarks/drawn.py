@@ -18,6 +18,8 @@ import numpy as np
 from formulas import OPS, Case, Shape, log_uniform, wide
 from timing import Row, check_relative, keep_freed_memory, native_scratch, race, summary, table
 
+import jaxnorms
+
 PROGRAMS = 150
 SEEDS = (129, 130, 131)
 DTYPES = [jnp.float32] * 6 + [jnp.bfloat16] * 3 + [jnp.float16]
@@ -88,6 +90,38 @@ def _numbers() -> np.ndarray:
     return np.random.default_rng(0).standard_normal(1_000_003, np.float32) + np.float32(0.3)
 
 
+def _check(program: Program, args: Any, found: Any) -> None:
+    """Stops the benchmark unless `found` is what the plain formula gives in float64."""
+    plain = program.case.peers[0]
+    with jax.enable_x64(True):
+        # Before jaxlib 0.12, YNNPACK's sum of a broadcast has a data race.
+        right = jax.jit(
+            lambda args: program.around(plain)(*jax.tree.map(jnp.float64, args)),
+            compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""},
+        )(args)
+        right = jax.device_get(right)
+    if program.op == "l2_normalize" and program.setting == "grad" and abs(right[1][0]).max() < 1e-9:
+        # Slices of one element have a gradient of zero, which gives rounding no size to be held to.
+        found, right = found[0], right[0]
+    try:
+        check_relative(found, right, program.dtype)
+    except AssertionError:
+        if program.setting != "grad":
+            raise
+        if np.dtype(program.dtype).itemsize == 2:
+            # Whichever op follows a 16-bit producer, its gradient may be summed in 16 bits, and
+            # its rounding may tie two maxima or change the nearest point. XLA skips that rounding
+            # where it fuses the two, so the barrier gives the peer the rounded operand.
+            peer = lambda x, *others: plain(jax.lax.optimization_barrier(x), *others)
+        elif program.op == "nearest":
+            # Two points can be equally near in float32, and the gradient follows the one chosen.
+            check_relative(found[0], right[0], program.dtype)
+            peer = lambda x, y: jnp.square(x - y[jaxnorms.nearest(x, y)[0]]).sum(-1)
+        else:
+            raise
+        check_relative(found, jax.jit(program.around(peer))(*args), program.dtype)
+
+
 def measure(program: Program, rounds: int = 5) -> Row:
     made_from, others = program.shapes()
     arrays = [
@@ -97,25 +131,10 @@ def measure(program: Program, rounds: int = 5) -> Row:
     args = arrays[: len(made_from)], arrays[len(made_from) :]
     forms = [program.case.ours, *program.case.peers]
     compiled = [jax.jit(program.around(form)).lower(*args).compile() for form in forms]
-    with jax.enable_x64(True):
-        exact = jax.jit(lambda args: program.around(forms[1])(*jax.tree.map(jnp.float64, args)))
-        right = jax.device_get(exact(args))
     native_scratch()
     found = jax.block_until_ready(compiled[0](*args))
     scratch = native_scratch()
-    if program.op == "l2_normalize" and program.setting == "grad" and abs(right[1][0]).max() < 1e-9:
-        # Slices of one element have a gradient of zero, which gives rounding no size to be held to.
-        found, right = found[0], right[0]
-    try:
-        check_relative(found, right, program.dtype)
-    except AssertionError:
-        # Whichever op follows a 16-bit producer, its gradient may be summed in 16 bits, and its
-        # rounding may tie two maxima or change the nearest point. XLA skips that rounding where
-        # it fuses the two, so the barrier gives the peer the rounded operand.
-        if np.dtype(program.dtype).itemsize != 2 or program.setting != "grad":
-            raise
-        unfused = lambda x, *others: forms[1](jax.lax.optimization_barrier(x), *others)
-        check_relative(found, jax.jit(program.around(unfused))(*args), program.dtype)
+    _check(program, args, found)
 
     ours, *peers = race(
         {i: functools.partial(f, *args) for i, f in enumerate(compiled)}, rounds
