@@ -72,6 +72,7 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
     }
     searches = {
         "64 to 768 features": results["k_nearest"],
+        "the same on a Zen 5, with VNNI": results["k_nearest with vnni"],
         "the same on the XLA backend": results["k_nearest on xla"],
         "few queries, or data that defeats the screen": results["hard_searches"],
         "those on the XLA backend": results["hard_searches on xla"],
@@ -80,6 +81,7 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
     headlines = {f"`{op}`": rows for op, rows in ops.items()} | {
         "a training step on bags of ids": results["bag_step"],
         "the 10 nearest points": results["k_nearest"],
+        "the same on a Zen 5, with VNNI": results["k_nearest with vnni"],
     }
     return results | {
         "headlines": [
