@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from outcomes import Outcomes
 
+from jaxnorms._clipping import rescale_kernels
 from jaxnorms._core import cpu_costs
 from jaxnorms._native import library
 from jaxnorms._search import pairwise_kernels
@@ -84,6 +85,7 @@ def _planned_as(size):
             patch.setattr(pairwise_kernels, "PANEL_POINTS", 0)
         if size in ("cached", "long"):
             patch.setattr(cpu_costs, "UNROLLED_TERMS", 0)
+            patch.setattr(rescale_kernels, "CPU_SHORT_SLICE", 0)
         if size in ("large", "long"):
             patch.setattr(cpu_costs, "CACHED_BYTES", 0)
         yield size
