@@ -40,6 +40,12 @@ def batch_in_front(args: Sequence[Array], dims: BatchAxes) -> list[Array]:
     ]
 
 
+def _moved_to_front(args: Sequence[Array], dims: BatchAxes) -> tuple[list[Array], BatchAxes]:
+    """The arrays and their batch axes, which now lead. A shared array still has none."""
+    moved = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)]
+    return moved, tuple(None if d is None else 0 for d in dims)
+
+
 def as_kept_axis(
     bind: Bind, args: Sequence[Array], dims: BatchAxes, *, axes: Axes, **_: Any
 ) -> Any:
@@ -75,18 +81,15 @@ def as_mapped(
     """
     if mapped:
         return None
-    moved = (x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True))
-    return bind(*moved, mapped=tuple(None if d is None else 0 for d in dims)), 0
+    args, dims = _moved_to_front(args, dims)
+    return bind(*args, mapped=dims), 0
 
 
 def as_more_slices(
     bind: Bind, args: Sequence[Array], dims: BatchAxes, *, full: int, **params: Any
 ) -> Any:
     """Gives each of a layer's operands a leading axis, and broadcasts the first `full` along it."""
-    front = [x if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(args, dims, strict=True)]
-    args, axes, _ = batch_in_place(
-        front, [None if d is None else 0 for d in dims], params.get("axes", ())
-    )
+    args, axes, _ = batch_in_place(*_moved_to_front(args, dims), params.get("axes", ()))
     lead = next(x for x, d in zip(args, dims, strict=True) if d is not None)
     args = [meshes.spread_like(x, lead) if i < full else x for i, x in enumerate(args)]
     return bind(*args, axes=axes) if "axes" in params else bind(*args), 0

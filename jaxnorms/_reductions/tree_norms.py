@@ -158,25 +158,27 @@ def _forward(request: _Request, xs: list[Array]) -> tuple[list[Array], Any]:
 
 
 def _backward(request: _Request, saved: Any, douts: list[Array]) -> tuple[list[Array]]:
-    def gradient(x: Array, result: Any, dout: Array) -> Array:
-        if request.root:
-            return floats.chain(result.masked(dout).direction(x.conj()), dout)
+    def gradient_of_norm(x: Array, inverse: tuple[Array, Array], dout: Array) -> Array:
+        return floats.chain(floats.times(x.conj(), *inverse), dout)
+
+    def gradient_of_sum(x: Array, dout: Array) -> Array:
         if request.term == Term.SQUARE:
             return floats.chain(x.conj(), 2 * dout)
         return floats.chain(floats.sign(floats.widen(x)).conj(), dout)
 
     xs, results = saved
-    if request.root and request.joint:
-        scalars = results[0].masked(douts[0]).inverse(), douts[0]
-        inverse, dout = unfused(scalars, sum(x.size for x in xs))
-        return ([cotangent(floats.chain(floats.times(x.conj(), *inverse), dout), x) for x in xs],)
     repeats = len(xs) if request.joint else 1
-    if request.term == Term.LARGEST:
+    if request.root:
+        inverses = [norm.masked(dout).inverse() for norm, dout in zip(results, douts, strict=True)]
+        if request.joint:
+            inverses, douts = unfused((inverses, douts), sum(x.size for x in xs))
+        dxs = map(gradient_of_norm, xs, inverses * repeats, douts * repeats)
+    elif request.term == Term.LARGEST:
         tied = list(map(sums.ties, xs, results * repeats))
         counts = request.combine([t.sum() for t in tied], Term.ABS)
         dxs = map(sums.largest_gradient, xs, tied, counts * repeats, douts * repeats)
     else:
-        dxs = map(gradient, xs, results * repeats, douts * repeats)
+        dxs = map(gradient_of_sum, xs, douts * repeats)
     return (list(map(cotangent, dxs, xs)),)
 
 
