@@ -10,12 +10,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from forcing import triton_everywhere
 from outcomes import Outcomes
 
 from jaxnorms._clipping import rescale_kernels
 from jaxnorms._core import cpu_costs
 from jaxnorms._native import library
 from jaxnorms._search import pairwise_kernels
+from jaxnorms._triton import support
 
 # This skips only the code generator's optimisations. XLA's rewrites, which can change values, stay.
 _quick = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
@@ -40,15 +42,24 @@ def pytest_addoption(parser):
         action="store_true",
         help="run a fixed quarter of each test's cases, as when repeating it in other settings",
     )
+    parser.addoption(
+        "--triton",
+        action="store_true",
+        help="take the Triton kernels wherever they can run: on the card, or in the interpreter",
+    )
 
 
 def pytest_configure(config):
+    if config.getoption("triton"):
+        triton_everywhere(pytest.MonkeyPatch())
     if path := config.getoption("outcomes"):
         config.pluginmanager.register(Outcomes(path, getattr(config, "workerinput", None)))
 
 
 def pytest_report_header():
-    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, CPU backend: {library.status}"
+    device = jax.devices()[0]
+    backends = f"CPU backend: {library.status}, GPU backend: {support.status(device.client)}"
+    return f"JAX {jax.__version__} on {device.device_kind}, {backends}"
 
 
 @pytest.hookimpl(trylast=True)
@@ -63,7 +74,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture(scope="session")
-def backend():
+def backend(pytestconfig):
+    if pytestconfig.getoption("triton") or not support.obstacle(jax.devices()[0].client):
+        return "triton"
     return "native" if library.loaded and jax.default_backend() == "cpu" else "xla"
 
 
@@ -144,6 +157,6 @@ def default_promotion():
 @pytest.fixture(params=[np.float32, jax.numpy.bfloat16], ids=["float32", "bfloat16"])
 def table_dtype(request, backend):
     """The dtypes of table that a scatter updates in place."""
-    if request.param != np.float32 and backend == "xla" and jax.__version_info__ < (0, 12):
+    if request.param != np.float32 and backend != "native" and jax.__version_info__ < (0, 12):
         request.applymarker(pytest.mark.xfail(reason="this jaxlib's CPU scatter widens the table"))
     return request.param

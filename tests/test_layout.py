@@ -8,6 +8,7 @@ from helpers import ROOT
 # A folder may import only those before it.
 FOLDERS = [
     "_native",
+    "_triton",
     "_core",
     "_rows",
     "_reductions",
@@ -38,5 +39,5 @@ def test_every_folder_has_its_place():
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_imports_run_one_way(folder):
     allowed = set(FOLDERS[: FOLDERS.index(folder) + 1])
-    for path in (PACKAGE / folder).glob("*.py"):
+    for path in (PACKAGE / folder).rglob("*.py"):
         assert set(imported_folders(path)) <= allowed, path

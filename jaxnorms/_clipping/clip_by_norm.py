@@ -21,9 +21,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxnorms._clipping.rescale_gradients import rescale_backward
 from jaxnorms._clipping.rescale_kernels import (
     apply_factors,
-    rescale_backward,
     rescaled,
     valid_bound,
 )

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxnorms._clipping.rescale_gradients import across_direction, dot_with_direction
 from jaxnorms._clipping.rescale_kernels import (
-    across_direction,
-    dot_with_direction,
     rescaled,
     times_factors,
     valid_bound,

@@ -18,6 +18,11 @@ def is_static(*arrays: Any) -> bool:
     return all(isinstance(size, int) for x in arrays for size in x.shape)
 
 
+def are_last(x: Any, axes: Axes) -> bool:
+    """Whether `axes` are the last ones of `x`, so that each slice is a row in memory."""
+    return axes == tuple(range(x.ndim - len(axes), x.ndim))
+
+
 def kept_shape(shape: Sequence[int], axes: Axes, keepdims: bool = False) -> tuple[int, ...]:
     return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
 

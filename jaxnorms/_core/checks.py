@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jaxnorms._core.axes import Axes
-from jaxnorms._core.floats import wide_dtype
+from jaxnorms._core.floats import convert, wide_dtype
 from jaxnorms._core.meshes import Names
 
 Axis: TypeAlias = int | np.integer | Sequence[int] | None
@@ -135,7 +135,10 @@ class Checks:
             wide = wide_dtype(common, self.dtype(result, np.float32))
             common = np.result_type(wide, 1j) if common.kind == "c" else wide
         if not all(isinstance(v, Array) and v.dtype == common for v in (x, y)):
-            x, y = jnp.asarray(x, common), jnp.asarray(y, common)
+            x, y = (
+                convert(v, common) if isinstance(v, Array) else jnp.asarray(v, common)
+                for v in (x, y)
+            )
         return dtype, x, y
 
     def mask(self, name: str, value: Any) -> Array:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from jaxnorms._core import floats
-from jaxnorms._core.axes import Axes, is_static
-from jaxnorms._core.kernel import Call
+from jaxnorms._core.axes import Axes, are_last, is_static
 from jaxnorms._core.origins import Origin
+from jaxnorms._core.routes import Call
 from jaxnorms._native import calls
 
 # A native call costs about as much as this many operations, and keeps XLA from compiling a small
@@ -62,8 +62,8 @@ def has_short_sums(xs: Sequence[Any], axes: Axes) -> bool:
     return 0 < math.prod(shape[axis] for axis in axes) <= UNROLLED_TERMS
 
 
-def can_reduce_natively(call: Call, xs: Sequence[Any], axes: Axes, paired: bool = False) -> bool:
-    usable = call.native and all(x.dtype in calls.DTYPES for x in xs)
+def can_reduce_natively(xs: Sequence[Any], axes: Axes, paired: bool = False) -> bool:
+    usable = all(x.dtype in calls.DTYPES for x in xs)
     return usable and calls.reduction_view(xs, axes, paired) is not None
 
 
@@ -72,16 +72,14 @@ def native_sum_pays(call: Call) -> bool:
     return not is_tiny(call.operands) and _origin(call) == Origin.STORED
 
 
-def sums_natively(call: Call, xs: Sequence[Any], axes: Axes) -> bool:
-    """Whether the native loops can sum one array, or the differences of two, and should."""
-    return can_reduce_natively(call, xs, axes, paired=len(xs) == 2) and native_sum_pays(call)
+def is_worth_scaling(xs: Sequence[Any]) -> bool:
+    """Whether `xs` are large enough to pay for a native call that scales them by their norm."""
+    return not is_tiny(xs, SCALING_OPERATIONS)
 
 
-def has_native_rows(call: Call, x: Any, axes: Axes) -> bool:
-    """Whether the slices of `x` are rows that the native loops take, and can pay for a call."""
-    trailing = axes == tuple(range(x.ndim - len(axes), x.ndim))
-    usable = call.native and x.dtype in calls.DTYPES and trailing
-    return usable and x.size > 0 and not is_tiny([x], SCALING_OPERATIONS)
+def has_native_rows(x: Any, axes: Axes) -> bool:
+    """Whether the slices of `x` are rows that the native loops take."""
+    return x.dtype in calls.DTYPES and are_last(x, axes) and x.size > 0
 
 
 def has_long_rows(x: Any, axes: Axes) -> bool:
@@ -94,9 +92,9 @@ def native_scaling_pays(call: Call, operand: int, axes: Axes) -> bool:
     It pays if a slice is still in cache, or if the result must go to a large block of new memory.
     """
     x = call.operands[operand]
-    if not has_native_rows(call, x, axes):
-        return False
-    return needs_fresh_memory(call, operand) or not has_long_rows(x, axes)
+    return is_worth_scaling([x]) and (
+        needs_fresh_memory(call, operand) or not has_long_rows(x, axes)
+    )
 
 
 def needs_fresh_memory(call: Call, operand: int) -> bool:
@@ -109,15 +107,16 @@ def native_in_precision_of(scalar: Any, xs: Sequence[Any]) -> bool:
     return all(x.dtype in calls.DTYPES and floats.wide_dtype(x.dtype) == scalar.dtype for x in xs)
 
 
-def range_route(call: Call) -> str:
-    """How XLA keeps a sum in range: in "float64", or "checked" and seldom taken again."""
-    narrow = floats.below_float64(*call.operands)
+def prefers_float64(call: Call) -> bool:
+    """Whether XLA should keep a sum in range by float64, and not by a branch that takes it again.
+
+    The branch needs static shapes, and operands that it can make again. Float16 needs neither.
+    """
     if not is_static(*call.operands):
-        return "float64" if narrow else "reference"
-    if not narrow or all(x.dtype == np.float16 for x in call.operands):
-        return "checked"
-    unseen = _origin(call) == Origin.UNKNOWN
-    return "float64" if unseen or all(is_tiny([x]) for x in call.operands) else "checked"
+        return True
+    if all(x.dtype == np.float16 for x in call.operands):
+        return False
+    return _origin(call) == Origin.UNKNOWN or all(is_tiny([x]) for x in call.operands)
 
 
 def _origin(call: Call) -> Origin:

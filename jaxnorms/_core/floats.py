@@ -1,12 +1,15 @@
 """Elementwise arithmetic that treats real and complex arrays of any precision alike."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
 # Each product of two 16-bit floats is exact in float32, but a tensor core may truncate where it
@@ -43,7 +46,17 @@ def below_float64(*arrays: Any) -> bool:
 def widen(x: Array, at_least: DTypeLike = np.float32) -> Array:
     """Converts `x` to the precision to compute in. Complex input stays complex."""
     dtype = wide_dtype(x.dtype, at_least)
-    return lax.convert_element_type(x, np.result_type(dtype, 1j) if is_complex(x.dtype) else dtype)
+    return convert(x, np.result_type(dtype, 1j) if is_complex(x.dtype) else dtype)
+
+
+def convert(x: Array, dtype: DTypeLike) -> Array:
+    """`x.astype(dtype)`, of the very 16 bits that `x` would have in memory.
+
+    XLA's GPU pipeline drops a cast to 16 bits that is widened again, but only for the readers that
+    it fuses with that cast. A norm could then be of other numbers than those that it scales.
+    """
+    is_widened = is_narrow(x) and x.dtype != dtype and isinstance(x, jax.core.Tracer)
+    return lax.convert_element_type(_rounding.bind(x) if is_widened else x, dtype)
 
 
 def pin(x: Array) -> Array:
@@ -62,6 +75,16 @@ def pin(x: Array) -> Array:
 def rounded(x: Array) -> Array:
     """`x`, rounded to its own dtype even where XLA would keep a 16-bit result in float32."""
     return pin(x) if x.dtype.itemsize < 4 and jnp.issubdtype(x.dtype, jnp.floating) else x
+
+
+# This is `pin` where a cast needs it and it is free, which on a CPU is neither.
+_rounding = Primitive("jaxnorms_rounding")
+_rounding.def_impl(lambda x: x)
+_rounding.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_rounding, mlir.lower_fun(pin, multiple_results=False))
+mlir.register_lowering(_rounding, lambda ctx, x: [x], platform="cpu")
+ad.deflinear2(_rounding, lambda cotangent, _: [cotangent])
+batching.defvectorized(_rounding)
 
 
 def bfloat16_parts(x: Array) -> list[Array]:
@@ -126,6 +149,30 @@ def divide(x: Array, divisor: Array) -> Array:
     if is_complex(x.dtype):
         return lax.complex(divide(x.real, divisor), divide(x.imag, divisor))
     return pin(x) / divisor.astype(x.dtype)
+
+
+def quotient(total: Array, count: Array) -> Array:
+    """`divide`, but exact wherever the dtype holds the quotient, as for the mean of ones.
+
+    XLA multiplies by the reciprocal of a constant, and a GPU's division is up to two units off.
+    Products of halves are exact, so they give the remainder, which corrects the first estimate.
+    """
+    estimate = divide(total, count)
+    if is_complex(estimate.dtype):
+        return lax.complex(quotient(total.real, count), quotient(total.imag, count))
+    info, count = jnp.finfo(estimate.dtype), count.astype(estimate.dtype)
+
+    def halves(x: Array) -> tuple[Array, Array]:
+        high = lax.reduce_precision(x, info.nexp, (info.nmant - 1) // 2)
+        return high, x - high
+
+    remainder = widen(total, count.dtype)
+    for a, b in itertools.product(halves(estimate), halves(count)):
+        remainder = pin(remainder - a * b)
+    # Near either end of the range, the products could overflow or be flushed.
+    large_enough = jnp.minimum(abs(estimate), abs(total)) > float(info.tiny) / float(info.eps) ** 2
+    correction = jnp.where(large_enough, finite_part(remainder / count), 0)
+    return estimate + lax.stop_gradient(correction)
 
 
 def inverse_or_zero(x: Array) -> Array:

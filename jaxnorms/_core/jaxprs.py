@@ -34,7 +34,7 @@ ELEMENTWISE = frozenset({
     "ne", "neg", "nextafter", "not", "one_minus_square", "optimization_barrier", "or", "polynomial",
     "pow", "real", "reduce_precision", "rem", "round", "rsqrt", "select_n", "shift_left",
     "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square",
-    "stop_gradient", "sub", "tan", "tanh", "xor",
+    "stop_gradient", "sub", "tan", "tanh", "xor", "jaxnorms_rounding",
 }) | MOVES  # fmt: skip
 
 # With the upgrade flags, one primitive stands for all of these, and holds an object of that class.

@@ -7,7 +7,7 @@ exported. Tracing therefore gives the same jaxpr everywhere.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
@@ -17,42 +17,15 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.origins import Origin, is_borrowed, origin_of
+from jaxnorms._core.routes import Backend, Call, Form, Route
 from jaxnorms._core.vmaps import BatchAxes
 from jaxnorms._native import library
+from jaxnorms._triton import support
 
-Form = Callable[..., Any]
 P = ParamSpec("P")
 Result = TypeVar("Result")
 
-_PLATFORMS = {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu"}
 _NO_MESH = jax.sharding.AbstractMesh((), ())
-
-
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """All that the choice of a kernel's route may depend on.
-
-    Attributes:
-        operands: The shapes and dtypes of the operands' leaves.
-        origins: One for each leaf.
-        borrowed: For each leaf, whether it is an argument of the program and is not donated.
-        params: The static parameters.
-        platform: "cpu", "gpu" or "other".
-        local: Whether XLA will leave the call on one device, with shapes that are known.
-        native: Whether the native library can be called.
-        replicated: Whether several devices may compute the same result, and so need the same bits.
-        devices: How many devices XLA may split the call over.
-    """
-
-    operands: Sequence[jax.core.ShapedArray]
-    origins: Sequence[Origin]
-    borrowed: Sequence[bool]
-    params: Mapping[str, Any]
-    platform: str
-    local: bool
-    native: bool
-    replicated: bool
-    devices: int
 
 
 def _is_local(module: mlir.ModuleContext) -> bool:
@@ -106,9 +79,22 @@ def _on_leaves(fun: Form, /, *first: Any, tree: Any, **params: Any) -> Form:
     return lambda *leaves: fun(*first, *tree.unflatten(leaves), **params)
 
 
-def route_of(kernel: "Kernel", call: Call) -> str:
-    choose = kernel.cpu if call.platform == "cpu" else kernel.accelerator
-    return _on_leaves(choose, call, **call.params)(*call.operands) if choose else "reference"
+def backends_of(platform: str, module: mlir.ModuleContext) -> frozenset[Backend]:
+    """XLA cannot partition or export a call of our own code, so that needs a local program."""
+    local = _is_local(module)
+    usable = {
+        Backend.XLA: True,
+        Backend.CPU: platform == "cpu",
+        Backend.NATIVE: platform == "cpu" and local and library.loaded is not None,
+        Backend.TRITON: platform == "cuda" and local and not support.obstacle(module.backend),
+    }
+    return frozenset(itertools.compress(usable, usable.values()))
+
+
+def route_of(kernel: "Kernel", call: Call) -> Route:
+    """The first route that can take the call and should, or else the reference."""
+    chosen = (x for x in kernel.routes if x.can_take(call) and call.meets(x.should))
+    return next(chosen, Route("reference", kernel.reference))
 
 
 class KernelPrimitive(Primitive):
@@ -126,7 +112,7 @@ class Kernel(Generic[P, Result]):
 
     Attributes:
         name: Shown in jaxprs, after `jaxnorms_`.
-        reference: The kernel's meaning, in JAX. It is the route that any call can take.
+        reference: The kernel's meaning, in JAX. It runs where no route is chosen.
         types: A cheaper function whose results have the same types. It is traced, never run.
         batch: Maps a `Bind`, the operands and their batch axes to the results and theirs, or to one
             axis for all. It also gets JAX's record of the `vmap`. By default, or if it gives None,
@@ -140,11 +126,7 @@ class Kernel(Generic[P, Result]):
             sees their shardings, or to None.
         mixes: Maps the operands' shapes to the sizes of the axes along which it combines elements.
             By default, `optim.lazy` finds those out by reading `reference`.
-        cpu: Maps a `Call` on the CPU and its operands' types to the name of a route, as a pure
-            function. By default that is "reference".
-        accelerator: The same for a GPU or TPU.
-        routes: Other ways to compute the leaves of what `reference` gives, by name.
-        counting_devices: The routes that also take the `devices` of their `Call`.
+        routes: Faster ways to compute what `reference` means, in their order of preference.
         one_result_for_each: The name of a keyword that is a tuple with an item for each result.
             The items of results that a program does not use are dropped.
     """
@@ -158,10 +140,7 @@ class Kernel(Generic[P, Result]):
     transpose: Form | None = None
     on_mesh: Callable[..., Form | None] | None = None
     mixes: Callable[..., Iterable[int]] | None = None
-    cpu: Callable[..., str] | None = None
-    accelerator: Callable[..., str] | None = None
-    routes: dict[str, Form] = dataclasses.field(default_factory=dict)
-    counting_devices: Sequence[str] = ()
+    routes: Sequence[Route] = ()
     one_result_for_each: str = ""
 
     def __call__(self, *operands: P.args, **params: P.kwargs) -> Result:
@@ -170,10 +149,6 @@ class Kernel(Generic[P, Result]):
         return _trace(self, map(jax.typeof, leaves), tree=tree, **params).out_tree.unflatten(
             results
         )
-
-    def route(self, name: str) -> Callable[[Form], Form]:
-        """A decorator that adds a route."""
-        return functools.partial(self.routes.setdefault, name)
 
     def made(self, eqn: JaxprEqn) -> bool:
         """Whether an equation is a call of this kernel."""
@@ -224,22 +199,21 @@ class Kernel(Generic[P, Result]):
         operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
         spread = _may_be_replicated(ctx), 1 if local else _devices(ctx.module_context)
 
-        def form(name: str) -> Form:
-            platform = _PLATFORMS.get(name, "other")
-            native = platform == "cpu" and local and library.loaded is not None
+        def form(platform: str) -> Form:
+            backends = backends_of(platform, ctx.module_context)
             origins = [Origin.UNKNOWN] * len(values)
-            if platform == "cpu":
+            if self.routes and backends != {Backend.XLA}:
                 origins = [origin_of(value, ctx.module_context.symbol_table) for value in values]
-            borrowed = [native and is_borrowed(value) for value in values]
-            call = Call(operands, origins, borrowed, params, platform, local, native, *spread)
+            borrowed = [Backend.NATIVE in backends and is_borrowed(value) for value in values]
+            call = Call(operands, origins, borrowed, params, platform, backends, local, *spread)
             route = route_of(self, call)
-            chosen: Form = self.reference if route == "reference" else self.routes[route]
+            chosen = route.form
             # A CPU route may sum in float64, whatever the program's own setting. On other platforms
             # that would make a float64 constant of every Python number in the route. And JAX cannot
             # lower a symbolic size to both int32 and int64 in one program.
             if needs_x64(ctx) or (platform == "cpu" and is_static(*operands)):
                 chosen = jax.enable_x64(True)(chosen)
-            extra = {"devices": call.devices} if route in self.counting_devices else {}
+            extra = {"devices": call.devices} if route.takes_devices else {}
             return lambda *xs: jax.tree.leaves(_on_leaves(chosen, **params, **extra)(*xs))
 
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to

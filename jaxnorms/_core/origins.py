@@ -1,12 +1,14 @@
 """Reads what makes an operand from the StableHLO under construction.
 
-XLA cannot fuse through a native call or a branch, so the choice of a CPU route asks whether an
-operand is in memory anyway. The answer may change a program's speed, and never its meaning.
+XLA cannot fuse through a native call or a branch, so the choice of a route asks whether an operand
+is in memory anyway. The answer only selects among routes, which all give the same result.
 """
 
 import enum
+import functools
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from jax.extend.mlir import ir
@@ -56,6 +58,27 @@ _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 LONGEST_FUSION = 64
 
 
+def or_else(default: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Has a reader of StableHLO give `default` if it fails.
+
+    JAX does not promise to keep its MLIR bindings as they are. A change in them must cost only
+    speed, and tests/core/test_origins.py notices it.
+    """
+
+    def guard(read: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(read)
+        def guarded(*args: Any) -> Any:
+            try:
+                return read(*args)
+            except Exception:
+                return default
+
+        return guarded
+
+    return guard
+
+
+@or_else(Origin.UNKNOWN)
 def origin_of(value: ir.Value, functions: ir.SymbolTable) -> Origin:
     value = _viewed(value)
     if (op := maker(value)) is None:
@@ -93,6 +116,7 @@ def _called(call: Any, functions: Any) -> Any:
     return functions[call.attributes["callee"].value].regions[0].blocks[0].operations
 
 
+@or_else(False)
 def is_borrowed(value: ir.Value) -> bool:
     """Whether `value` is an argument of the whole program that was not donated.
 

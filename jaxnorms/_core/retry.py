@@ -24,7 +24,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from jaxnorms._core.origins import LONGEST_FUSION, fuses, is_constant, maker
+from jaxnorms._core.origins import LONGEST_FUSION, fuses, is_constant, maker, or_else
 
 _NEVER_REMADE = "jaxnorms_never_remade"
 
@@ -47,6 +47,7 @@ def never_remade() -> contextlib.AbstractContextManager[Any]:
     return set_xla_metadata(**{_NEVER_REMADE: True})
 
 
+@or_else(None)
 def _made_again(x: ir.Value, functions: ir.SymbolTable, limit: int) -> ir.Value:
     """Copies up to `limit` of the operations that make `x` to where the program is being built."""
     copies: dict[Any, Any] = {}
@@ -81,7 +82,11 @@ def _lower(ctx: Any, any_outside: ir.Value, *values: ir.Value, fun: Any, count: 
     with ir.InsertionPoint(branch.regions[1].blocks.append()):
         marks = (ctx.jaxpr_eqn_ctx and ctx.jaxpr_eqn_ctx.xla_metadata) or ()
         limit = 0 if _NEVER_REMADE in marks else LONGEST_FUSION
-        copies = [_made_again(x, ctx.module_context.symbol_table, limit) for x in operands]
+        copies = [
+            _made_again(x, ctx.module_context.symbol_table, limit)
+            or stablehlo.optimization_barrier([x])
+            for x in operands
+        ]
         lower = mlir.lower_fun(jax.enable_x64(True)(again))
         inner = ctx.replace(avals_in=ctx.avals_in[1:])
         stablehlo.return_(lower(inner, in_range, *results, *copies))

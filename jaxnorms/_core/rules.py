@@ -12,8 +12,9 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxnorms._core import meshes
 from jaxnorms._core.both_modes import Shortcut, in_both_modes
-from jaxnorms._core.kernel import Form, Kernel, jvp_of_moving, transposed
+from jaxnorms._core.kernel import Kernel, jvp_of_moving, transposed
 from jaxnorms._core.older_jax import inline_jit
+from jaxnorms._core.routes import Form
 from jaxnorms._core.sums import total
 from jaxnorms._core.vmaps import BatchAxes
 

@@ -16,10 +16,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, vmaps
-from jaxnorms._core.axes import Axes, reduced_type
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.axes import Axes, are_last, is_static, reduced_type, slice_length
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import sum_axis_by_axis
+from jaxnorms._core.routes import Backend, Call, Route
 from jaxnorms._native import calls
+
+# On a GPU, a sum over a row of up to this many values is spelled out, so that XLA fuses what
+# follows into the same kernel. It cannot do that after a reduction with several results.
+GPU_SHORT_ROW = 7
 
 
 class Term(enum.IntEnum):
@@ -94,6 +99,11 @@ def sum_unrolled(
     return functools.reduce(add, terms)
 
 
+def can_spell_out(x: Any, axes: Axes) -> bool:
+    """Whether the slices of `x` are short rows."""
+    return is_static(x) and are_last(x, axes) and 1 < slice_length(x, axes) <= GPU_SHORT_ROW
+
+
 def sum_on_cpu(term: Callable[..., Array], operands: Sequence[Array], axes: Axes) -> Array:
     """The sum of `term` of the operands, in the form that suits XLA's CPU backend."""
     if cpu_costs.has_short_sums(operands, axes):
@@ -128,27 +138,11 @@ def _jvp(operands: Any, result: Array, tangents: Any, *, term: Term, axes: Axes,
     return [_rounded(sum_axis_by_axis(dx, axes), dtype)]
 
 
-def _cpu_route(call: Call, *xs: Any, term: Term, axes: Axes, dtype: Any) -> str:
-    short = cpu_costs.has_short_sums(xs, axes)
-    if not short and dtype in (None, *calls.DTYPES) and cpu_costs.sums_natively(call, xs, axes):
-        return "native"
-    # A reduction of a pair is slow across rows, and on a mesh XLA would gather its partial results.
-    fuses = term != Term.LARGEST or short or (call.local and xs[0].ndim - 1 in axes)
-    return "fused" if fuses else "reference"
-
-
-_sum = Kernel("sum", _reference, batch=vmaps.as_kept_axis, jvp=_jvp, cpu=_cpu_route)
-# Only a plain sum can be transposed. This copy shares the routes.
-_linear = dataclasses.replace(_sum, linear=True)
-
-
-@_sum.route("native")
 def _native(*operands: Array, term: Term, axes: Axes, dtype: Any) -> Array:
     view = calls.reduction_view(operands, axes, paired=len(operands) == 2)
     return calls.call("sum", reduced_type(operands[0], axes, dtype), operands, term=term, **view)
 
 
-@_sum.route("fused")
 def _fused(*operands: Array, term: Term, axes: Axes, dtype: Any) -> Array:
     if term == Term.LARGEST:
         return _fused_largest(operands[0], axes)
@@ -165,3 +159,32 @@ def _fused_largest(x: Array, axes: Axes) -> Array:
     start = np.zeros((), sizes.dtype), np.False_
     largest, has_nan = lax.reduce((sizes, jnp.isnan(sizes)), start, join, axes)
     return jnp.where(has_nan, np.nan, largest)
+
+
+def _fits_native(call: Call, *xs: Any, term: Term, axes: Axes, dtype: Any) -> bool:
+    return dtype in (None, *calls.DTYPES) and cpu_costs.can_reduce_natively(xs, axes, len(xs) == 2)
+
+
+def _native_pays(call: Call, *xs: Any, axes: Axes, **_: Any) -> bool:
+    return not cpu_costs.has_short_sums(xs, axes) and cpu_costs.native_sum_pays(call)
+
+
+def _fusing_pays(call: Call, *xs: Any, term: Term, axes: Axes, dtype: Any) -> bool:
+    if term != Term.LARGEST or cpu_costs.has_short_sums(xs, axes):
+        return True
+    # A reduction of a pair is slow across rows, and on a mesh XLA would gather its partial results.
+    return call.local and xs[0].ndim - 1 in axes
+
+
+_sum = Kernel(
+    "sum",
+    _reference,
+    batch=vmaps.as_kept_axis,
+    jvp=_jvp,
+    routes=[
+        Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
+        Route("fused", _fused, Backend.CPU, should=_fusing_pays),
+    ],
+)
+# Only a plain sum can be transposed.
+_linear = dataclasses.replace(_sum, linear=True)

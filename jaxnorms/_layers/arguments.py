@@ -29,12 +29,13 @@ def layer_operands(
     wide = floats.wide_dtype(x.dtype, dtype, *strong)
     eps = jnp.asarray(check.threshold("eps", eps, wide, zero_ok=True))
     if dtype != x.dtype or wide != floats.wide_dtype(x.dtype):
-        x = x.astype(wide)  # The result is then rounded only once.
+        x = floats.convert(x, wide)  # The result is then rounded only once.
 
     def filled(name: str, w: Array | None) -> Array:
         if w is None:
             return jnp.full(shape, float(name == "scale"), wide)
-        return w.astype(wide) + jnp.zeros(shape, wide) if w.shape != shape else w.astype(wide)
+        w = floats.convert(w, wide)
+        return w + jnp.zeros(shape, wide) if w.shape != shape else w
 
     return [eps, x, *(filled(*pair) for pair in weights.items())], dtype
 

@@ -15,8 +15,9 @@ from jax import Array
 
 from jaxnorms._core import cpu_costs, floats, vmaps
 from jaxnorms._core.axes import Axes, is_static, reduced_type
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import sum_axis_by_axis
+from jaxnorms._core.routes import Backend, Call, Route, on_accelerator
 from jaxnorms._layers import channels
 from jaxnorms._layers.statistics import Moments
 
@@ -77,48 +78,12 @@ def _channel_axes(*numbers: Any) -> Axes:
     return tuple(axis for axis, each in enumerate(sizes) if all(size == 1 for size in each))
 
 
-def _cpu_route(call: Call, x: Any, axes: Axes) -> str:
-    return "native" if channels.has_native_channels(call, x, axes) else "reference"
-
-
-def _normalize_cpu_route(call: Call, x: Any, moments: Moments, *weights: Any) -> str:
-    """XLA fuses this with the activation, but is slow on 16-bit floats and on groups."""
-    own_moments = x.ndim > 0 and moments.inverse.shape[-1] == x.shape[-1]
-    if x.dtype == np.float32 and own_moments and not cpu_costs.needs_fresh_memory(call, 0):
-        return "reference"
-    return _cpu_route(call, x, _channel_axes(moments, weights))
-
-
-normalize = Kernel(
-    "normalize",
-    _normalize,
-    batch=functools.partial(vmaps.as_more_slices, full=1),
-    cpu=_normalize_cpu_route,
-)
-gradient_sums = Kernel(
-    "gradient_sums",
-    _sums,
-    batch=functools.partial(vmaps.as_more_slices, full=2),
-    linear=True,
-    cpu=lambda call, x, *_, axes: _cpu_route(call, x, axes),
-    accelerator=lambda _, x, *__, axes: "one_read" if is_static(x) and x.size else "reference",
-)
-gradient = Kernel(
-    "gradient",
-    _gradient,
-    batch=functools.partial(vmaps.as_more_slices, full=2),
-    linear=True,
-    cpu=lambda call, x, dout, *numbers: _cpu_route(call, x, _channel_axes(numbers)),
-)
-
-
 def _described(x: Array, axes: Axes, *numbers: Array | None) -> Any:
     """The native loops take a zero for each number that a layer does not have."""
     zero = jnp.zeros((1,) * x.ndim, floats.wide_dtype(x.dtype))
     return channels.describe(x.shape, axes, [zero if v is None else v for v in numbers])
 
 
-@normalize.route("native")
 def _native_normalize(
     x: Array, moments: Moments, weight: Array, bias: Array | None = None
 ) -> Array:
@@ -127,19 +92,77 @@ def _native_normalize(
     return channels.call("normalize", x, x, numbers, **attributes)
 
 
-@gradient_sums.route("native")
 def _native_sums(x: Array, dout: Array, moments: Moments, *, axes: Axes) -> list[Array]:
     view, numbers, attributes = _described(x, axes, *moments)
     types = [view.block_sums(), *[reduced_type(x, axes, keepdims=True)] * 2]
     return channels.call("gradient_sums", types, x, dout, numbers, **attributes)[1:]
 
 
-@gradient_sums.route("one_read")
 def _sums_in_one_read(x: Array, dout: Array, moments: Moments, *, axes: Axes) -> list[Array]:
     return channels.column_sums(_terms, [x, dout], jax.tree.leaves(moments), axes)
 
 
-@gradient.route("native")
 def _native_gradient(x: Array, dout: Array, moments: Moments, terms: Gradient) -> Array:
     _, numbers, attributes = _described(x, _channel_axes(moments, terms), *moments, *terms)
     return channels.call("gradient", x, x, dout, numbers, **attributes)
+
+
+def _has_native_channels(call: Call, x: Any, *numbers: Any) -> bool:
+    return channels.has_native_channels(x, _channel_axes(numbers))
+
+
+def _native_pays(call: Call, x: Any, *_: Any, **__: Any) -> bool:
+    return cpu_costs.is_worth_scaling([x])
+
+
+def _native_normalize_pays(call: Call, x: Any, moments: Moments, *weights: Any) -> bool:
+    """XLA fuses this with the activation, but is slow on 16-bit floats and on groups."""
+    own_moments = x.ndim > 0 and moments.inverse.shape[-1] == x.shape[-1]
+    if x.dtype == np.float32 and own_moments and not cpu_costs.needs_fresh_memory(call, 0):
+        return False
+    return _native_pays(call, x)
+
+
+def _fits_native_sums(call: Call, x: Any, *_: Any, axes: Axes) -> bool:
+    return channels.has_native_channels(x, axes)
+
+
+def _has_terms(call: Call, x: Any, *_: Any, axes: Axes) -> bool:
+    return is_static(x) and x.size > 0
+
+
+def _fits_native_gradient(call: Call, x: Any, dout: Any, *numbers: Any) -> bool:
+    return _has_native_channels(call, x, *numbers)
+
+
+normalize = Kernel(
+    "normalize",
+    _normalize,
+    batch=functools.partial(vmaps.as_more_slices, full=1),
+    routes=[
+        Route(
+            "native",
+            _native_normalize,
+            Backend.NATIVE,
+            _has_native_channels,
+            _native_normalize_pays,
+        )
+    ],
+)
+gradient_sums = Kernel(
+    "gradient_sums",
+    _sums,
+    batch=functools.partial(vmaps.as_more_slices, full=2),
+    linear=True,
+    routes=[
+        Route("native", _native_sums, Backend.NATIVE, _fits_native_sums, _native_pays),
+        Route("one_read", _sums_in_one_read, can=_has_terms, should=on_accelerator),
+    ],
+)
+gradient = Kernel(
+    "gradient",
+    _gradient,
+    batch=functools.partial(vmaps.as_more_slices, full=2),
+    linear=True,
+    routes=[Route("native", _native_gradient, Backend.NATIVE, _fits_native_gradient, _native_pays)],
+)

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats
+from jaxnorms._core import floats
 from jaxnorms._core.axes import Axes, is_static, kept_shape, slice_length
-from jaxnorms._core.kernel import Call
 from jaxnorms._native import calls
 
 # A channel of fewer elements would spend more on its own numbers than on those.
@@ -80,11 +79,10 @@ def view_of(shape: Sequence[int], axes: Axes) -> View | None:
     return View(outer, rows, channels, inner, group, row_cuts, -(-inner // CPU_TASK_ELEMENTS))
 
 
-def has_native_channels(call: Call, x: Any, axes: Axes) -> bool:
+def has_native_channels(x: Any, axes: Axes) -> bool:
     """The loops join blocks in float64, so that must be wider than `x`."""
-    usable = call.native and x.dtype in calls.DTYPES and floats.below_float64(x)
-    pays = usable and not cpu_costs.is_tiny([x], cpu_costs.SCALING_OPERATIONS)
-    return pays and x.size > 0 and view_of(x.shape, axes) is not None
+    usable = x.dtype in calls.DTYPES and floats.below_float64(x)
+    return usable and x.size > 0 and view_of(x.shape, axes) is not None
 
 
 def pixels_of(x: Any, weight: Any, axes: Axes, least: int = SHORTEST_CHANNEL) -> Axes:

@@ -6,7 +6,8 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._clipping.rescale_kernels import rescale_backward, rescaled
+from jaxnorms._clipping.rescale_gradients import rescale_backward
+from jaxnorms._clipping.rescale_kernels import rescaled
 from jaxnorms._core import floats
 from jaxnorms._core.axes import Axes
 from jaxnorms._core.both_modes import Shortcut

@@ -6,28 +6,34 @@ and broadcast against `x`, whose rank they have.
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._clipping.rescale_kernels import dot_at_three_scales, fits_one_gpu_kernel
+from jaxnorms._clipping.rescale_gradients import dot_at_three_scales
+from jaxnorms._clipping.rescale_kernels import fits_one_gpu_kernel, has_triton_rows
 from jaxnorms._core import cpu_costs, floats, sums, vmaps
-from jaxnorms._core.axes import Axes, is_static, kept_shape, reduced_type, slice_length
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.axes import Axes, kept_shape, reduced_type, slice_length
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._core.origins import Origin
+from jaxnorms._core.routes import Backend, Call, Route
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._layers import channel_kernels, channels
 from jaxnorms._layers.statistics import Moments, average, inverse_length, statistics
 from jaxnorms._native import calls
+from jaxnorms._triton import rows as triton_rows
 
 # With fewer rows than this, the weights are a large share of the bytes that a layer moves.
 CPU_FEW_ROWS = 8
+
+# XLA's form in one kernel was twice as fast as the reference on rows of 128, and slower from 768.
+GPU_ONE_KERNEL_ROW = 256
 
 
 def _forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Any:
@@ -51,8 +57,6 @@ def _backward(
 
     `shared` are the axes that the weights are broadcast along.
     """
-    if pixels := channels.pixels_of(x, weight, axes, channels.XLA_SHORTEST_CHANNEL):
-        return _image_backward(x, dout, moments, weight, axes, shared, pixels)
     dout = floats.widen(dout)
     out, scaled = floats.masked(moments.normalize(x), dout), floats.masked(weight, dout) * dout
     dot = average(out * scaled, axes) if dot is None else dot
@@ -63,9 +67,10 @@ def _backward(
 
 
 def _image_backward(
-    x: Array, dout: Array, moments: Moments, weight: Array, axes: Axes, shared: Axes, pixels: Axes
+    x: Array, dout: Array, moments: Moments, weight: Array, *, axes: Axes, shared: Axes
 ) -> list[Array]:
     """Two sums over each channel give both the slices' means and the weights' gradients."""
+    pixels = channels.pixels_of(x, weight, axes)
     parts = channel_kernels.gradient_sums(x, dout, moments, axes=pixels)
     along, common = (
         _total(floats.masked(weight, part) * part, axes) * inverse_length(x, axes) for part in parts
@@ -74,6 +79,13 @@ def _image_backward(
         parts, common = parts[:1], jnp.zeros_like(common)
     dx = channel_kernels.gradient(x, dout, moments, channel_kernels.Gradient(weight, along, common))
     return [dx, along, *(_total(part, shared) for part in parts)]
+
+
+def _tangent(x: Array, dx: Array, moments: Moments, weight: Array, *, axes: Axes) -> Array:
+    """That of the result, from that of `x`."""
+    totals = channel_kernels.gradient_sums(x, dx, moments, axes=axes)
+    means = [total * inverse_length(x, axes) for total in totals]
+    return channel_kernels.tangent(x, dx, moments, weight, means)
 
 
 def _total(x: Array, axes: Axes) -> Array:
@@ -92,90 +104,6 @@ def _weight_groups(x: Any, shape: Sequence[int], axes: Axes) -> int:
     own = max((i + 1 for i in range(leading) if shape[i] != 1), default=0)
     fits = tuple(shape[:own]) == x.shape[:own] and tuple(shape[leading:]) == x.shape[leading:]
     return math.prod(shape[:own]) if fits else 0
-
-
-def _has_native_rows(call: Call, x: Any, axes: Axes) -> bool:
-    """The pieces of a long row are joined in float64, so that must be wider than `x`."""
-    usable = cpu_costs.has_native_rows(call, x, axes)
-    return usable and (floats.below_float64(x) or not cpu_costs.has_long_rows(x, axes))
-
-
-def _is_native_image(call: Call, x: Any, weight: Any, axes: Axes, centred: bool) -> bool:
-    pixels = channels.pixels_of(x, weight, axes)
-    usable = centred and pixels and channels.has_native_channels(call, x, pixels)
-    return bool(usable and channels.whole_slices(x.shape, axes, pixels))
-
-
-def _has_native_groups(call: Call, x: Any, weight: Any, axes: Axes) -> bool:
-    """Groups of channels with next to no pixels are gathered into rows, a group at a time."""
-    grouped = x.ndim - 1 in axes and x.ndim > 2 and x.ndim - 2 not in axes and weight.shape[-2] > 1
-    if not grouped or not is_static(x) or channels.pixels_of(x, weight, axes):
-        return False
-    usable = cpu_costs.has_native_rows(call, x, tuple(range(x.ndim)))
-    return usable and not cpu_costs.has_long_rows(x, axes)
-
-
-def _has_few_long_rows(x: Any, axes: Axes) -> bool:
-    return cpu_costs.has_long_rows(x, axes) and x.size < CPU_FEW_ROWS * slice_length(x, axes)
-
-
-def _forward_cpu_route(call: Call, eps: Any, x: Any, *weights: Any, axes: Axes, saved: bool) -> str:
-    if _is_native_image(call, x, weights[0], axes, centred=len(weights) == 2):
-        return "native"
-    if _has_native_rows(call, x, axes):
-        # Weights that the program makes, if only by a cast, would be written out for a native call.
-        costly = _has_few_long_rows(x, axes) and Origin.COMPUTED in call.origins[2:]
-        if _weight_groups(x, weights[0].shape, axes) and not costly:
-            return "native"
-    return "native" if _has_native_groups(call, x, weights[0], axes) else "reference"
-
-
-def _forward_accelerator_route(
-    call: Call, eps: Any, x: Any, *_: Any, axes: Axes, saved: bool
-) -> str:
-    return "one_kernel" if not saved and fits_one_gpu_kernel(x, axes) else "reference"
-
-
-def _backward_cpu_route(
-    call: Call, x: Any, dout: Any, moments: Any, weight: Any, *, axes: Axes, shared: Axes
-) -> str:
-    """A native call finds the weights' gradients even if nothing uses them, which XLA does not."""
-    if _is_native_image(call, x, weight, axes, centred=moments.mean is not None):
-        return "native"
-    if _has_native_rows(call, x, axes) and not _has_few_long_rows(x, axes):
-        shapes = weight.shape, kept_shape(x.shape, shared, keepdims=True)
-        if all(_weight_groups(x, shape, axes) for shape in shapes):
-            return "native"
-    alike = weight.shape == kept_shape(x.shape, shared, keepdims=True)
-    return "native" if alike and _has_native_groups(call, x, weight, axes) else "reference"
-
-
-def _backward_accelerator_route(
-    call: Call, x: Any, dout: Any, moments: Any, weight: Any, *, axes: Axes, shared: Axes
-) -> str:
-    is_image = channels.pixels_of(x, weight, axes, channels.XLA_SHORTEST_CHANNEL)
-    return "three_scales" if moments.mean is None and not is_image else "reference"
-
-
-forward = Kernel(
-    "layer",
-    _forward,
-    batch=vmaps.as_more_slices_after_eps,
-    cpu=_forward_cpu_route,
-    accelerator=_forward_accelerator_route,
-)
-backward = Kernel(
-    "layer_backward",
-    _backward,
-    batch=_batch_backward,
-    linear=True,
-    cpu=_backward_cpu_route,
-    accelerator=_backward_accelerator_route,
-)
-
-
-def _is_in_rows(x: Array, shape: Sequence[int], axes: Axes) -> bool:
-    return axes == tuple(range(x.ndim - len(axes), x.ndim)) and bool(_weight_groups(x, shape, axes))
 
 
 def _as_rows(weight: Array, axes: Axes) -> tuple[list[int], Axes]:
@@ -199,18 +127,16 @@ def _described(x: Array, axes: Axes, pixels: Axes, parts: Sequence[Any]) -> Any:
     return attributes["view"], numbers, attributes
 
 
-@forward.route("native")
-def _native_forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Any:
-    if pixels := channels.pixels_of(x, weights[0], axes):
-        view, numbers, attributes = _described(x, axes, pixels, weights)
-        results = x, view.block_sums(), [reduced_type(x, axes, keepdims=True)] * 4
-        out, _, moments = channels.call("image_layer", results, eps, x, numbers, **attributes)
-        return (out, moments) if saved else out
-    if not _is_in_rows(x, weights[0].shape, axes):
-        order, last = _as_rows(weights[0], axes)
-        moved = (v.transpose(order) for v in (x, *(_for_each_element(w, x, axes) for w in weights)))
-        found = _native_forward(eps, *moved, axes=last, saved=saved)
-        return jax.tree.map(lambda v: v.transpose(np.argsort(order)), found)
+def _native_image(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Any:
+    view, numbers, attributes = _described(
+        x, axes, channels.pixels_of(x, weights[0], axes), weights
+    )
+    results = x, view.block_sums(), [reduced_type(x, axes, keepdims=True)] * 4
+    out, _, moments = channels.call("image_layer", results, eps, x, numbers, **attributes)
+    return (out, moments) if saved else out
+
+
+def _native_rows(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Any:
     # The threads that share a long row pass its moments from one step to the next.
     count = 2 * len(weights) if saved or cpu_costs.has_long_rows(x, axes) else 0
     types = x, [reduced_type(x, axes, keepdims=True)] * count
@@ -218,26 +144,29 @@ def _native_forward(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bo
     return (out, moments) if saved else out
 
 
-@backward.route("native")
-def _native_backward(
+def _native_groups(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Any:
+    order, last = _as_rows(weights[0], axes)
+    moved = (v.transpose(order) for v in (x, *(_for_each_element(w, x, axes) for w in weights)))
+    found = _native_rows(eps, *moved, axes=last, saved=saved)
+    return jax.tree.map(lambda v: v.transpose(np.argsort(order)), found)
+
+
+def _native_image_backward(
+    x: Array, dout: Array, moments: Moments, weight: Array, *, axes: Axes, shared: Axes
+) -> list[Array]:
+    pixels = channels.pixels_of(x, weight, axes)
+    view, numbers, attributes = _described(x, axes, pixels, [*moments, weight])
+    small = (reduced_type(x, over, keepdims=True) for over in (axes, axes, pixels, pixels))
+    dx, _, dot, _, *parts = channels.call(
+        "image_layer_backward", [x, view.block_sums(), *small], x, dout, numbers, **attributes
+    )
+    return [dx, dot, *(_total(part, shared) for part in parts)]
+
+
+def _native_rows_backward(
     x: Array, dout: Array, moments: Moments, weight: Array, *, axes: Axes, shared: Axes
 ) -> list[Array]:
     """Each task sums the weights' gradients over its own rows, and those sums are added here."""
-    if pixels := channels.pixels_of(x, weight, axes):
-        view, numbers, attributes = _described(x, axes, pixels, [*moments, weight])
-        small = (reduced_type(x, over, keepdims=True) for over in (axes, axes, pixels, pixels))
-        dx, _, dot, _, *parts = channels.call(
-            "image_layer_backward", [x, view.block_sums(), *small], x, dout, numbers, **attributes
-        )
-        return [dx, dot, *(_total(part, shared) for part in parts)]
-    if not _is_in_rows(x, weight.shape, axes):
-        order, last = _as_rows(weight, axes)
-        operands = x, dout, moments, _for_each_element(weight, x, axes)
-        others = tuple(i for i, axis in enumerate(order) if axis in shared and axis not in axes)
-        moved = jax.tree.map(lambda v: v.transpose(order), operands)
-        found = _native_backward(*moved, axes=last, shared=others)
-        dx, dot, *parts = (v.transpose(np.argsort(order)) for v in found)
-        return [dx, dot, *(_total(part, shared) for part in parts)]
     columns, shape = slice_length(x, axes), kept_shape(x.shape, shared, keepdims=True)
     groups = _weight_groups(x, shape, axes)
     # A task has enough rows for its sums to be small beside them, and few enough to keep digits.
@@ -253,7 +182,18 @@ def _native_backward(
     return [dx, dot, *(sums.total(part, (1,)).reshape(shape) for part in parts)]
 
 
-@forward.route("one_kernel")
+def _native_groups_backward(
+    x: Array, dout: Array, moments: Moments, weight: Array, *, axes: Axes, shared: Axes
+) -> list[Array]:
+    order, last = _as_rows(weight, axes)
+    operands = x, dout, moments, _for_each_element(weight, x, axes)
+    others = tuple(i for i, axis in enumerate(order) if axis in shared and axis not in axes)
+    moved = jax.tree.map(lambda v: v.transpose(order), operands)
+    found = _native_rows_backward(*moved, axes=last, shared=others)
+    dx, dot, *parts = (v.transpose(np.argsort(order)) for v in found)
+    return [dx, dot, *(_total(part, shared) for part in parts)]
+
+
 def _one_kernel(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Array:
     """As in rescale_kernels.py. `eps` is scaled with the row, and added to each of its squares."""
     v, info, root = floats.pin(floats.widen(x)), jnp.finfo(eps.dtype), jnp.sqrt(eps)
@@ -274,7 +214,6 @@ def _one_kernel(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) 
     return channel_kernels.affine(v * (after / before), x, *weights)
 
 
-@backward.route("three_scales")
 def _rms_backward(
     x: Array, dout: Array, moments: Moments, weight: Array, *, axes: Axes, shared: Axes
 ) -> list[Array]:
@@ -285,3 +224,215 @@ def _rms_backward(
     )
     dot *= floats.masked(moments.inverse, dot) * inverse_length(x, axes)
     return _backward(x, dout, moments, weight, axes=axes, shared=shared, dot=dot)
+
+
+def _triton(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> list[Array]:
+    moments = [reduced_type(x, axes, keepdims=True)] * 2 * len(weights) * saved
+    return triton_rows.layer(eps, x, weights, moments, slice_length(x, axes))
+
+
+def _triton_backward(
+    x: Array, dout: Array, moments: Moments, weight: Array, *, axes: Axes, shared: Axes
+) -> list[Array]:
+    shape = kept_shape(x.shape, shared, keepdims=True)
+    sizes = slice_length(x, axes), _weight_groups(x, shape, axes)
+    dx, dot, *parts = triton_rows.layer_backward(x, dout, moments, weight, *sizes)
+    return [dx, dot, *(part.reshape(shape) for part in parts)]
+
+
+def _triton_tangent(x: Array, dx: Array, moments: Moments, weight: Array, *, axes: Axes) -> Array:
+    return triton_rows.layer_tangent(x, dx, moments, weight, slice_length(x, axes))
+
+
+class _Layer(NamedTuple):
+    """What the routes' conditions ask of a call, which is alike for the three kernels.
+
+    `summed` is the shape of the weights' gradients. Under `vmap` it may have more axes than theirs.
+    """
+
+    call: Call
+    x: Any
+    weight: Any
+    axes: Axes
+    centred: bool
+    summed: tuple[int, ...]
+
+    @staticmethod
+    def of_forward(
+        call: Call, eps: Any, x: Any, *weights: Any, axes: Axes, saved: bool
+    ) -> "_Layer":
+        return _Layer(call, x, weights[0], axes, len(weights) == 2, weights[0].shape)
+
+    @staticmethod
+    def of_derivative(
+        call: Call, x: Any, _: Any, moments: Any, weight: Any, *, axes: Axes, shared: Any = None
+    ) -> "_Layer":
+        summed = weight.shape if shared is None else kept_shape(x.shape, shared, keepdims=True)
+        return _Layer(call, x, weight, axes, moments.mean is not None, summed)
+
+    def has_rows_of_weights(self) -> bool:
+        return all(
+            _weight_groups(self.x, shape, self.axes) for shape in (self.weight.shape, self.summed)
+        )
+
+    def is_native_image(self) -> bool:
+        x, pixels = self.x, channels.pixels_of(self.x, self.weight, self.axes)
+        usable = self.centred and pixels and channels.has_native_channels(x, pixels)
+        return bool(usable and channels.whole_slices(x.shape, self.axes, pixels))
+
+    def has_native_rows(self) -> bool:
+        """The pieces of a long row are joined in float64, so that must be wider than `x`."""
+        x, axes = self.x, self.axes
+        usable = cpu_costs.has_native_rows(x, axes) and self.has_rows_of_weights()
+        return usable and (floats.below_float64(x) or not cpu_costs.has_long_rows(x, axes))
+
+    def has_native_groups(self) -> bool:
+        """Groups of channels with next to no pixels are gathered into rows, a group at a time."""
+        x, axes = self.x, self.axes
+        grouped = x.ndim > 2 and x.ndim - 1 in axes and x.ndim - 2 not in axes
+        if not grouped or self.weight.shape[-2] == 1 or channels.pixels_of(x, self.weight, axes):
+            return False
+        usable = x.dtype in calls.DTYPES and x.size > 0 and self.weight.shape == self.summed
+        return usable and not cpu_costs.has_long_rows(x, axes)
+
+    def pays_for_a_call(self) -> bool:
+        return cpu_costs.is_worth_scaling([self.x])
+
+    def has_few_long_rows(self) -> bool:
+        few = self.x.size < CPU_FEW_ROWS * slice_length(self.x, self.axes)
+        return few and cpu_costs.has_long_rows(self.x, self.axes)
+
+    def native_rows_pay(self) -> bool:
+        """Weights that the program makes, if only by a cast, would be written out for the call."""
+        costly = self.has_few_long_rows() and Origin.COMPUTED in self.call.origins[2:]
+        return self.pays_for_a_call() and not costly
+
+    def native_rows_pay_backward(self) -> bool:
+        """A native call finds the weights' gradients even if nothing uses them. XLA does not."""
+        return self.pays_for_a_call() and not self.has_few_long_rows()
+
+    def has_triton_rows(self) -> bool:
+        return has_triton_rows(self.call, self.x, self.axes) and self.has_rows_of_weights()
+
+    def has_triton_tangent(self) -> bool:
+        """Under a `vmap` over tangents alone, the moments are shared, and not one for each row."""
+        moments = self.call.operands[2].shape
+        return self.has_triton_rows() and moments == kept_shape(self.x.shape, self.axes, True)
+
+    def triton_pays(self) -> bool:
+        return slice_length(self.x, self.axes) >= triton_rows.SHORTEST_ROW
+
+    def triton_pays_backward(self) -> bool:
+        short_enough = slice_length(self.x, self.axes) <= triton_rows.LONGEST_BACKWARD_ROW
+        return self.triton_pays() and short_enough
+
+    def fits_one_kernel(self) -> bool:
+        return not self.call.params["saved"] and fits_one_gpu_kernel(self.x, self.axes)
+
+    def one_kernel_pays(self) -> bool:
+        return not self.call.on_cpu and self.x.shape[-1] <= GPU_ONE_KERNEL_ROW
+
+    def is_image(self) -> bool:
+        return bool(
+            channels.pixels_of(self.x, self.weight, self.axes, channels.XLA_SHORTEST_CHANNEL)
+        )
+
+    def is_rms(self) -> bool:
+        return not self.centred
+
+    def is_on_accelerator(self) -> bool:
+        return not self.call.on_cpu
+
+
+def _routes(describe: Callable[..., _Layer], *rows: tuple[Any, ...]) -> list[Route]:
+    """Each row has the arguments of a `Route`, with methods of `_Layer` for its conditions."""
+    asked = lambda method: lambda *args, **params: method(describe(*args, **params))
+    return [Route(*row[:3], *map(asked, row[3:])) for row in rows]
+
+
+forward = Kernel(
+    "layer",
+    _forward,
+    batch=vmaps.as_more_slices_after_eps,
+    routes=_routes(
+        _Layer.of_forward,
+        (
+            "native_image",
+            _native_image,
+            Backend.NATIVE,
+            _Layer.is_native_image,
+            _Layer.pays_for_a_call,
+        ),
+        (
+            "native_rows",
+            _native_rows,
+            Backend.NATIVE,
+            _Layer.has_native_rows,
+            _Layer.native_rows_pay,
+        ),
+        (
+            "native_groups",
+            _native_groups,
+            Backend.NATIVE,
+            _Layer.has_native_groups,
+            _Layer.pays_for_a_call,
+        ),
+        ("triton", _triton, Backend.TRITON, _Layer.has_triton_rows, _Layer.triton_pays),
+        ("one_kernel", _one_kernel, Backend.XLA, _Layer.fits_one_kernel, _Layer.one_kernel_pays),
+    ),
+)
+backward = Kernel(
+    "layer_backward",
+    _backward,
+    batch=_batch_backward,
+    linear=True,
+    routes=_routes(
+        _Layer.of_derivative,
+        (
+            "native_image",
+            _native_image_backward,
+            Backend.NATIVE,
+            _Layer.is_native_image,
+            _Layer.pays_for_a_call,
+        ),
+        (
+            "native_rows",
+            _native_rows_backward,
+            Backend.NATIVE,
+            _Layer.has_native_rows,
+            _Layer.native_rows_pay_backward,
+        ),
+        (
+            "native_groups",
+            _native_groups_backward,
+            Backend.NATIVE,
+            _Layer.has_native_groups,
+            _Layer.pays_for_a_call,
+        ),
+        (
+            "triton",
+            _triton_backward,
+            Backend.TRITON,
+            _Layer.has_triton_rows,
+            _Layer.triton_pays_backward,
+        ),
+        ("by_channel", _image_backward, Backend.XLA, _Layer.is_image),
+        ("three_scales", _rms_backward, Backend.XLA, _Layer.is_rms, _Layer.is_on_accelerator),
+    ),
+)
+tangent = Kernel(
+    "layer_tangent",
+    _tangent,
+    batch=functools.partial(vmaps.as_more_slices, full=2),
+    linear=True,
+    routes=_routes(
+        _Layer.of_derivative,
+        (
+            "triton",
+            _triton_tangent,
+            Backend.TRITON,
+            _Layer.has_triton_tangent,
+            _Layer.triton_pays_backward,
+        ),
+    ),
+)

@@ -15,7 +15,7 @@ from jaxnorms._core.checks import Axis, Checks
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.rules import cotangent, defvjp, foldable
 from jaxnorms._core.sums import total
-from jaxnorms._layers import channel_kernels, layer_kernels
+from jaxnorms._layers import layer_kernels
 from jaxnorms._layers.arguments import channel_axis_of, channel_weights, layer_operands, valid_eps
 from jaxnorms._layers.statistics import inverse_length
 from jaxnorms._layers.steps_rule import Steps, in_steps
@@ -259,9 +259,7 @@ def _backward(axes: Axes, saved: Any, dout: Array) -> tuple[Array, ...]:
 
 def _tangent(axes: Axes, saved: Any, dx: Array) -> Array:
     x, (weight, *_), moments = saved
-    totals = channel_kernels.gradient_sums(x, dx, moments, axes=axes)
-    means = [total * inverse_length(x, axes) for total in totals]
-    return channel_kernels.tangent(x, dx, moments, weight, means)
+    return layer_kernels.tangent(x, dx, moments, weight, axes=axes)
 
 
 defvjp(_layer, _forward, _backward, Shortcut(1, _tangent))

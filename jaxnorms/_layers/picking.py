@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, sums, vmaps
+from jaxnorms._core import cpu_costs, floats, sums, vmaps
 from jaxnorms._core.axes import Axes, float_length, slice_length
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import scaled_difference
 from jaxnorms._core.older_jax import sum_axis_by_axis
+from jaxnorms._core.routes import Backend, Call, Route, is_local
 from jaxnorms._layers.channels import has_native_channels
 from jaxnorms._layers.statistics import (
     Statistics,
@@ -106,19 +107,29 @@ def _in_float64(eps: Array, x: Array, where: Array, *, axes: Axes, centred: bool
     return rounded_to_float32(variance, eps, first, rest), share.astype(np.float32)
 
 
-def _cpu_route(call: Call, eps: Any, x: Any, where: Any, *, axes: Axes, centred: bool) -> str:
-    # On a mesh, XLA would gather the parts of two sums that are taken together.
-    if not (axes and call.local and floats.below_float64(x)):
-        return "reference"
-    # XLA takes two sums together slowly down columns. A float32 counts exactly up to 2**24.
-    in_columns = axes[-1] < x.ndim - 1 and slice_length(x, axes) <= 1 << 24
-    return "filled" if in_columns and has_native_channels(call, x, axes) else "float64"
+def _fits_float64(call: Call, eps: Any, x: Any, where: Any, *, axes: Axes, centred: bool) -> bool:
+    return bool(axes) and floats.below_float64(x)
+
+
+def _filling_pays(call: Call, eps: Any, x: Any, where: Any, *, axes: Axes, centred: bool) -> bool:
+    """XLA takes two sums together slowly down columns. A float32 counts exactly up to 2**24."""
+    native = call.native and has_native_channels(x, axes) and cpu_costs.is_worth_scaling([x])
+    return native and axes[-1] < x.ndim - 1 and slice_length(x, axes) <= 1 << 24
 
 
 kernel = Kernel(
     "picked_statistics",
     _by_filling,
     batch=vmaps.as_more_slices_after_eps,
-    cpu=_cpu_route,
-    routes={"float64": _in_float64, "filled": functools.partial(_by_filling, wide=True)},
+    routes=[
+        Route(
+            "filled",
+            functools.partial(_by_filling, wide=True),
+            Backend.CPU,
+            _fits_float64,
+            _filling_pays,
+        ),
+        # On a mesh, XLA would gather the parts of two sums that are taken together.
+        Route("float64", _in_float64, Backend.CPU, _fits_float64, is_local),
+    ],
 )

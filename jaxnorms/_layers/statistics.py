@@ -1,7 +1,7 @@
 """The moments that normalise each slice, at any magnitude, on each platform and across shards."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, sums, vmaps
-from jaxnorms._core.axes import Axes, float_length, is_static, reduced_type
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core import cpu_costs, floats, sums, vmaps
+from jaxnorms._core.axes import (
+    Axes,
+    float_length,
+    is_static,
+    kept_shape,
+    reduced_type,
+    slice_length,
+)
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import (
     at_scale,
@@ -22,8 +29,11 @@ from jaxnorms._core.norm import (
     three_scales,
 )
 from jaxnorms._core.older_jax import sum_axis_by_axis
+from jaxnorms._core.routes import Backend, Call, Route, on_accelerator
 from jaxnorms._layers import channels
 from jaxnorms._layers.channels import column_sums
+from jaxnorms._triton import calls as triton_calls
+from jaxnorms._triton import columns as triton_columns
 
 # A GPU finds the pivot of an image from one element in this many, which spares it a read.
 GPU_SAMPLING = 64
@@ -140,32 +150,69 @@ def _at_three_scales(eps: Array, x: Array, *, axes: Axes, centred: bool) -> Stat
     return _at_best_scale(found[3:], eps, pivot, found[:3])
 
 
-def _in_one_read(eps: Array, x: Array, *, axes: Axes, centred: bool, devices: int) -> Statistics:
+def _pixel_axes(x: Any, axes: Axes) -> Axes:
+    """Those of `axes` that each channel is summed over. A group's channels are joined later."""
+    return axes[:-1] if axes[-1] == x.ndim - 1 and x.ndim - 2 not in axes else axes
+
+
+def _about_a_sample(
+    totals: Callable[[Array, Array], list[Array]],
+    eps: Array,
+    x: Array,
+    axes: Axes,
+    centred: bool,
+    devices: int,
+) -> Statistics:
     """The form for images on a GPU or TPU, which finds the pivot from a sample of each slice.
 
     The mean of one element in `n` is within `sqrt(n)` deviations of the whole one, so the variance
-    loses at most `log2(n + 1)` bits by it. The three scales lie along one more axis.
+    loses at most `log2(n + 1)` bits by it. `totals` maps an array and a pivot to each slice's
+    sums of deviations at the three scales, followed by those of their squares.
     """
+
+    def averages(x: Array, pivot: Array) -> list[Array]:
+        return [total * inverse_length(x, axes) for total in totals(x, pivot)]
+
+    sample = _sample_of(x, axes, devices)
+    first = _first_element(sample, axes)
+    if not centred:
+        return _at_best_scale(averages(x, jnp.zeros_like(first))[3:], eps)
+    pivot = _pivot_at_mean(first, *averages(sample, first)[:2])
+    found = averages(x, pivot)
+    return _at_best_scale(found[3:], eps, pivot, found[:3])
+
+
+def _in_one_read(eps: Array, x: Array, *, axes: Axes, centred: bool, devices: int) -> Statistics:
+    """The three scales lie along one more axis."""
     scales = jnp.stack(three_scales(x.dtype))
-    # The channels of a group are joined afterwards.
-    pixels = axes[:-1] if axes[-1] == x.ndim - 1 and x.ndim - 2 not in axes else axes
 
     def terms(x: Array, pivot: Array) -> list[Array]:
         own = lax.expand_dims(scales, range(x.ndim))
         deviations = floats.pin(scaled_difference(x[..., None], pivot[..., None], own))
         return [deviations, deviations * deviations]
 
-    def averages(x: Array, pivot: Array) -> list[list[Array]]:
-        totals = (v.sum(axes, keepdims=True) for v in column_sums(terms, [x], [pivot], pixels))
-        return [list(jnp.unstack(v * inverse_length(x, axes), axis=-1)) for v in totals]
+    def totals(x: Array, pivot: Array) -> list[Array]:
+        found = column_sums(terms, [x], [pivot], _pixel_axes(x, axes))
+        return [v for both in found for v in jnp.unstack(both.sum(axes, keepdims=True), axis=-1)]
 
-    sample = _sample_of(x, axes, devices)
-    first = _first_element(sample, axes)
-    if not centred:
-        return _at_best_scale(averages(x, jnp.zeros_like(first))[1], eps)
-    pivot = _pivot_at_mean(first, *averages(sample, first)[0][:2])
-    means, squares = averages(x, pivot)
-    return _at_best_scale(squares, eps, pivot, means)
+    return _about_a_sample(totals, eps, x, axes, centred, devices)
+
+
+def _as_columns(x: Any, axes: Axes) -> tuple[int, int, int]:
+    """The sizes before, among and after the pixels' axes."""
+    pixels = _pixel_axes(x, axes)
+    before, after = x.shape[: pixels[0]], x.shape[pixels[-1] + 1 :]
+    return math.prod(before), slice_length(x, pixels), math.prod(after)
+
+
+def _triton(eps: Array, x: Array, *, axes: Axes, centred: bool) -> Statistics:
+    def totals(x: Array, pivot: Array) -> list[Array]:
+        kept = kept_shape(x.shape, _pixel_axes(x, axes), keepdims=True)
+        columns = x.reshape(_as_columns(x, axes))
+        found = triton_columns.column_sums(columns, jnp.broadcast_to(pivot, kept))
+        return [v.reshape(kept).sum(axes, keepdims=True) for v in jnp.unstack(found, axis=1)]
+
+    return _about_a_sample(totals, eps, x, axes, centred, devices=1)
 
 
 def _pivot_at_mean(first: Array, large: Array, middle: Array) -> Array:
@@ -270,31 +317,51 @@ def _inverse_root(squares: Array) -> Array:
     return jnp.where(squares == 0, 0, lax.rsqrt(jnp.where(squares == 0, 1, squares)))
 
 
-def _cpu_route(call: Call, eps: Any, x: Any, *, axes: Axes, centred: bool) -> str:
-    if channels.has_native_channels(call, x, axes):
-        return "native"
-    return "float64" if floats.below_float64(x) and is_static(x) else "reference"
+def _native(eps: Array, x: Array, *, axes: Axes, centred: bool) -> Statistics:
+    view: Any = channels.view_of(x.shape, axes)
+    types = [view.block_sums(), *[reduced_type(x, axes, keepdims=True)] * (5 if centred else 3)]
+    _, variance, *moments = channels.call("statistics", types, eps, x, view=view)
+    return Moments(*moments), variance
 
 
-def _accelerator_route(call: Call, eps: Any, x: Any, *, axes: Axes, centred: bool) -> str:
-    has_rows = axes in ((), (x.ndim - 1,))
-    return "one_read" if is_static(x) and x.size and not has_rows else "three_scales"
+def _fits_native(call: Call, eps: Any, x: Any, *, axes: Axes, centred: bool) -> bool:
+    return channels.has_native_channels(x, axes)
+
+
+def _native_pays(call: Call, eps: Any, x: Any, **_: Any) -> bool:
+    return cpu_costs.is_worth_scaling([x])
+
+
+def _fits_float64(call: Call, eps: Any, x: Any, **_: Any) -> bool:
+    return floats.below_float64(x) and is_static(x)
+
+
+def _is_image(call: Call, eps: Any, x: Any, *, axes: Axes, centred: bool) -> bool:
+    return is_static(x) and x.size > 0 and axes not in ((), (x.ndim - 1,))
+
+
+def _fits_triton(call: Call, eps: Any, x: Any, *, axes: Axes, centred: bool) -> bool:
+    """The pixels' axes must be adjacent."""
+    if not (_is_image(call, eps, x, axes=axes, centred=centred) and triton_calls.takes(eps, x)):
+        return False
+    sizes = _as_columns(x, axes)
+    return math.prod(sizes) == x.size and sizes[2] <= triton_columns.MOST_COLUMNS
+
+
+def _triton_pays(call: Call, eps: Any, x: Any, *, axes: Axes, centred: bool) -> bool:
+    _, rows, columns = _as_columns(x, axes)
+    return rows >= triton_columns.FEWEST_ROWS and columns >= triton_columns.FEWEST_COLUMNS
 
 
 statistics = Kernel(
     "statistics",
     _from_largest,
     batch=vmaps.as_more_slices_after_eps,
-    cpu=_cpu_route,
-    accelerator=_accelerator_route,
-    routes={"float64": _in_float64, "three_scales": _at_three_scales, "one_read": _in_one_read},
-    counting_devices=["one_read"],
+    routes=[
+        Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
+        Route("float64", _in_float64, Backend.CPU, _fits_float64),
+        Route("triton", _triton, Backend.TRITON, _fits_triton, _triton_pays),
+        Route("one_read", _in_one_read, can=_is_image, should=on_accelerator, takes_devices=True),
+        Route("three_scales", _at_three_scales, should=on_accelerator),
+    ],
 )
-
-
-@statistics.route("native")
-def _native(eps: Array, x: Array, *, axes: Axes, centred: bool) -> Statistics:
-    view: Any = channels.view_of(x.shape, axes)
-    types = [view.block_sums(), *[reduced_type(x, axes, keepdims=True)] * (5 if centred else 3)]
-    _, variance, *moments = channels.call("statistics", types, eps, x, view=view)
-    return Moments(*moments), variance

@@ -130,11 +130,11 @@ def select_isa(cap: str) -> str | None:
     return dict(enumerate(ISAS)).get(loaded.jaxnorms_select_isa(ISAS.index(cap)))
 
 
-_backend = _setting("JAXNORMS_BACKEND", ("auto", "xla", "native"), "auto")
+backend = _setting("JAXNORMS_BACKEND", ("auto", "xla", "native"), "auto")
 _cap = _setting("JAXNORMS_ISA", ISAS, ISAS[-1])
 
 loaded: ctypes.CDLL | None = None
-if _backend == "xla":
+if backend == "xla":
     status = "xla (JAXNORMS_BACKEND=xla)"
 else:
     try:
@@ -142,7 +142,7 @@ else:
         status = f"native ({select_isa(_cap)})"
     except _Unusable as error:
         _advice = f"{error.cause}. {error.remedy}"
-        if _backend == "native":
+        if backend == "native":
             raise ImportError(
                 f"JAXNORMS_BACKEND is 'native', but there is {_advice}"
             ) from error.__cause__
@@ -150,6 +150,7 @@ else:
         if not error.by_design:
             warnings.warn(
                 f"jaxnorms runs in XLA alone, which is slower on the CPU. There is {_advice} "
-                "To do without the library and this warning, set JAXNORMS_BACKEND=xla.",
+                "To do without the library and this warning, set JAXNORMS_BACKEND=xla, which turns "
+                "the kernels for a GPU off too.",
                 stacklevel=1,
             )

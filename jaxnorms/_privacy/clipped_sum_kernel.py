@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats
-from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm
+from jaxnorms._core.routes import Backend, Call, Form, Route, is_local
 from jaxnorms._core.vmaps import BatchAxes, as_mapped
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import Shards, joint_norm
@@ -67,22 +68,10 @@ def _reference(*operands: Any, mapped: BatchAxes, form: Form = _clip_and_add) ->
     return form(*operands)
 
 
-def _cpu_route(call: Call, max_norm: Any, where: Any, xs: Any, others: Any, **_: Any) -> str:
-    fits = call.native and cpu_costs.native_in_precision_of(max_norm, xs + others)
-    if fits and not cpu_costs.is_tiny(xs + others, cpu_costs.SCALING_OPERATIONS):
-        return "native"
-    return "in_pieces" if call.local else "reference"
-
-
-_types = functools.partial(_reference, form=_clip_and_add_types)
-_sum_clipped = Kernel("clipped_sum", _reference, _types, as_mapped, cpu=_cpu_route)
-
-
 def _batch_shape(operands: Any, mapped: BatchAxes) -> tuple[int, ...]:
     return jax.tree.leaves(operands)[mapped.index(0)].shape[:1] if mapped else ()
 
 
-@_sum_clipped.route("native")
 def _native(*operands: Any, mapped: BatchAxes) -> Any:
     """The examples are cut into groups, and all groups but the first need scratch for their sum."""
     leaves, tree = jax.tree.flatten(operands)
@@ -119,7 +108,26 @@ def _sum_in_pieces(members: int, *arrays: Array) -> Array:
     return lax.fori_loop(0, examples // size, add_piece, rest)
 
 
-@_sum_clipped.route("in_pieces")
 def _in_pieces(*operands: Any, mapped: BatchAxes) -> Any:
     add = functools.partial(_sum_in_pieces, math.prod(_batch_shape(operands, mapped)))
     return _reference(*operands, mapped=mapped, form=functools.partial(_clip_and_add, add=add))
+
+
+def _fits_native(call: Call, max_norm: Any, where: Any, xs: Any, others: Any, **_: Any) -> bool:
+    return cpu_costs.native_in_precision_of(max_norm, xs + others)
+
+
+def _native_pays(call: Call, max_norm: Any, where: Any, xs: Any, others: Any, **_: Any) -> bool:
+    return cpu_costs.is_worth_scaling(xs + others)
+
+
+_sum_clipped = Kernel(
+    "clipped_sum",
+    _reference,
+    types=functools.partial(_reference, form=_clip_and_add_types),
+    batch=as_mapped,
+    routes=[
+        Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
+        Route("in_pieces", _in_pieces, Backend.CPU, is_local),
+    ],
+)

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 from jax import Array, lax
 
-from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.kernel import Kernel
+from jaxnorms._core.routes import Backend, Call, Form, Route
 from jaxnorms._core.vmaps import BatchAxes, as_mapped
 
 # The temporaries of this many values stay in a CPU's cache.
@@ -23,18 +24,25 @@ def _all_at_once(*arrays: Array, fun: Form, size: int, mapped: BatchAxes) -> Any
     return (jax.vmap(fun, mapped) if mapped else fun)(*arrays)
 
 
-def _cpu_route(call: Call, *arrays: Any, fun: Form, size: int, mapped: BatchAxes) -> str:
-    large = call.local and mapped and arrays[mapped.index(0)].shape[0] >= 2 * size
-    return "in_steps" if large else "reference"
-
-
-mapped_in_steps = Kernel("few_at_a_time", _all_at_once, batch=as_mapped, cpu=_cpu_route)
-
-
-@mapped_in_steps.route("in_steps")
 def _in_steps(*arrays: Array, fun: Form, size: int, mapped: BatchAxes) -> Any:
     def one(members: list[Array | None]) -> Any:
         return fun(*(x if own is None else own for x, own in zip(arrays, members, strict=True)))
 
     batches = [None if dim is None else x for x, dim in zip(arrays, mapped, strict=True)]
     return lax.map(one, batches, batch_size=size if size > 1 else None)
+
+
+def _is_mapped(call: Call, *_: Any, mapped: BatchAxes, **__: Any) -> bool:
+    return call.local and bool(mapped)
+
+
+def _has_two_steps(call: Call, *arrays: Any, fun: Form, size: int, mapped: BatchAxes) -> bool:
+    return arrays[mapped.index(0)].shape[0] >= 2 * size
+
+
+mapped_in_steps = Kernel(
+    "few_at_a_time",
+    _all_at_once,
+    batch=as_mapped,
+    routes=[Route("in_steps", _in_steps, Backend.CPU, _is_mapped, _has_two_steps)],
+)

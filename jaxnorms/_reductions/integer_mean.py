@@ -13,9 +13,10 @@ from jax import Array, lax
 from jaxnorms._core import cpu_costs, meshes, sums, vmaps
 from jaxnorms._core.axes import Axes, is_static, slice_length
 from jaxnorms._core.checks import Checks
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.older_jax import all_gather_invariant, inline_jit
+from jaxnorms._core.routes import Backend, Call, Route
 from jaxnorms._reductions.arguments import Reduction
 
 # Going down this many columns, one after the other, costs little more than going along rows.
@@ -97,28 +98,6 @@ def _long_division(x: Array, mask: Array | None, *, axes: Axes, word: np.dtype) 
     return jnp.where(count == 0, 0, mean)
 
 
-def _route(call: Call, x: Any, mask: Any, *, axes: Axes, word: np.dtype) -> str:
-    """A TPU only emulates 64 bits, and on a mesh XLA would gather the parts of a pair of sums."""
-    fits_int64 = is_static(x) and x.size << (8 * x.dtype.itemsize) <= 2**63
-    if not (x.dtype.kind in "iu" and fits_int64):
-        return "reference"
-    if call.platform == "cpu" and 0 < slice_length(x, axes) <= cpu_costs.UNROLLED_TERMS:
-        return "unrolled"
-    return "int64" if call.local and call.platform != "other" else "reference"
-
-
-_truncated_mean = Kernel(
-    "integer_mean",
-    _long_division,
-    types=lambda x, mask, axes, word: x.sum(axes, x.dtype),
-    batch=vmaps.as_kept_axis,
-    jvp=lambda *_, **__: [None],
-    cpu=_route,
-    accelerator=_route,
-)
-
-
-@_truncated_mean.route("int64")
 @jax.enable_x64(True)
 def _in_int64(x: Array, mask: Array | None, *, axes: Axes, word: np.dtype) -> Array:
     # XLA writes out the terms of one sum, but not those of two together, which it reads in order.
@@ -141,7 +120,6 @@ def _sum_of_quarters(x: Array, axes: Axes) -> Array:
     return functools.reduce(lax.add, quarters).sum(axes) + rest.sum(axes)
 
 
-@_truncated_mean.route("unrolled")
 def _unrolled(x: Array, mask: Array | None, *, axes: Axes, word: np.dtype) -> Array:
     """Half a unit away from zero keeps a rounded quotient from falling short of a whole one."""
     total = sums.sum_unrolled(lambda v: v.astype(np.float64), [x], axes)
@@ -149,3 +127,29 @@ def _unrolled(x: Array, mask: Array | None, *, axes: Axes, word: np.dtype) -> Ar
         return x.reshape(total.shape)
     count = jnp.maximum(_picked(x, mask, axes=axes, dtype=np.float64), 1)
     return ((total + jnp.sign(total) / 2) / count).astype(x.dtype)
+
+
+def _sum_fits_int64(call: Call, x: Any, *_: Any, **__: Any) -> bool:
+    return x.dtype.kind in "iu" and is_static(x) and x.size << (8 * x.dtype.itemsize) <= 2**63
+
+
+def _has_few_terms(call: Call, x: Any, mask: Any, *, axes: Axes, word: np.dtype) -> bool:
+    return _sum_fits_int64(call, x) and 0 < slice_length(x, axes) <= cpu_costs.UNROLLED_TERMS
+
+
+def _int64_pays(call: Call, *_: Any, **__: Any) -> bool:
+    """A TPU only emulates 64 bits, and on a mesh XLA would gather the parts of a pair of sums."""
+    return call.local and call.platform in ("cpu", "cuda", "rocm")
+
+
+_truncated_mean = Kernel(
+    "integer_mean",
+    _long_division,
+    types=lambda x, mask, axes, word: x.sum(axes, x.dtype),
+    batch=vmaps.as_kept_axis,
+    jvp=lambda *_, **__: [None],
+    routes=[
+        Route("unrolled", _unrolled, Backend.CPU, _has_few_terms),
+        Route("int64", _in_int64, can=_sum_fits_int64, should=_int64_pays),
+    ],
+)

@@ -13,11 +13,17 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._core import cpu_costs, floats, sums, vmaps
 from jaxnorms._core.axes import Axes, is_static, reduced_type
 from jaxnorms._core.checks import Axis, Checks
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm, in_range
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._core.origins import Origin
 from jaxnorms._core.retry import retry_unless
+from jaxnorms._core.routes import (
+    Backend,
+    Call,
+    Route,
+    on_one_accelerator,
+)
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
 from jaxnorms._native import calls
@@ -163,33 +169,6 @@ def _sum(x: Array, *, order: float, axes: Axes) -> list[Array]:
     return [unit, sums.total(_powers(x, lax.expand_dims(unit, axes), order), axes)]
 
 
-def _has_faster_routes(x: Any) -> bool:
-    return floats.below_float64(x) and not floats.is_complex(x.dtype) and is_static(x)
-
-
-def _cpu_route(call: Call, x: Any, *, order: float, axes: Axes) -> str:
-    if not _has_faster_routes(x) or cpu_costs.has_short_sums([x], axes):
-        return "reference"
-    fits = cpu_costs.can_reduce_natively(call, [x], axes) and not cpu_costs.is_tiny([x])
-    if order > HIGHEST_PLAIN_ORDER:  # The reference reads `x` twice.
-        return "native" if fits else "reference"
-    # An unknown operand cannot be made again, so it would be written out in any case.
-    if fits and (cpu_costs.native_sum_pays(call) or call.origins[0] == Origin.UNKNOWN):
-        return "native"
-    return "checked" if cpu_costs.range_route(call) == "checked" else "reference"
-
-
-def _accelerator_route(call: Call, x: Any, **_: Any) -> str:
-    """On a mesh, XLA would gather the partial results of a reduction of a pair."""
-    return "one_read" if call.local and _has_faster_routes(x) else "reference"
-
-
-_power_sum = Kernel(
-    "power_sum", _sum, batch=vmaps.as_kept_axis, cpu=_cpu_route, accelerator=_accelerator_route
-)
-
-
-@_power_sum.route("native")
 def _native(x: Array, *, order: float, axes: Axes) -> list[Array]:
     part, view = reduced_type(x, axes), calls.reduction_view([x], axes)
     return calls.call("power_sum", [part, part], x, order=order, **view)
@@ -200,7 +179,6 @@ def _in_float64(x: Array, *, order: float, axes: Axes) -> list[Array]:
     return [part.astype(np.float32) for part in _with_unit(total, order)]
 
 
-@_power_sum.route("checked")
 def _checked(x: Array, *, order: float, axes: Axes) -> list[Array]:
     """Sums plainly, and in float64 only for the slices that left the range."""
     total = sum_axis_by_axis(_power(abs(floats.widen(x)), order), axes)
@@ -228,7 +206,6 @@ def _with_unit(total: Array, order: float) -> list[Array]:
     return [two_to(shift), total]
 
 
-@_power_sum.route("one_read")
 def _in_one_read(x: Array, *, order: float, axes: Axes) -> list[Array]:
     """Carries the largest element so far, and the sum in that unit, as an online softmax does."""
 
@@ -246,3 +223,39 @@ def _in_one_read(x: Array, *, order: float, axes: Axes) -> list[Array]:
     usable = _can_be_unit(largest)
     # A slice of zeros, or one with an infinity, has that as its sum. A NaN stays one.
     return [jnp.where(usable, largest, 1), jnp.where(usable, total, total * largest)]
+
+
+def _is_real_float32(call: Call, x: Any, **_: Any) -> bool:
+    return floats.below_float64(x) and not floats.is_complex(x.dtype) and is_static(x)
+
+
+def _fits_native(call: Call, x: Any, *, order: float, axes: Axes) -> bool:
+    return _is_real_float32(call, x) and cpu_costs.can_reduce_natively([x], axes)
+
+
+def _native_pays(call: Call, x: Any, *, order: float, axes: Axes) -> bool:
+    if cpu_costs.is_tiny([x]) or cpu_costs.has_short_sums([x], axes):
+        return False
+    # For a high order the reference reads `x` twice. An unknown operand cannot be made again.
+    written_out_anyway = order > HIGHEST_PLAIN_ORDER or call.origins[0] == Origin.UNKNOWN
+    return written_out_anyway or cpu_costs.native_sum_pays(call)
+
+
+def _powers_fit_float64(call: Call, x: Any, *, order: float, axes: Axes) -> bool:
+    return _is_real_float32(call, x) and order <= HIGHEST_PLAIN_ORDER
+
+
+def _branch_pays(call: Call, x: Any, *, order: float, axes: Axes) -> bool:
+    return not (cpu_costs.has_short_sums([x], axes) or cpu_costs.prefers_float64(call))
+
+
+_power_sum = Kernel(
+    "power_sum",
+    _sum,
+    batch=vmaps.as_kept_axis,
+    routes=[
+        Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
+        Route("checked", _checked, Backend.CPU, _powers_fit_float64, _branch_pays),
+        Route("one_read", _in_one_read, can=_is_real_float32, should=on_one_accelerator),
+    ],
+)

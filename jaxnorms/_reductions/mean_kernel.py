@@ -11,10 +11,18 @@ from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, sums, vmaps
 from jaxnorms._core.axes import Axes, float_length, is_static, reduced_type, slice_length
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import scale_ratio
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._core.retry import retry_unless
+from jaxnorms._core.routes import (
+    Backend,
+    Call,
+    Route,
+    has_static_shapes,
+    is_below_float64,
+    on_one_accelerator,
+)
 from jaxnorms._native import calls
 
 
@@ -46,33 +54,26 @@ def _ratio(x: Array) -> Array:
 
 
 def _reference(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
-    """Divides by a `count` that has the rank of `x`, or else by the number of terms.
+    """Divides by a `count` that has the rank of `x`, or else by the number of terms."""
+    total, shrunk = sums.sum_together([floats.widen(x), _shrunk(x)], axes)
+    return _from_both_sums(total, shrunk, _divisor(x, *count, axes=axes)).astype(dtype)
 
-    The sum of the shrunk terms is used only where the plain one overflowed.
-    """
-    total, shrunk = sums.sum_together([floats.widen(x), floats.times(x, 1 / _ratio(x))], axes)
+
+def _shrunk(x: Array) -> Array:
+    return floats.times(x, 1 / _ratio(x))
+
+
+def _from_both_sums(total: Array, shrunk: Array, count: Array) -> Array:
+    """The sum of the shrunk terms is used only where the plain one overflowed."""
     fits = jnp.isfinite(total)
-    result = floats.divide(jnp.where(fits, total, shrunk), _divisor(x, *count, axes=axes))
-    return floats.times(result, jnp.where(fits, 1, _ratio(x))).astype(dtype)
+    result = floats.quotient(jnp.where(fits, total, shrunk), count)
+    return floats.times(result, jnp.where(fits, 1, _ratio(total)))
 
 
 def _jvp(operands: Sequence[Array], _: object, tangents: Sequence[Array], **params: Any) -> Any:
     return [_plain(tangents[0], *operands[1:], **params)]
 
 
-def _cpu_route(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> str:
-    if cpu_costs.has_short_sums([x], axes):
-        return "float64" if floats.below_float64(x) else "checked"
-    native = dtype in calls.DTYPES and cpu_costs.sums_natively(call, [x], axes)
-    return "native" if native else cpu_costs.range_route(call)
-
-
-mean = Kernel(
-    "mean", _reference, _plain, jvp=_jvp, batch=vmaps.as_kept_axis, linear=True, cpu=_cpu_route
-)
-
-
-@mean.route("native")
 def _native(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
     length, view = float(slice_length(x, axes)), calls.reduction_view([x], axes)
     if not count:
@@ -83,7 +84,6 @@ def _native(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
     return (part * (power / lax.squeeze(count[0], axes).astype(np.float64))).astype(dtype)
 
 
-@mean.route("float64")
 def _in_float64(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
     # For a symbolic shape `Kernel` leaves x64 as it was, and the size must be read that way.
     divisor = _divisor(x, *count, axes=axes)
@@ -92,7 +92,6 @@ def _in_float64(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
         return floats.divide(total, divisor).astype(dtype)
 
 
-@mean.route("checked")
 def _checked(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
     """Sums plainly, and again with smaller terms only for the slices that overflowed."""
     wide = floats.widen(x).dtype
@@ -102,7 +101,46 @@ def _checked(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
         shrunk = floats.widen(x) * (1 / _ratio(x)).astype(wide)
         return [floats.times(_plain(shrunk, *count, axes=axes, dtype=wide), _ratio(x))]
 
-    result = floats.divide(sums.sum_on_cpu(floats.widen, [x], axes), _divisor(x, *count, axes=axes))
+    # A CPU divides exactly, unless XLA sees a constant and multiplies by its reciprocal.
+    divisor = lax.optimization_barrier(_divisor(x, *count, axes=axes))
+    result = floats.divide(sums.sum_on_cpu(floats.widen, [x], axes), divisor)
     if x.dtype != np.float16:  # No sum of float16 overflows float32.
         (result,) = retry_unless(jnp.isfinite(result), [result], retry, x, *count)
     return result.astype(dtype)
+
+
+def _of_short_rows(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
+    total, shrunk = (sums.sum_unrolled(term, [x], axes) for term in (floats.widen, _shrunk))
+    return _from_both_sums(total, shrunk, _divisor(x, *count, axes=axes)).astype(dtype)
+
+
+def _fits_native(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> bool:
+    return dtype in calls.DTYPES and cpu_costs.can_reduce_natively([x], axes)
+
+
+def _native_pays(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> bool:
+    return not cpu_costs.has_short_sums([x], axes) and cpu_costs.native_sum_pays(call)
+
+
+def _float64_pays(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> bool:
+    return cpu_costs.has_short_sums([x], axes) or cpu_costs.prefers_float64(call)
+
+
+def _can_spell_out(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> bool:
+    return sums.can_spell_out(x, axes)
+
+
+mean = Kernel(
+    "mean",
+    _reference,
+    _plain,
+    jvp=_jvp,
+    batch=vmaps.as_kept_axis,
+    linear=True,
+    routes=[
+        Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
+        Route("float64", _in_float64, Backend.CPU, is_below_float64, _float64_pays),
+        Route("checked", _checked, Backend.CPU, has_static_shapes),
+        Route("short_rows", _of_short_rows, can=_can_spell_out, should=on_one_accelerator),
+    ],
+)

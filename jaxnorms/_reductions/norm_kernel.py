@@ -1,6 +1,5 @@
 """The L2 norm of one array, of a difference, or of many arrays together, at any magnitude."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -14,9 +13,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, meshes, sums, vmaps
-from jaxnorms._core.axes import Axes, reduced_type
+from jaxnorms._core.axes import Axes, is_static, reduced_type
 from jaxnorms._core.checks import Checks
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import (
     Norm,
@@ -29,6 +28,15 @@ from jaxnorms._core.norm import (
 )
 from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis
 from jaxnorms._core.retry import retry_unless
+from jaxnorms._core.routes import (
+    Backend,
+    Call,
+    Form,
+    Route,
+    has_static_shapes,
+    is_below_float64,
+    on_one_accelerator,
+)
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 
@@ -104,24 +112,6 @@ def _jvp(summands: Any, norm: Norm, tangents: Any, *, axes: tuple[Axes, ...]) ->
     return [_add_all(map(tangent, summands, tangents, axes)) * norm.scale, None]
 
 
-def _cpu_route(call: Call, first: Any, *others: Any, axes: Sequence[Axes]) -> str:
-    if not others and cpu_costs.has_short_sums(first, axes[0]) and floats.below_float64(*first):
-        return "float64"
-    fits = cpu_costs.can_reduce_natively(call, call.operands, axes[0], paired=len(first) == 2)
-    return "native" if fits and cpu_costs.native_sum_pays(call) else cpu_costs.range_route(call)
-
-
-def _accelerator_route(call: Call, first: Any, *others: Any, axes: Sequence[Axes]) -> str:
-    whole_tree = others and len(axes[0]) == first[0].ndim
-    return "few_kernels" if call.local and whole_tree else "reference"
-
-
-_norm = Kernel(
-    "norm", _reference, _types, _batch, _jvp, cpu=_cpu_route, accelerator=_accelerator_route
-)
-
-
-@_norm.route("native")
 def _native(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
     part = reduced_type(summands[0][0], axes[0])
     view = calls.reduction_view(summands[0], axes[0], paired=len(summands[0]) == 2)
@@ -144,13 +134,11 @@ def from_float64(squares: Array) -> Norm:
     return Norm((root * scale).astype(np.float32), scale.astype(np.float32))
 
 
-@_norm.route("float64")
 @jax.enable_x64(True)  # It also serves symbolic shapes, for which `Kernel` does not turn this on.
 def _in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
     return from_float64(squares_in_float64(*summands, axes=axes))
 
 
-@_norm.route("checked")
 def _checked(*summands: Summand, axes: tuple[Axes, ...]) -> Sequence[Array]:
     """Sums plainly, and takes the safe form only for the slices that left the range."""
     small = [xs[0] for xs in summands if cpu_costs.is_tiny(xs)]
@@ -167,7 +155,6 @@ def _checked(*summands: Summand, axes: tuple[Axes, ...]) -> Sequence[Array]:
     return retry_unless(in_range(total), plain, functools.partial(safe, axes=axes), *summands)
 
 
-@_norm.route("few_kernels")
 def _few_kernels(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
     """The norm of whole arrays, in about one GPU kernel for each large one.
 
@@ -194,8 +181,56 @@ def _value_in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
     return Norm(root, jnp.ones_like(root))
 
 
-# This copy's root may leave the range, as the value then does.
-_for_its_value = dataclasses.replace(_norm, routes=_norm.routes | {"float64": _value_in_float64})
+def norm_of_short_rows(xs: Summand, axes: Axes) -> Norm:
+    """Sums plainly to choose each row's scale, and then again at that scale."""
+    scale = choose_scale(sums.sum_unrolled(lambda *terms: squares_of(terms), xs, axes))
+    squares = sums.sum_unrolled(lambda *terms: squares_of(terms, scale), xs, axes)
+    return Norm(jnp.sqrt(squares), scale)
+
+
+def _of_short_rows(xs: Summand, *, axes: tuple[Axes, ...]) -> Norm:
+    return norm_of_short_rows(xs, *axes)
+
+
+def _has_short_sums(first: Any, *others: Any, axes: Sequence[Axes]) -> bool:
+    return not others and cpu_costs.has_short_sums(first, axes[0]) and floats.below_float64(*first)
+
+
+def _fits_native(call: Call, first: Any, *_: Any, axes: Sequence[Axes]) -> bool:
+    return cpu_costs.can_reduce_natively(call.operands, axes[0], paired=len(first) == 2)
+
+
+def _native_pays(call: Call, *summands: Any, axes: Sequence[Axes]) -> bool:
+    return not _has_short_sums(*summands, axes=axes) and cpu_costs.native_sum_pays(call)
+
+
+def _float64_pays(call: Call, *summands: Any, axes: Sequence[Axes]) -> bool:
+    return _has_short_sums(*summands, axes=axes) or cpu_costs.prefers_float64(call)
+
+
+def _is_whole_tree(call: Call, first: Any, *others: Any, axes: Sequence[Axes]) -> bool:
+    return bool(others) and len(axes[0]) == first[0].ndim and is_static(*call.operands)
+
+
+def _can_spell_out(call: Call, first: Any, *others: Any, axes: Sequence[Axes]) -> bool:
+    return not others and all(sums.can_spell_out(x, axes[0]) for x in first)
+
+
+def _define(in_float64: Form) -> Kernel:
+    routes = [
+        Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
+        Route("float64", in_float64, Backend.CPU, is_below_float64, _float64_pays),
+        Route("checked", _checked, Backend.CPU, has_static_shapes),
+        Route("few_kernels", _few_kernels, can=_is_whole_tree, should=on_one_accelerator),
+        Route("short_rows", _of_short_rows, can=_can_spell_out, should=on_one_accelerator),
+    ]
+    return Kernel("norm", _reference, _types, _batch, _jvp, routes=routes)
+
+
+_norm = _define(_in_float64)
+# A variant for callers that need only the value. In float64 it skips the scale, so `root` overflows
+# only when the norm does.
+_for_its_value = _define(_value_in_float64)
 
 
 class Shards(NamedTuple):

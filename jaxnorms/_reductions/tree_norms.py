@@ -12,9 +12,10 @@ from jax import Array, lax
 from jaxnorms._core import cpu_costs, floats, sums
 from jaxnorms._core.axes import reduced_type
 from jaxnorms._core.checks import Checks
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm, join
 from jaxnorms._core.older_jax import unfused
+from jaxnorms._core.routes import Backend, Call, Route
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
 from jaxnorms._core.sums import Term
@@ -209,15 +210,23 @@ def _batch(
     return results, [None if d is None else 0 for d in dims]
 
 
-def _cpu_route(call: Call, *xs: Any, **_: Any) -> str:
-    fits = cpu_costs.can_reduce_natively(call, xs, ())
-    return "native" if fits and cpu_costs.native_sum_pays(call) else "reference"
-
-
-_leaf_sums = Kernel("leaf_sums", _reference, _types, _batch, cpu=_cpu_route)
-
-
-@_leaf_sums.route("native")
 def _native(*xs: Array, term: Term, root: bool, leading: int) -> list[Array]:
     types = [reduced_type(x, tuple(range(leading, x.ndim))) for x in xs]
     return calls.call("leaf_sums", types, xs, term=term, root=root, leading=leading)
+
+
+def _fits_native(call: Call, *xs: Any, **_: Any) -> bool:
+    return cpu_costs.can_reduce_natively(xs, ())
+
+
+def _native_pays(call: Call, *_: Any, **__: Any) -> bool:
+    return cpu_costs.native_sum_pays(call)
+
+
+_leaf_sums = Kernel(
+    "leaf_sums",
+    _reference,
+    _types,
+    _batch,
+    routes=[Route("native", _native, Backend.NATIVE, _fits_native, _native_pays)],
+)

@@ -11,12 +11,19 @@ from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, meshes, sums, vmaps
 from jaxnorms._core.axes import Axes, float_length, reduced_type
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import choose_scale, in_range, power_of_two
 from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis, unfused
 from jaxnorms._core.origins import Origin
 from jaxnorms._core.retry import retry_unless
+from jaxnorms._core.routes import (
+    Backend,
+    Call,
+    Route,
+    is_local,
+    on_one_accelerator,
+)
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._native import calls
 from jaxnorms._reductions.arguments import Reduction
@@ -126,40 +133,6 @@ def _reference(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
     return list(jnp.broadcast_arrays(floats.times(result, factor), count, unit))
 
 
-def _takes_one_read(call: Call, x: Any, weights: Any) -> bool:
-    """Only real float32 has the faster routes. On a mesh, XLA would gather their partial sums."""
-    return call.local and floats.below_float64(x, weights) and not floats.is_complex(x.dtype)
-
-
-def _cpu_route(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
-    if not _takes_one_read(call, x, weights):
-        return "reference"
-    if cpu_costs.is_tiny([x]) or cpu_costs.has_short_sums([x], axes):
-        return "float64"
-    fits = cpu_costs.can_reduce_natively(call, [x, weights], axes, paired=True)
-    if not fits or x.dtype != weights.dtype:
-        return "checked"
-    # What the branch cannot make again is kept in any case. So are computed 16-bit weights, which
-    # XLA would write out in float32 for its two sums.
-    x_fuses, weights_fuse = (origin == Origin.COMPUTED for origin in call.origins)
-    fuses = x_fuses or (weights_fuse and weights.dtype == np.float32)
-    return "native" if not fuses or cpu_costs.native_sum_pays(call) else "checked"
-
-
-def _accelerator_route(call: Call, x: Any, weights: Any, *, axes: Axes) -> str:
-    return "one_read" if _takes_one_read(call, x, weights) else "reference"
-
-
-_mean_and_weight = Kernel(
-    "weighted_mean",
-    _reference,
-    batch=vmaps.as_kept_axis,
-    cpu=_cpu_route,
-    accelerator=_accelerator_route,
-)
-
-
-@_mean_and_weight.route("float64")
 def _in_float64(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
     wide = lambda v: v.astype(np.float64)
     terms = lambda v, w: jnp.where(w == 0, 0, wide(v) * wide(w)), lambda v, w: wide(w)
@@ -173,7 +146,6 @@ def _in_float64(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
     return [result.astype(np.float32) for result in results]
 
 
-@_mean_and_weight.route("checked")
 def _checked(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array]:
     wide = floats.widen(weights)
     total = sum_axis_by_axis(floats.widen(x) * wide, axes)
@@ -181,7 +153,6 @@ def _checked(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array]:
     return _from_plain_sums(total, count, x, weights, axes)
 
 
-@_mean_and_weight.route("native")
 def _native(x: Array, weights: Array, *, axes: Axes) -> Sequence[Array]:
     part, view = reduced_type(x, axes), calls.reduction_view([x, weights], axes, paired=True)
     total, count = calls.call("weighted_sums", [part, part], x, weights, **view)
@@ -197,7 +168,6 @@ def _from_plain_sums(
     return retry_unless(fits, plain, functools.partial(_in_float64, axes=axes), x, weights)
 
 
-@_mean_and_weight.route("one_read")
 def _in_one_read(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
     """Sums the products at three scales and the weights at two, and then picks one of each.
 
@@ -219,9 +189,43 @@ def _in_one_read(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
     fraction, total_exponent = jnp.frexp(jnp.where(fits, total, large_total))
     total_exponent += jnp.where(fits, 0, 80)
     # The quotient is halved, since `fraction` can be as small as a half.
-    result = jnp.ldexp(
-        whole / jnp.where(total == 0, 2, 2 * fraction), exponent - total_exponent + 1
-    )
+    half = floats.quotient(whole, jnp.where(total == 0, 2, 2 * fraction))
+    result = jnp.ldexp(half, exponent - total_exponent + 1)
     unit_exponent = jnp.clip(total_exponent, -126, 126)
     count = jnp.ldexp(fraction, total_exponent - unit_exponent)
     return [result, count, jnp.ldexp(jnp.ones_like(count), unit_exponent)]
+
+
+def _is_real_float32(call: Call, x: Any, weights: Any, *, axes: Axes) -> bool:
+    """Every route needs that. None is taken on a mesh, where XLA would gather its partial sums."""
+    return floats.below_float64(x, weights) and not floats.is_complex(x.dtype)
+
+
+def _float64_pays(call: Call, x: Any, weights: Any, *, axes: Axes) -> bool:
+    return call.local and (cpu_costs.is_tiny([x]) or cpu_costs.has_short_sums([x], axes))
+
+
+def _fits_native(call: Call, x: Any, weights: Any, *, axes: Axes) -> bool:
+    alike = x.dtype == weights.dtype and floats.below_float64(x)
+    return alike and cpu_costs.can_reduce_natively([x, weights], axes, paired=True)
+
+
+def _native_pays(call: Call, x: Any, weights: Any, *, axes: Axes) -> bool:
+    # What the branch cannot make again is kept in any case. So are computed 16-bit weights, which
+    # XLA would write out in float32 for its two sums.
+    x_fuses, weights_fuse = (origin == Origin.COMPUTED for origin in call.origins)
+    fuses = x_fuses or (weights_fuse and weights.dtype == np.float32)
+    return not fuses or cpu_costs.native_sum_pays(call)
+
+
+_mean_and_weight = Kernel(
+    "weighted_mean",
+    _reference,
+    batch=vmaps.as_kept_axis,
+    routes=[
+        Route("float64", _in_float64, Backend.CPU, _is_real_float32, _float64_pays),
+        Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
+        Route("checked", _checked, Backend.CPU, _is_real_float32, is_local),
+        Route("one_read", _in_one_read, can=_is_real_float32, should=on_one_accelerator),
+    ],
+)

@@ -6,20 +6,21 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import floats, meshes, vmaps
 from jaxnorms._core.axes import is_static
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import inline_jit
+from jaxnorms._core.routes import Backend, Call, Route
 from jaxnorms._native import calls
-from jaxnorms._rows.row_sums import (
+from jaxnorms._rows.row_sums import fits_native, row_sums
+from jaxnorms._rows.runs import (
     SKIP_PADDING,
-    is_native,
-    last_of_runs,
-    row_sums,
-    running_sums,
+    distinct_ids,
+    has_triton_sums,
+    numbered_runs,
+    run_sums,
     sorted_ids,
 )
 
@@ -60,29 +61,25 @@ def resized(rows: Array, values: Array, height: int, size: int) -> tuple[Array, 
 
 
 def _reference(
-    ids: Array,
-    values: Array,
-    *weights: Array,
-    height: int,
-    size: int | None,
-    in_order: bool = False,
+    ids: Array, values: Array, *weights: Array, height: int, size: int | None
 ) -> tuple[Array, Array]:
     """Bags come with `weights` and a `size`, and their ids have one more axis."""
     if ids.ndim > 1 + len(weights):
-        one = functools.partial(_reference, height=height, size=size, in_order=in_order)
+        one = functools.partial(_reference, height=height, size=size)
         return jax.vmap(one)(ids, values, *weights)
     length, (ordered, order) = size or ids.size, sorted_ids(ids, height)
-    starts = ordered != jnp.concatenate([ordered[:1], ordered[:-1]])
-    runs = jnp.where(ordered < height, jnp.cumsum(starts, dtype=np.int32), -1)
+    runs = numbered_runs(ordered, height)
     rows = jnp.full_like(ordered, height, shape=length).at[runs].min(ordered, **SKIP_PADDING)
     zeros = jnp.zeros_like(values, shape=(length, *values.shape[1:]))
     zeros = floats.widen(zeros, *(w.dtype for w in weights))
-    if in_order:
-        sums = running_sums(floats.widen(values)[order], runs)
-        return rows, zeros.at[last_of_runs(runs, -1)].set(sums, **SKIP_PADDING)
     places = jnp.zeros_like(runs).at[order].set(runs, unique_indices=True).reshape(ids.shape)
-    sums = row_sums(zeros, places, values, *weights, dtype=zeros.dtype)
-    return rows, sums if size is None else floats.nan_unless(runs.max(initial=0) < size, sums)
+    return rows, _if_all_fit(
+        row_sums(zeros, places, values, *weights, dtype=zeros.dtype), runs, size
+    )
+
+
+def _if_all_fit(sums: Array, runs: Array, size: int | None) -> Array:
+    return sums if size is None else floats.nan_unless(runs.max(initial=0) < size, sums)
 
 
 def _types(ids: Array, values: Array, *weights: Array, **params: Any) -> tuple[Array, Array]:
@@ -97,13 +94,33 @@ def _jvp(operands: Any, results: Any, tangents: Any, **params: Any) -> list[Arra
     return [None, tangent + sums(ids, values, tangents[2]) if weights else tangent]
 
 
-def _cpu_route(call: Call, *operands: Any, **_: Any) -> str:
-    return "native" if is_native(call, *operands) else "reference"
+def _native(*operands: Array, height: int, size: int | None) -> Any:
+    types = jax.eval_shape(functools.partial(_types, height=height, size=size), *operands)
+    return calls.call("merge", types, *operands, height=height)
 
 
-def _accelerator_route(call: Call, ids: Any, values: Any, *weights: Any, **_: Any) -> str:
-    """A list is summed without atomic additions, whose order changes from run to run."""
-    return "in_order" if is_static(ids, values) and ids.size and not weights else "reference"
+def _in_order(
+    ids: Array, values: Array, *weights: Array, height: int, size: int | None
+) -> tuple[Array, Array]:
+    if ids.ndim > 1 + len(weights):
+        one = functools.partial(_in_order, height=height, size=size)
+        return jax.vmap(one)(ids, values, *weights)
+    length, (ordered, order) = size or ids.size, sorted_ids(ids, height)
+    runs = numbered_runs(ordered, height)
+    sources = order // ids.shape[-1] if weights else order
+    sums = run_sums(runs, sources, values, *(w.ravel()[order] for w in weights), size=length)
+    return distinct_ids(ordered, runs, height, length), _if_all_fit(sums, runs, size)
+
+
+def _has_ids(call: Call, ids: Any, values: Any, *_: Any, **__: Any) -> bool:
+    return is_static(ids, values) and ids.size > 0
+
+
+def _order_pays(call: Call, ids: Any, values: Any, *weights: Any, **_: Any) -> bool:
+    """For bags, XLA would write out a term for every id, which the Triton kernel does not."""
+    return not call.on_cpu and (
+        not weights or (ids.ndim == 2 and has_triton_sums(call, values, *weights))
+    )
 
 
 _merge = Kernel(
@@ -113,13 +130,8 @@ _merge = Kernel(
     vmaps.as_leading_axis,
     _jvp,
     linear=True,
-    cpu=_cpu_route,
-    accelerator=_accelerator_route,
-    routes={"in_order": functools.partial(_reference, in_order=True)},
+    routes=[
+        Route("native", _native, Backend.NATIVE, fits_native),
+        Route("in_order", _in_order, can=_has_ids, should=_order_pays),
+    ],
 )
-
-
-@_merge.route("native")
-def _native(*operands: Array, height: int, size: int | None) -> Any:
-    types = jax.eval_shape(functools.partial(_types, height=height, size=size), *operands)
-    return calls.call("merge", types, *operands, height=height)

@@ -17,9 +17,18 @@ from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, meshes, older_jax, vmaps
 from jaxnorms._core.axes import is_static
-from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.kernel import Kernel
+from jaxnorms._core.routes import Backend, Call, Form, Route, on_accelerator
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
+from jaxnorms._rows.runs import (
+    SKIP_PADDING,
+    distinct_ids,
+    numbered_runs,
+    run_sums,
+    sorted_ids,
+    with_own_padding,
+)
 
 # Maps a total, ids, values and weights to the new total.
 _Add = Callable[[Array, Array, Array, Array], Array]
@@ -27,44 +36,8 @@ _Add = Callable[[Array, Array, Array, Array], Array]
 # A scatter adds one by one. A million such additions in float32 drift by 1%, and this many by
 # 1.5e-5 at most.
 SAFE_ADDITIONS = 256
-# `running_sums` adds up this many neighbours for each place.
-_BLOCK = 32
 # A chunk's terms, and their sums, each take 32 MiB, which is enough to keep a GPU busy.
 CHUNK_VALUES = 2**23
-
-SKIP_PADDING: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
-
-
-def sorted_ids(ids: Array, height: int) -> tuple[Array, Array]:
-    """The ids in order, with `height` for padding, and the flat position that each came from."""
-    flat = jnp.where((ids >= 0) & (ids < height), ids, height).ravel()
-    return lax.sort_key_val(flat, lax.iota(np.int32, flat.size))
-
-
-def running_sums(values: Array, ids: Array) -> Array:
-    """For sorted `ids`, the sum of each run of equal ones up to each place, without a scatter.
-
-    A GPU scatters with atomic additions, whose order differs from device to device. These sums are
-    taken in blocks, and the blocks' last sums in blocks again, so they do not drift either.
-    """
-    count, row = len(ids), values.shape[1:]
-    size = min(count, _BLOCK)
-    ids = jnp.pad(ids, (0, -count % size), mode="edge").reshape(-1, size)
-    values = jnp.pad(values, [(0, -count % size)] + [(0, 0)] * len(row)).reshape(*ids.shape, *row)
-    where = lambda flags, x: jnp.where(lax.expand_dims(flags, range(flags.ndim, x.ndim)), x, 0)
-    earlier = (ids[:, :, None] == ids[:, None]) & np.tri(size, dtype=bool)[None]
-    sums = where(earlier, values[:, None]).sum(2)
-    if len(ids) > 1:
-        carried = running_sums(sums[:-1, -1], ids[:-1, -1])
-        carried = jnp.concatenate([jnp.zeros_like(carried[:1]), carried])
-        sums += where(ids == jnp.roll(ids[:, -1:], 1, 0), carried[:, None])
-    return lax.collapse(sums, 0, 2)[:count]
-
-
-def last_of_runs(ids: Array, elsewhere: Any) -> Array:
-    """The sorted `ids`, with `elsewhere` in all but the last place of each run."""
-    is_last = jnp.append(ids[:-1] != ids[1:], True)
-    return jnp.where(is_last, ids, elsewhere)
 
 
 def per_row(weights: Array, rank: int, dtype: Any) -> Array:
@@ -148,14 +121,14 @@ def _in_chunks(like: Array, *operands: Array, dtype: Any) -> Array:
 
     def step(carry: tuple[Array, ...], chunk: list[Array]) -> tuple[tuple[Array, ...], None]:
         (table, last_id, last_sum), (ordered, order) = carry, chunk
-        terms = row_terms(values[order // ids.shape[-1]], weights[order, None])[:, 0]
+        runs = numbered_runs(ordered, height)
+        rows, last = distinct_ids(ordered, runs, height, length), runs[-1]
+        sums = run_sums(runs, order // ids.shape[-1], values, weights[order], size=length)
         # The last row of the chunk before may go on, and is then written again.
-        first = terms[0] + jnp.where(ordered[0] == last_id, last_sum, 0)
-        terms = jnp.concatenate([first[None], terms[1:]])
-        sums = running_sums(terms, ordered)
-        rows = last_of_runs(ordered, height)
-        table = table.at[rows].set(sums.astype(table.dtype), **SKIP_PADDING)
-        return (table, ordered[-1], sums[-1]), None
+        sums = sums.at[0].add(jnp.where(ordered[0] == last_id, last_sum, 0))
+        rows = with_own_padding(jnp.where(rows < height, rows, -1))
+        table = table.at[rows].set(sums.astype(table.dtype), unique_indices=True, **SKIP_PADDING)
+        return (table, ordered[-1], sums[last]), None
 
     chunks = [
         jnp.pad(x, (0, -ids.size % length), constant_values=fill).reshape(-1, length)
@@ -182,9 +155,9 @@ def reads_few_rows(table: Any, ids: Any) -> bool:
     return is_static(table, ids) and ids.size * math.prod(table.shape[1:]) < few
 
 
-def is_native(call: Call, ids: Any, rows: Any, *weights: Any) -> bool:
+def fits_native(call: Call, ids: Any, rows: Any, *weights: Any, **_: Any) -> bool:
     alike = all(cpu_costs.native_in_precision_of(x, [rows]) for x in weights)
-    return call.native and rows.dtype in calls.DTYPES and alike and ids.size > 0
+    return rows.dtype in calls.DTYPES and alike and ids.size > 0
 
 
 def table_gradient(like: Array, ids: Array, values: Array, weights: Array, dtype: Any) -> Array:
@@ -226,23 +199,6 @@ def _batch(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any) -> Any:
     return joined and ([bind(*joined, *others)[0].reshape(like.shape)], 0)
 
 
-def _cpu_route(call: Call, like: Any, ids: Any, values: Any, *weights: Any, **_: Any) -> str:
-    cannot_drift = is_static(ids) and ids.size <= SAFE_ADDITIONS
-    # For a 16-bit table, XLA would fill one of float32 and then round all of it.
-    rounds_much = like.dtype.itemsize < 4 and not cpu_costs.is_tiny([like])
-    if cannot_drift and reads_few_rows(like, ids) and not rounds_much:
-        return "reference"
-    return "native" if is_native(call, ids, values, *weights) else "in_blocks_by_slot"
-
-
-def _accelerator_route(call: Call, like: Any, ids: Any, *others: Any, dtype: Any) -> str:
-    """Chunks need no atomic additions, so replicas agree, and no float32 copy of a large table."""
-    if not (is_static(like, ids) and ids.size):
-        return "in_blocks_by_slot"
-    spares_a_copy = dtype.itemsize < 4 and like.shape[0] > _chunk_length(like, ids)
-    return "in_chunks" if call.replicated or spares_a_copy else "in_blocks"
-
-
 def _on_mesh(like: Any, ids: Any, *others: Any, dtype: Any, **_: Any) -> Form | None:
     """Of a table and the ids that outweigh it, it is cheaper to move the table.
 
@@ -272,6 +228,37 @@ def _on_mesh(like: Any, ids: Any, *others: Any, dtype: Any, **_: Any) -> Form | 
     return form
 
 
+def _native(like: Array, ids: Array, values: Array, *weights: Array, dtype: Any) -> Array:
+    """The handler can round sums in float32 to 16 bits, and so needs no wide table."""
+    wide = floats.wide_dtype(values.dtype)
+    own = dtype if dtype in calls.DTYPES and floats.wide_dtype(dtype) == wide else wide
+    sums = jax.ShapeDtypeStruct(like.shape, own)
+    return calls.call("bag_backward", sums, ids, values, *weights).astype(dtype)
+
+
+def _fits_native(call: Call, like: Any, *operands: Any, dtype: Any) -> bool:
+    return fits_native(call, *operands)
+
+
+def _needs_care(call: Call, like: Any, ids: Any, *_: Any, dtype: Any) -> bool:
+    """On a CPU, a plain scatter serves ids that are too few to drift, or to pay for a call."""
+    cannot_drift = is_static(ids) and ids.size <= SAFE_ADDITIONS
+    # For a 16-bit table, XLA would fill one of float32 and then round all of it.
+    rounds_much = like.dtype.itemsize < 4 and not cpu_costs.is_tiny([like])
+    return not call.on_cpu or rounds_much or not (cannot_drift and reads_few_rows(like, ids))
+
+
+def _has_ids(call: Call, like: Any, ids: Any, *_: Any, dtype: Any) -> bool:
+    return is_static(like, ids) and ids.size > 0
+
+
+def _chunks_pay(call: Call, like: Any, ids: Any, *_: Any, dtype: Any) -> bool:
+    """Chunks need no atomic additions, so replicas agree, and no float32 copy of a large table."""
+    spares_a_copy = dtype.itemsize < 4 and like.shape[0] > _chunk_length(like, ids)
+    return not call.on_cpu and (call.replicated or spares_a_copy)
+
+
+_by_slot = _summed_by(functools.partial(_add_in_blocks, by=_add_by_slot))
 row_sums = Kernel(
     "bag_backward",
     _summed_by(_add),
@@ -279,20 +266,10 @@ row_sums = Kernel(
     batch=_batch,
     linear=True,
     on_mesh=_on_mesh,
-    cpu=_cpu_route,
-    accelerator=_accelerator_route,
-    routes={
-        "in_blocks": _summed_by(_add_in_blocks),
-        "in_blocks_by_slot": _summed_by(functools.partial(_add_in_blocks, by=_add_by_slot)),
-        "in_chunks": _in_chunks,
-    },
+    routes=[
+        Route("native", _native, Backend.NATIVE, _fits_native, _needs_care),
+        Route("in_chunks", _in_chunks, can=_has_ids, should=_chunks_pay),
+        Route("in_blocks", _summed_by(_add_in_blocks), can=_has_ids, should=on_accelerator),
+        Route("in_blocks_by_slot", _by_slot, should=_needs_care),
+    ],
 )
-
-
-@row_sums.route("native")
-def _native(like: Array, ids: Array, values: Array, *weights: Array, dtype: Any) -> Array:
-    """The handler can round sums in float32 to 16 bits, and so needs no wide table."""
-    wide = floats.wide_dtype(values.dtype)
-    own = dtype if dtype in calls.DTYPES and floats.wide_dtype(dtype) == wide else wide
-    sums = jax.ShapeDtypeStruct(like.shape, own)
-    return calls.call("bag_backward", sums, ids, values, *weights).astype(dtype)

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import floats, meshes, older_jax
-from jaxnorms._core.kernel import Call, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import inline_jit
+from jaxnorms._core.routes import Backend, Call, Route
 from jaxnorms._native import calls
 
 
@@ -63,16 +64,23 @@ def _reference(table: Array, rows: Array, values: Array, *, add: bool) -> Array:
     return write(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
 
-def _cpu_route(call: Call, table: Any, rows: Any, values: Any, *, add: bool) -> str:
-    widened = older_jax.WIDENS_TO_SCATTER and floats.is_narrow(table)
-    return "native" if call.native and widened and rows.ndim == 1 and table.size else "reference"
-
-
-_scatter = Kernel("scatter", _reference, linear=True, cpu=_cpu_route)
-
-
-@_scatter.route("native")
 def _native(table: Array, rows: Array, values: Array, *, add: bool) -> Array:
     if add:
         values += jnp.take(table, rows, axis=0, mode="clip")
     return calls.call("set_rows", table, table, rows, values, in_place=True)
+
+
+def _fits_native(call: Call, table: Any, rows: Any, values: Any, *, add: bool) -> bool:
+    return table.dtype in calls.DTYPES and rows.ndim == 1 and table.size > 0
+
+
+def _xla_would_widen(call: Call, table: Any, *_: Any, add: bool) -> bool:
+    return older_jax.WIDENS_TO_SCATTER and floats.is_narrow(table)
+
+
+_scatter = Kernel(
+    "scatter",
+    _reference,
+    linear=True,
+    routes=[Route("native", _native, Backend.NATIVE, _fits_native, _xla_would_widen)],
+)

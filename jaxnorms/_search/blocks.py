@@ -114,12 +114,9 @@ def best_in_blocks(
         distances = measure(
             jax.tree.map(lambda v: lax.dynamic_slice_in_dim(v, first, size), points)
         )
-        usable = (first + lax.iota(np.int32, size) >= i * size)[None] & ~jnp.isnan(distances)
-        usable &= _allowed(pairs, queries, first, size)
-        # An infinite distance beats an empty place, and zeros of both signs tie.
-        scores = -jnp.minimum(distances, float(jnp.finfo(distances.dtype).max))
-        scores = jnp.where(usable, jnp.where(distances == 0, 0, scores), -np.inf)
-        scores, places = _top_by_groups(scores, k)
+        unseen = (first + lax.iota(np.int32, size) >= i * size)[None]
+        scores = scores_of(distances, unseen & _allowed(pairs, queries, first, size))
+        scores, places = top_by_groups(scores, k)
         return scores, first + places
 
     def step(best: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], None]:
@@ -138,6 +135,12 @@ def best_in_blocks(
         start = jnp.full(shape, -np.inf, dtype), jnp.full(shape, -1, np.int32)
         (scores, indices), _ = lax.scan(step, start, blocks)
     return 0 - scores, jnp.where(scores == -np.inf, -1, indices)
+
+
+def scores_of(distances: Array, allowed: Array | bool = True) -> Array:
+    """What to maximise. An infinite distance beats an empty place, and zeros of both signs tie."""
+    scores = -jnp.minimum(distances, float(jnp.finfo(distances.dtype).max))
+    return jnp.where(allowed & ~jnp.isnan(distances), jnp.where(distances == 0, 0, scores), -np.inf)
 
 
 def _best_among(k: int, scores: Array, indices: Array) -> tuple[Array, Array]:
@@ -161,7 +164,7 @@ def _top(scores: Array, k: Any) -> Sequence[Array]:
     return scores.max(1, keepdims=True), lax.argmax(scores, 1, np.int32)[:, None]
 
 
-def _top_by_groups(scores: Array, k: int) -> Sequence[Array]:
+def top_by_groups(scores: Array, k: int) -> Sequence[Array]:
     """As `_top`. The best `k` lie in the `k` groups with the largest maxima, which are cheap."""
     rows, size = scores.shape
     if k == 1 or not isinstance(size, int) or size < 4 * k * GROUP:
@@ -169,7 +172,7 @@ def _top_by_groups(scores: Array, k: int) -> Sequence[Array]:
     padded = jnp.pad(scores, [(0, 0), (0, -size % GROUP)], constant_values=-np.inf)
     groups = padded.reshape(rows, -1, GROUP)
     # In their own order, the groups break ties as the whole row would.
-    chosen = jnp.sort(_top_by_groups(groups.max(2), k)[1], axis=1)
+    chosen = jnp.sort(top_by_groups(groups.max(2), k)[1], axis=1)
     members = jnp.take_along_axis(groups, chosen[..., None], 1, mode="clip")
     scores, places = _top(members.reshape(rows, -1), k)
     return scores, jnp.take_along_axis(chosen, places // GROUP, 1) * GROUP + places % GROUP

@@ -15,14 +15,24 @@ from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, meshes, sums, vmaps
 from jaxnorms._core.axes import is_static
-from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import choose_scale, norm_from_three, squares_of, three_scales
+from jaxnorms._core.routes import (
+    Backend,
+    Call,
+    Form,
+    Route,
+    on_accelerator,
+    on_one_accelerator,
+)
 from jaxnorms._core.stored import stored
 from jaxnorms._core.sums import Term
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import norm_value
 from jaxnorms._search.splits import Split
+from jaxnorms._triton import calls as triton_calls
+from jaxnorms._triton import pairs as triton_pairs
 
 # The native loops fill a vector with points. With fewer than this, most of it is padding.
 PANEL_POINTS = 8
@@ -256,63 +266,6 @@ def _backward_on_mesh(
     return split.map(local, [split.pairs, *specs], [specs[side] for side in sides])
 
 
-def _distances_cpu_route(call: Call, x: Any, y: Any, *, metric: str) -> str:
-    if not is_static(x, y):
-        return "by_feature"
-    if x.size * y.shape[-2] < cpu_costs.CALL_OPERATIONS:
-        return "reference"
-    counts = x.shape[-2], y.shape[-2]
-    native = call.native and {x.dtype, y.dtype} <= calls.DTYPES
-    if native and (max(counts) >= PANEL_POINTS or metric == "l2"):
-        return "native"
-    return "by_feature" if min(counts) >= PANEL_POINTS else "reference"
-
-
-def _distances_accelerator_route(call: Call, x: Any, y: Any, *, metric: str) -> str:
-    scaled = metric == "l2" and is_static(x) and x.size and floats.below_float64(x, y)
-    return "own_scales" if scaled else "reference"
-
-
-def _backward_cpu_route(call: Call, weights: Any, x: Any, y: Any, *, sides: Sides, **_: Any) -> str:
-    if not is_static(x, y):
-        return "by_feature"
-    if x.size * y.shape[-2] < cpu_costs.CALL_OPERATIONS:
-        return "reference"
-    if min(x.shape[-2], y.shape[-2]) >= PANEL_POINTS:
-        return "native" if call.native else "by_feature"
-    # With few points XLA's vectors run along the features, unless those are few too.
-    most = max((x, y)[side].shape[-2] for side in sides)
-    panels = most >= PANEL_POINTS and x.shape[-1] < 4 * PANEL_POINTS
-    return "native" if call.native and panels else "reference"
-
-
-exact_distances = Kernel(
-    "pairwise",
-    _distances,
-    types=lambda x, y, metric: _differences(x, y).sum(-1),
-    batch=lambda *args, **_: as_more_points(*args) or vmaps.as_leading_axis(*args),
-    jvp=_distances_jvp,
-    on_mesh=_distances_on_mesh,
-    # One set's points stay apart, unless the other set is made of the same rows.
-    mixes=lambda x, y, **_: [x[-1], *({x[-2]} & {y[-2]})],
-    cpu=_distances_cpu_route,
-    accelerator=_distances_accelerator_route,
-    routes={"by_feature": _distances_by_feature},
-)
-pulls = Kernel(
-    "pairwise_backward",
-    _backward,
-    batch=_batch_backward,
-    jvp=functools.partial(_jvp, _backward_by_feature),
-    linear=True,
-    on_mesh=_backward_on_mesh,
-    cpu=_backward_cpu_route,
-    routes={"by_feature": _backward_by_feature},
-    one_result_for_each="sides",
-)
-
-
-@exact_distances.route("own_scales")
 def _at_own_scales(x: Array, y: Array, *, metric: str) -> Array:
     """Divides each pair's differences by a power of two near the largest, which is held as a byte.
 
@@ -334,13 +287,11 @@ def native_term(metric: str) -> Term:
     return {"l1": Term.ABS, "inner_product": Term.PRODUCT}.get(metric, Term.SQUARE)
 
 
-@exact_distances.route("native")
 def _native_distances(x: Array, y: Array, *, metric: str) -> Array:
     result = jax.ShapeDtypeStruct((*x.shape[:-1], y.shape[-2]), floats.wide_dtype(x.dtype, y.dtype))
     return calls.call("pairwise", result, x, y, term=native_term(metric), root=metric == "l2")
 
 
-@pulls.route("native")
 def _native_backward(
     weights: Array, x: Array, y: Array, *, metric: str, sides: Sides
 ) -> list[Array]:
@@ -354,3 +305,117 @@ def _native_backward(
     first, *rest = calls.call("pairwise_backward", types, weights, own, others, **options)
     found = [first if s == side else sums.total(rest[0], (x.ndim - 2,)) for s in sides]
     return [2 * v for v in found] if metric == "squared_l2" else found
+
+
+def _backward_of_few_features(
+    weights: Array, x: Array, y: Array, *, metric: str, sides: Sides
+) -> list[Array]:
+    """One reduction for each side, with a result for each feature.
+
+    A GPU is over ten times slower at a sum that keeps a short last axis.
+    """
+    subtract = jnp.subtract if metric == "squared_l2" else floats.offset
+    features = zip(*_features(x, y), strict=True)
+    terms = [_pulls(weights, subtract(column, row.mT), metric) for column, row in features]
+    totals = (jnp.stack(sums.sum_together(terms, (x.ndim - 1 - s,)), -1) for s in sides)
+    return [-total if side else total for side, total in zip(sides, totals, strict=True)]
+
+
+def _triton_distances(x: Array, y: Array, *, metric: str) -> Array:
+    return triton_pairs.distances(floats.widen(x), floats.widen(y), metric)
+
+
+def _triton_backward(
+    weights: Array, x: Array, y: Array, *, metric: str, sides: Sides
+) -> list[Array]:
+    found = triton_pairs.pulls(weights, x, y, metric == "l1", sides)
+    return [2 * v for v in found] if metric == "squared_l2" else found
+
+
+def _is_tiny(x: Any, y: Any) -> bool:
+    return is_static(x, y) and x.size * y.shape[-2] < cpu_costs.CALL_OPERATIONS
+
+
+def _fits_native(call: Call, *_: Any, **__: Any) -> bool:
+    return all(x.dtype in calls.DTYPES for x in call.operands)
+
+
+def _native_distances_pay(call: Call, x: Any, y: Any, *, metric: str) -> bool:
+    fills_vectors = max(x.shape[-2], y.shape[-2]) >= PANEL_POINTS
+    return not _is_tiny(x, y) and (fills_vectors or metric == "l2")
+
+
+def _native_backward_pays(
+    call: Call, weights: Any, x: Any, y: Any, *, metric: str, sides: Sides
+) -> bool:
+    # With few points XLA's vectors run along the features, unless those are few too.
+    most = max((x, y)[side].shape[-2] for side in sides)
+    panels = most >= PANEL_POINTS and x.shape[-1] < 4 * PANEL_POINTS
+    return not _is_tiny(x, y) and (panels or min(x.shape[-2], y.shape[-2]) >= PANEL_POINTS)
+
+
+def _feature_loop_pays(call: Call, *_: Any, **__: Any) -> bool:
+    x, y = call.operands[-2:]
+    if not call.on_cpu or _is_tiny(x, y):
+        return False
+    return not is_static(x, y) or min(x.shape[-2], y.shape[-2]) >= PANEL_POINTS
+
+
+def _fits_triton(call: Call, *_: Any, **__: Any) -> bool:
+    x, y = call.operands[-2:]
+    countable = max(*x.shape[-2:], y.shape[-2]) <= triton_pairs.MOST_POINTS
+    return countable and triton_calls.takes(call.operands)
+
+
+def _triton_distances_pay(call: Call, x: Any, y: Any, *, metric: str) -> bool:
+    return triton_pairs.distances_pay(x, y)
+
+
+def _triton_backward_pays(call: Call, weights: Any, x: Any, y: Any, **_: Any) -> bool:
+    return triton_pairs.pulls_pay(x, y)
+
+
+def _fits_own_scales(call: Call, x: Any, y: Any, *, metric: str) -> bool:
+    return metric == "l2" and is_static(x) and x.size > 0 and floats.below_float64(x, y)
+
+
+def _has_few_features(call: Call, weights: Any, x: Any, y: Any, **_: Any) -> bool:
+    return isinstance(x.shape[-1], int) and 0 < x.shape[-1] <= GPU_FEW_FEATURES
+
+
+exact_distances = Kernel(
+    "pairwise",
+    _distances,
+    types=lambda x, y, metric: _differences(x, y).sum(-1),
+    batch=lambda *args, **_: as_more_points(*args) or vmaps.as_leading_axis(*args),
+    jvp=_distances_jvp,
+    on_mesh=_distances_on_mesh,
+    # One set's points stay apart, unless the other set is made of the same rows.
+    mixes=lambda x, y, **_: [x[-1], *({x[-2]} & {y[-2]})],
+    routes=[
+        Route("native", _native_distances, Backend.NATIVE, _fits_native, _native_distances_pay),
+        Route("by_feature", _distances_by_feature, should=_feature_loop_pays),
+        Route("triton", _triton_distances, Backend.TRITON, _fits_triton, _triton_distances_pay),
+        Route("own_scales", _at_own_scales, can=_fits_own_scales, should=on_accelerator),
+    ],
+)
+pulls = Kernel(
+    "pairwise_backward",
+    _backward,
+    batch=_batch_backward,
+    jvp=functools.partial(_jvp, _backward_by_feature),
+    linear=True,
+    on_mesh=_backward_on_mesh,
+    routes=[
+        Route("native", _native_backward, Backend.NATIVE, _fits_native, _native_backward_pays),
+        Route("by_feature", _backward_by_feature, should=_feature_loop_pays),
+        Route("triton", _triton_backward, Backend.TRITON, _fits_triton, _triton_backward_pays),
+        Route(
+            "few_features",
+            _backward_of_few_features,
+            can=_has_few_features,
+            should=on_one_accelerator,
+        ),
+    ],
+    one_result_for_each="sides",
+)

@@ -19,19 +19,61 @@ from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, sums, vmaps
 from jaxnorms._core.axes import is_static
-from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.kernel import Kernel
+from jaxnorms._core.routes import Backend, Call, Form, Route, on_cpu
 from jaxnorms._core.sums import Term
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import norm_of
 from jaxnorms._search.arguments import BYTES, Filter, Search, in_use
 from jaxnorms._search.blocks import ACCELERATOR_PLAN, CPU_PLAN, Plan
+from jaxnorms._search.group_search import search_by_groups
 from jaxnorms._search.pairwise_kernels import native_term
 from jaxnorms._search.splits import Spec, Split
-from jaxnorms._search.xla_search import search_in_blocks
+from jaxnorms._search.xla_search import SCREENED_FEATURES, search_in_blocks
+from jaxnorms._triton import calls as triton_calls
 
 # A small search among up to this many points is spelled out.
 HANDFUL_POINTS = 32
+
+# With fewer queries or points, the tiles of a search by groups would be mostly padding.
+GROUPED_POINTS = 128
+
+
+def _reference(
+    x: Array, points: Array, *arrays: Array, search: Search, batch: tuple[int, ...]
+) -> list[Array]:
+    """Measures every pair, and sorts. It has the arguments that `_on_matrices` gives."""
+    pairs, has_nan = Filter(*arrays), jnp.isnan(x).any(-1, keepdims=True)
+    x = jnp.where(has_nan, 0, x)[..., None, :]
+    points = floats.convert(points, x.dtype)[..., None, :, :]
+    axes, ties = (x.ndim - 1,), None
+    if search.metric == "inner_product":
+        distances = -(x * points).sum(-1)
+    elif search.metric == "l1":
+        distances = abs(x - points).sum(-1)
+    elif search.metric == "cosine":
+        norms = norm_of(points, None, axes)
+        distances = jnp.square(x - norms.expand(axes).direction(points)).sum(-1)
+        distances += (norms.root == 0).astype(x.dtype)
+    else:
+        norm = norm_of(x, points, axes)
+        distances = norm.value() if search.metric == "l2" else jnp.square(norm.value())
+        ties = jnp.where(norm.scale == 1, 0, norm.root)  # These order what left the range.
+    usable = ~jnp.isnan(distances) & (pairs.where if in_use(pairs.where) else True)
+    if in_use(pairs.point_labels):
+        usable &= pairs.query_labels != pairs.point_labels
+    shape = *batch, *distances.shape[-2:]
+    keys = [~usable, *(jnp.where(has_nan, 0, v) for v in jax.tree.leaves((distances, ties)))]
+    keys = [jnp.broadcast_to(key, shape) for key in keys]
+    keys.append(lax.broadcasted_iota(np.int32, shape, len(shape) - 1))
+    unusable, distances, *_, indices = lax.sort(keys, num_keys=len(keys))
+
+    def first_k(v: Array, empty: float) -> Array:
+        edges = [(0, 0, 0)] * (v.ndim - 1) + [(0, search.k - v.shape[-1], 0)]
+        return lax.pad(jnp.where(unusable, empty, v), jnp.asarray(empty, v.dtype), edges)
+
+    return [first_k(indices, -1), first_k(jnp.where(has_nan, np.nan, distances), np.inf)]
 
 
 def _products_in_range(x: Array, points: Array, *pairs: Array, search: Search) -> list[Array]:
@@ -168,20 +210,8 @@ def _needs_scaling(search: Search) -> bool:
     return search.metric == "inner_product" and not search.scaled
 
 
-def _in_xla(plan: Plan, *operands: Array, search: Search) -> Sequence[Array]:
-    if _needs_scaling(search):
-        return _products_in_range(*operands, search=search)
-    return _on_matrices(functools.partial(search_in_blocks, plan=plan))(*operands, search=search)
-
-
-def _is_handful(x: Any, points: Any, search: Search) -> bool:
-    """Whether a search is too small to pay for a native call or for a sort, as in a simulation."""
-    if not (is_static(x, points) and x.dtype == np.float32 and points.size and x.size):
-        return False
-    count, lead = points.shape[-2], points.ndim - 2
-    sets = math.prod(np.broadcast_shapes(x.shape[:lead], points.shape[:lead]))
-    small = sets * math.prod(x.shape[lead:]) * count < cpu_costs.CALL_OPERATIONS
-    return small and count <= HANDFUL_POINTS and search.metric in ("squared_l2", "l2", "l1")
+def _in_blocks(plan: Plan) -> Form:
+    return _on_matrices(functools.partial(search_in_blocks, plan=plan))
 
 
 @_on_matrices
@@ -228,34 +258,6 @@ def _spelled_out(
     ]
 
 
-def _on_cpu(x: Array, points: Array, *pairs: Array, search: Search) -> Sequence[Array]:
-    form = _spelled_out if _is_handful(x, points, search) else functools.partial(_in_xla, CPU_PLAN)
-    return form(x, points, *pairs, search=search)
-
-
-def _cpu_route(call: Call, x: Any, points: Any, *_: Any, search: Search) -> str:
-    """The native search is exact, and faster than one by a matrix product.
-
-    Routes round differently. If `k` chose one, the best two might not start with the best.
-    """
-    native = call.native and points.dtype in calls.DTYPES | BYTES and not _needs_scaling(search)
-    return "native" if native and not _is_handful(x, points, search) else "reference"
-
-
-find: Kernel = Kernel(
-    "nearest",
-    _on_cpu,
-    _types,
-    _batch,
-    on_mesh=_on_mesh,
-    mixes=lambda x, points, *_, **__: points[-2:],
-    cpu=_cpu_route,
-    accelerator=lambda *_, search: "large_blocks",
-    routes={"large_blocks": functools.partial(_in_xla, ACCELERATOR_PLAN)},
-)
-
-
-@find.route("native")
 @_on_matrices
 def _native(
     x: Array, points: Array, where: Array, *labels: Array, search: Search, batch: tuple[int, ...]
@@ -264,3 +266,62 @@ def _native(
     operands = x, points, where, *(v.astype(np.int64) for v in labels)
     options = {"root": search.metric == "l2", "unit": search.metric == "cosine"}
     return calls.call("nearest", types, operands, term=native_term(search.metric), **options)
+
+
+# Routes round differently. If `k` chose one, the best two might not start with the best.
+
+
+def _is_unscaled(call: Call, *_: Any, search: Search) -> bool:
+    return _needs_scaling(search)
+
+
+def _is_scaled(call: Call, *_: Any, search: Search) -> bool:
+    return not _needs_scaling(search)
+
+
+def _fits_float64(call: Call, x: Any, points: Any, *_: Any, search: Search) -> bool:
+    usable = is_static(x, points) and x.dtype == np.float32 and x.size > 0 and points.size > 0
+    return usable and search.metric in ("squared_l2", "l2", "l1")
+
+
+def _is_handful(call: Call, x: Any, points: Any, *_: Any, search: Search) -> bool:
+    """Whether a search is too small to pay for a native call or for a sort, as in a simulation."""
+    count, lead = points.shape[-2], points.ndim - 2
+    sets = math.prod(np.broadcast_shapes(x.shape[:lead], points.shape[:lead]))
+    small = sets * math.prod(x.shape[lead:]) * count < cpu_costs.CALL_OPERATIONS
+    return small and count <= HANDFUL_POINTS
+
+
+def _fits_native(call: Call, x: Any, points: Any, *_: Any, search: Search) -> bool:
+    """The native search is exact, and faster than one by a matrix product."""
+    return points.dtype in calls.DTYPES | BYTES and not _needs_scaling(search)
+
+
+def _fits_groups(call: Call, x: Any, points: Any, *_: Any, search: Search) -> bool:
+    few = x.shape[-1] < SCREENED_FEATURES and points.size > 0 and triton_calls.takes(x)
+    return few and search.exact and search.metric in ("squared_l2", "l2")
+
+
+def _groups_pay(call: Call, x: Any, points: Any, *_: Any, search: Search) -> bool:
+    queries = math.prod(x.shape[points.ndim - 2 : -1])
+    return min(queries, points.shape[-2]) >= GROUPED_POINTS
+
+
+find: Kernel = Kernel(
+    "nearest",
+    _on_matrices(_reference),
+    _types,
+    _batch,
+    on_mesh=_on_mesh,
+    mixes=lambda x, points, *_, **__: points[-2:],
+    routes=[
+        Route("scaled_products", _products_in_range, can=_is_unscaled),
+        Route("spelled_out", _spelled_out, Backend.CPU, _fits_float64, _is_handful),
+        Route("native", _native, Backend.NATIVE, _fits_native),
+        Route(
+            "by_groups", _on_matrices(search_by_groups), Backend.TRITON, _fits_groups, _groups_pay
+        ),
+        Route("cached_blocks", _in_blocks(CPU_PLAN), can=_is_scaled, should=on_cpu),
+        Route("large_blocks", _in_blocks(ACCELERATOR_PLAN), can=_is_scaled),
+    ],
+)

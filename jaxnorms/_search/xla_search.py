@@ -46,23 +46,25 @@ def search_in_blocks(
     plan = plan.shared_by(sets)
 
     def find(scale: Array | None, x: Array, points: Array, *pairs: Array) -> list[Array]:
-        norms = _norms(plan, points, x.dtype) if search.metric == "cosine" else None
-        problem = _Problem(search, plan, x, _Points(points, norms), Filter(*pairs), scale)
+        inverse = None
+        if search.metric == "cosine":
+            x, inverse = stored((x, _norms(plan, points, x.dtype).inverse()))
+        problem = _Problem(search, plan, x, _Points(points, inverse), Filter(*pairs), scale)
         scanned, indices = (problem if scale is None else problem.in_smaller_blocks()).solve()
         slots = plan.length(x.size)
         return _sorted(search, x, points, indices, scanned if scale is None else None, slots)
 
-    *first, scale, finite, huge = _over_batch(functools.partial(find, None), x, points, *pairs)
+    *first, scale, finite, huge = over_batch(functools.partial(find, None), x, points, *pairs)
     if search.metric not in ("l2", "squared_l2"):
         return first
 
     def mended() -> list[Array]:
         # A query that has every finite point, and then padding, has nothing more to find.
         where = Filter(*pairs).where
-        (usable,) = _over_batch(functools.partial(_finite_rows, plan), points)
+        (usable,) = over_batch(functools.partial(_finite_rows, plan), points)
         usable &= where.any(-2) if in_use(where) else True
         pending = ((scale != 1) & (finite < usable.sum(-1, np.int32, keepdims=True)))[..., None]
-        again = lambda: _over_batch(find, scale[..., None], x, points, *pairs)[:2]
+        again = lambda: over_batch(find, scale[..., None], x, points, *pairs)[:2]
         second = lax.cond(pending.any(), again, lambda: first)
         # The places before the huge distances stay as they are, as they would with a smaller `k`.
         pending &= huge | (scale > 1)[..., None]
@@ -71,13 +73,13 @@ def search_in_blocks(
     return lax.cond(jnp.all(scale == 1), lambda: first, mended)
 
 
-def _over_batch(fun: Callable[..., Sequence[Array]], *arrays: Array) -> Sequence[Array]:
+def over_batch(fun: Callable[..., Sequence[Array]], *arrays: Array) -> Sequence[Array]:
     if arrays[0].ndim == 2:
         return fun(*arrays)
     dims = [None if x.shape[0] == 1 else 0 for x in arrays]
     dims[0] = 0 if all(dim is None for dim in dims) else dims[0]
     members = [x[0] if dim is None else x for x, dim in zip(arrays, dims, strict=True)]
-    return jax.vmap(functools.partial(_over_batch, fun), tuple(dims))(*members)
+    return jax.vmap(functools.partial(over_batch, fun), tuple(dims))(*members)
 
 
 def _finite_rows(plan: Plan, points: Array) -> Sequence[Array]:
@@ -88,7 +90,7 @@ def _finite_rows(plan: Plan, points: Array) -> Sequence[Array]:
 
 def _norms(plan: Plan, points: Array, dtype: np.dtype) -> Norm:
     if plan.accelerator:
-        return norm_of(points.astype(dtype), None, (1,))
+        return norm_of(floats.convert(points, dtype), None, (1,))
     norms = lambda rows: norm_of(take(points, rows).astype(dtype), None, (1,))
     return Norm(*blocks.solve_all(norms, points.shape[0], plan.length(points.shape[1])))
 
@@ -99,10 +101,14 @@ def _candidates(k: int) -> int:
 
 
 class _Points(NamedTuple):
-    """For "cosine", the norms are taken once, so that a direction always has the same bits."""
+    """For "cosine", `inverse` has two factors of one over each norm.
+
+    They are stored, so that a direction always has the same bits. A GPU's division and root are not
+    correctly rounded, and may differ from one of XLA's kernels to the next.
+    """
 
     rows: Array
-    norms: Norm | None
+    inverse: tuple[Array, Array] | None
 
 
 class _Problem(NamedTuple):
@@ -207,16 +213,16 @@ class _Problem(NamedTuple):
         """Maps points to what the search ranks by. `form(x)` maps them to a sum of differences."""
         search = self.search
         if search.metric == "inner_product":
-            return lambda points: -matmul(x, points.rows.astype(x.dtype).T)
+            return lambda points: -matmul(x, floats.convert(points.rows, x.dtype).T)
         # A query that the form cannot measure is equally far from everything.
         measurable = (~jnp.isnan(x) if search.exact else jnp.isfinite(x)).all(1, keepdims=True)
         sums_for, own = form(jnp.where(measurable, x, 0)), jnp.where(measurable, 0, np.inf)
 
         def measure(points: _Points) -> Array:
-            block, extra = points.rows.astype(x.dtype), own
-            if points.norms is not None:
+            block, extra = floats.convert(points.rows, x.dtype), own
+            if points.inverse is not None:
                 # Fused with the subtraction, a direction might or might not be rounded.
-                block, zeros = stored(_directions(block, points.norms))
+                block, zeros = stored(_directions(block, *points.inverse))
                 extra += zeros[None]
             distances = sums_for(block) + extra
             # Two squares can have the same root, and must then tie.
@@ -226,9 +232,10 @@ class _Problem(NamedTuple):
         return measure
 
 
-def _directions(points: Array, norms: Norm) -> tuple[Array, Array]:
+def _directions(points: Array, first: Array, second: Array) -> tuple[Array, Array]:
     """Unit vectors, and what makes a zero one as far from any other as an orthogonal one is."""
-    return norms.expand((1,)).direction(points), (norms.root == 0).astype(points.dtype)
+    is_zero = (second == 0).astype(points.dtype)
+    return floats.times(points, first[:, None], second[:, None]), is_zero
 
 
 def _sorted(
@@ -240,13 +247,13 @@ def _sorted(
     """
 
     def measure(indices: Array) -> list[Array]:
-        rows, axes = take(points, indices).astype(x.dtype), (1,)
+        rows, axes = floats.convert(take(points, indices), x.dtype), (1,)
         if search.metric == "inner_product":
             return [-(x * rows).sum(1)]
         if search.metric == "l1":
             return [sums.total_abs(x - rows, axes, x.dtype)]
         if search.metric == "cosine":
-            units, extra = _directions(rows, norm_of(rows, None, axes))
+            units, extra = _directions(rows, *norm_of(rows, None, axes).inverse())
             return [sums.total_squares(x, units, axes, x.dtype) + extra]
         norm = norm_of(x, rows, axes)
         value = norm.value()

@@ -1,7 +1,7 @@
 """Reading a table: its rows, or weighted sums of bags of them."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 from jaxnorms._core import cpu_costs, floats, meshes, vmaps
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.checks import Checks, is_inexact
-from jaxnorms._core.kernel import Call, Form, Kernel
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import inline_jit
 from jaxnorms._core.origins import Origin
+from jaxnorms._core.routes import Backend, Call, Form, Route
 from jaxnorms._core.rules import cotangent, defvjp, foldable
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._layers.l2_normalize import l2_normalize
@@ -23,13 +24,15 @@ from jaxnorms._native import calls
 from jaxnorms._reductions.weighted_mean import relative_weights
 from jaxnorms._rows.row_sums import (
     bag_slots,
-    is_native,
+    fits_native,
     per_row,
     reads_few_rows,
     row_sums,
     stacked,
     table_gradient,
 )
+from jaxnorms._triton import calls as triton_calls
+from jaxnorms._triton import segments
 
 
 def embedding_lookup(table: ArrayLike, ids: ArrayLike, *, out_sharding: Any = None) -> Array:
@@ -201,7 +204,7 @@ def _sum(table: Array, ids: Array, weights: Array, *, shards: int = 1) -> Array:
     """The weights are wide and real, and finite even for padding."""
     rows = meshes.take_rows(table, ids, zeros=True)
     weights = per_row(weights, rows.ndim, rows.dtype)
-    return (rows.astype(weights.dtype) * weights).sum(ids.ndim - 1)
+    return (floats.convert(rows, weights.dtype) * weights).sum(ids.ndim - 1)
 
 
 def _dot(table: Array, ids: Array, values: Array, *, shards: int = 1) -> Array:
@@ -251,19 +254,6 @@ def _batch(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any) -> Any:
     return joined and (bind(*joined, other, shards=1), 0)
 
 
-def _define(name: str, reference: Form, by_slot: Form, cpu: Callable[..., str]) -> Kernel:
-    return Kernel(
-        name,
-        reference,
-        batch=_batch,
-        linear=True,
-        mixes=lambda table, ids, other, **_: (table[0], ids[-1]),
-        cpu=cpu,
-        accelerator=lambda call, *_, shards: "reference" if call.local else "by_slot",
-        routes={"by_slot": functools.partial(_on_shards, by_slot)},
-    )
-
-
 def _spares_table(origin: Origin, table: Any, ids: Any) -> bool:
     """Whether to write out the rows that are read, where a call or a loop would need the table."""
     if origin == Origin.STORED or not is_static(table, ids):
@@ -274,24 +264,55 @@ def _spares_table(origin: Origin, table: Any, ids: Any) -> bool:
     return large and ids.size * margin < table.shape[0]
 
 
-def _dot_cpu_route(call: Call, table: Any, ids: Any, other: Any, *, shards: int) -> str:
-    cheap = reads_few_rows(table, ids) or _spares_table(call.origins[0], table, ids)
-    return "reference" if cheap and shards == 1 else "by_slot"
-
-
-def _sum_cpu_route(call: Call, table: Any, ids: Any, weights: Any, *, shards: int) -> str:
-    route = _dot_cpu_route(call, table, ids, weights, shards=shards)
-    return "native" if route == "by_slot" and is_native(call, ids, table, weights) else route
-
-
-_sum_bags = _define("bag", _sum, _sum_by_slot, _sum_cpu_route)
-_dot_rows = _define("bag_dot", _dot, _dot_by_slot, _dot_cpu_route)
-
-
-@_sum_bags.route("native")
 def _native_sum(table: Array, ids: Array, weights: Array, *, shards: int) -> Array:
     sums = jax.ShapeDtypeStruct(ids.shape[:-1] + table.shape[1:], weights.dtype)
     return calls.call("bag", sums, table, ids, weights)
+
+
+def _triton_sum(table: Array, ids: Array, weights: Array, *, shards: int) -> Array:
+    return segments.bag_sums(table, ids, weights)
+
+
+def _slots_pay(call: Call, table: Any, ids: Any, other: Any, *, shards: int) -> bool:
+    if not call.on_cpu:
+        return not call.local
+    return shards > 1 or not (
+        reads_few_rows(table, ids) or _spares_table(call.origins[0], table, ids)
+    )
+
+
+def _fits_native(call: Call, table: Any, ids: Any, weights: Any, *, shards: int) -> bool:
+    return fits_native(call, ids, table, weights)
+
+
+def _fits_triton(call: Call, table: Any, ids: Any, weights: Any, *, shards: int) -> bool:
+    return segments.takes_rows_of(table) and triton_calls.takes(weights)
+
+
+def _triton_pays(call: Call, table: Any, ids: Any, weights: Any, *, shards: int) -> bool:
+    return segments.bags_pay(table, ids) and not _spares_table(call.origins[0], table, ids)
+
+
+def _define(name: str, reference: Form, by_slot: Form, *faster: Route) -> Kernel:
+    in_xla = Route("by_slot", functools.partial(_on_shards, by_slot), should=_slots_pay)
+    return Kernel(
+        name,
+        reference,
+        batch=_batch,
+        linear=True,
+        mixes=lambda table, ids, other, **_: (table[0], ids[-1]),
+        routes=[*faster, in_xla],
+    )
+
+
+_sum_bags = _define(
+    "bag",
+    _sum,
+    _sum_by_slot,
+    Route("native", _native_sum, Backend.NATIVE, _fits_native, _slots_pay),
+    Route("triton", _triton_sum, Backend.TRITON, _fits_triton, _triton_pays),
+)
+_dot_rows = _define("bag_dot", _dot, _dot_by_slot)
 
 
 bag_rule = foldable("embedding_bag", _as_more_bags)

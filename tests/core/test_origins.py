@@ -5,11 +5,12 @@ import jax.ad_checkpoint
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_values
+from forcing import force
+from helpers import assert_close, assert_values
 from jax import lax
 
 import jaxnorms as jn
-from jaxnorms._core import floats, jaxprs, origins
+from jaxnorms._core import floats, jaxprs, origins, retry
 from jaxnorms._core import kernel as primitive
 from jaxnorms._core.origins import Origin
 
@@ -85,6 +86,18 @@ def test_borrowed(borrowed, program, donated, monkeypatch, native_only):
 def test_a_mean_that_cannot_see_its_operand_stays_in_range(name):
     mean = jax.jit(lambda x: PROGRAMS[name][1](jn.reduce_mean, x))
     assert_values(mean(jnp.full((2, 100_000), 1e35)), 1e35)
+
+
+@pytest.mark.parametrize("planned_as", ["tiny", "long"], indirect=True)
+def test_a_change_in_the_mlir_bindings_costs_only_speed(planned_as, monkeypatch):
+    def changed(*_):
+        raise AttributeError("'Value' object has no attribute 'owner'")
+
+    for module in (origins, retry):
+        monkeypatch.setattr(module, "maker", changed)
+    force(monkeypatch, "norm", "checked")
+    program = jax.jit(lambda x: [jn.l2_norm(2 * x), jn.reduce_mean(x), jn.clip_by_norm(x, 5.0)])
+    assert_close(program(np.float32([3e30, 4e30])), [1e31, 3.5e30, np.array([3, 4])])
 
 
 def test_the_name_of_a_helper_costs_no_memory(on_cpu, fused):

@@ -1,21 +1,24 @@
 """Each route, forced on small arrays at the edges of vectors, and the choice among them."""
 
 import gc
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from forcing import force, untried_routes
 from helpers import assert_close, isas, make_mesh, normal, slow_if, wide
 from jax.sharding import PartitionSpec as P
 from ops_table import OPS, N, Op, scalar
 
 import jaxnorms as jn
-from jaxnorms._core import cpu_costs
 from jaxnorms._core import kernel as primitive
+from jaxnorms._core.routes import Backend
 
 _counted = lambda x: (1000 * jax.lax.stop_gradient(x)).astype(np.float32).astype(np.int32)
 _of_bags = lambda bag: lambda x: jnp.sin(bag(x, np.array([[5, -1, 2], [2, 2, 0]]))).sum()
+_standardised = lambda x: jax.nn.standardize(x, epsilon=0.1, algorithm="stable")
 MORE = [
     Op(
         "integer_mean",
@@ -24,6 +27,13 @@ MORE = [
             x[:, 0] + jnp.trunc(_counted(x).sum(1).astype(x.dtype) / x.shape[1] * (1 + 1e-12))
         ),
         ((N, 3),),
+    ),
+    Op("mean_of_rows", lambda m, x: m.reduce_mean(x, 1), lambda x: x.mean(1), ((N, 3),)),
+    Op(
+        "groups_of_no_pixels",
+        lambda m, x, s: m.group_norm(jnp.tile(x, (1, 2)), 2, jnp.append(s, 2 * s), eps=0.1),
+        lambda x, s: jnp.hstack([_standardised(x) * s[None] * k for k in (1, 2)]),
+        ((N, 3), (3,)),
     ),
     Op(
         "cubic_norm",
@@ -44,96 +54,6 @@ MORE = [
         ((N, 3),),
     ),
 ]
-BY_NAME = {op.name: op for op in OPS + MORE}
-NORMS = ["l2_norm", "l2_distance", "global_norm"]
-LAYERS = ["rms_norm", "layer_norm"]
-MEANS = ["reduce_mean", "reduce_mean_where"]
-
-# For each kernel and route, the ops that can take it.
-ROUTES = {
-    "sum": dict.fromkeys(
-        ["reference", "fused", "native"], ("l1_norm", "squared_l2_distance", "max_norm")
-    ),
-    "stored": dict.fromkeys(["reference", "branch"], ("max_norm", "clipped_sum")),
-    "leaf_sums": dict.fromkeys(["reference", "native"], ("leaf_norms", "global_norm_orders")),
-    "mean": dict.fromkeys(["reference", "float64", "checked", "native"], MEANS),
-    "weighted_mean": dict.fromkeys(
-        ["reference", "float64", "checked", "one_read"], ("weighted_mean",)
-    )
-    | {"native": ["mean_with_full_weights"]},
-    "power_sum": dict.fromkeys(
-        ["reference", "checked", "one_read", "native"], ("lp_norm", "cubic_norm")
-    ),
-    "integer_mean": dict.fromkeys(["reference", "int64", "unrolled"], ("integer_mean",)),
-    "norm": dict.fromkeys(["reference", "float64", "checked", "native"], NORMS)
-    | {"few_kernels": ["global_norm"]},
-    "dot_with_direction": dict.fromkeys(
-        ["reference", "three_scales", "native"], ("clip_by_global_norm",)
-    ),
-    "rescale": dict.fromkeys(
-        ["reference", "float64", "native_rows", "one_kernel"], ("clip_rows", "l2_normalize")
-    )
-    | {"native_norm": ["clip_rows", "clip_by_global_norm"]},
-    "rescale_backward": dict.fromkeys(
-        ["reference", "float64", "native"], ("clip_rows", "l2_normalize")
-    ),
-    "layer": dict.fromkeys(["reference", "one_kernel", "native"], LAYERS),
-    "layer_backward": dict.fromkeys(["reference", "native"], LAYERS) | {"three_scales": LAYERS[:1]},
-    "statistics": dict.fromkeys(
-        ["reference", "float64", "three_scales", "one_read", "native"], ("batch_norm",)
-    ),
-    "picked_statistics": dict.fromkeys(["reference", "float64", "filled"], ("masked_batch_norm",)),
-    "normalize": dict.fromkeys(["reference", "native"], ("batch_norm",)),
-    "gradient_sums": dict.fromkeys(["reference", "one_read", "native"], ("batch_norm",)),
-    "gradient": dict.fromkeys(["reference", "native"], ("batch_norm",)),
-    "clipped_sum": dict.fromkeys(["reference", "in_pieces", "native"], ("clipped_sum",)),
-    # Only `clipped_grad` has this one, which tests/privacy/test_at_scale.py runs in steps.
-    "few_at_a_time": dict.fromkeys(["reference", "in_steps"], ()),
-    "pairwise": dict.fromkeys(
-        ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
-    )
-    | {"own_scales": ["pairwise_distance"]},
-    "pairwise_backward": dict.fromkeys(
-        ["reference", "by_feature", "native"], ("pairwise", "pairwise_distance")
-    ),
-    "nearest": dict.fromkeys(
-        ["reference", "large_blocks", "native"], ("nearest", "k_nearest", "k_most_similar")
-    ),
-    "bag": dict.fromkeys(["reference", "by_slot", "native"], ("embedding_bag",)),
-    "bag_dot": dict.fromkeys(["reference", "by_slot"], ("embedding_bag",)),
-    "bag_backward": dict.fromkeys(
-        ["reference", "in_blocks", "in_blocks_by_slot", "in_chunks", "native"],
-        ("embedding_bag", "nearest"),
-    ),
-    "merge": dict.fromkeys(["reference", "native"], ("clip_selected_rows", "sparse_bags"))
-    | {"in_order": ["clip_selected_rows"]},
-    "scatter": dict.fromkeys(["reference", "native"], ("clip_selected_rows",)),
-}
-
-
-# These use float64 or a branch that only a CPU is given.
-CPU_ROUTES = {"checked", "filled", "float64", "unrolled"}
-# These spell out a short sum, and take a long one as a reduction.
-TWO_FORMS = {"float64", "fused"}
-
-CAN_TAKE = {
-    ("dot_with_direction", "native"): lambda call: call.operands[0].shape == call.operands[1].shape,
-    ("rescale", "one_kernel"): lambda call: not call.params["saved"],
-    ("nearest", "native"): lambda call: (
-        (s := call.params["search"]).scaled or s.metric != "inner_product"
-    ),
-    ("pairwise", "own_scales"): lambda call: call.params["metric"] == "l2",
-    ("layer", "one_kernel"): lambda call: not call.params["saved"],
-    ("scatter", "native"): lambda call: call.operands[1].ndim == 1,
-    ("norm", "few_kernels"): lambda call: len(call.params["axes"][0]) == call.operands[0].ndim,
-}
-
-
-def test_every_route_is_listed():
-    kernels = [x for x in gc.get_objects() if type(x) is primitive.Kernel and x.routes]
-    assert {k.name: {"reference", *k.routes} for k in kernels} == {
-        k: set(v) for k, v in ROUTES.items()
-    }
 
 
 def results(fun, args, batch):
@@ -141,53 +61,53 @@ def results(fun, args, batch):
     return both(*args), jax.vmap(both, (0, *[None] * (len(args) - 1)))(batch, *args[1:])
 
 
-_expected = {}
+def arguments(op):
+    args = [np.asarray(x) / (4 if x.ndim else 1) for x in op.args()]
+    return args, np.asarray(op.args(1, (2,))[0]) / 4
+
+
+# These lie just past a vector's end and just before it. The second has rows to spell out.
+SHAPES = [(17, 33), (9, 7)]
 
 
 @pytest.mark.parametrize(
-    ("kernel", "route", "name"),
+    ("op", "shape"),
     [
-        pytest.param(k, route, name, marks=slow_if(name != names[0]))
-        for k, routes in ROUTES.items()
-        for route, names in routes.items()
-        for name in names
+        pytest.param(op, shape, marks=slow_if(i % 2 != j), id=f"{op.name}-{shape[1]}")
+        for i, op in enumerate(OPS + MORE)
+        for j, shape in enumerate(SHAPES)
     ],
 )
-def test_route(kernel, route, name, backend, monkeypatch, request):
-    if route in CPU_ROUTES:
-        request.getfixturevalue("on_cpu")
-    native = route.startswith("native")
-    if native and backend != "native":
-        pytest.skip("a route of the native library")
-    planned, taken = primitive.route_of, []
-
-    def route_of(own, call):
-        if own.name != kernel or not CAN_TAKE.get((kernel, route), bool)(call):
-            return planned(own, call)
-        taken.append(route)
-        return route
-
-    monkeypatch.setattr(primitive, "route_of", route_of)
-    if route in TWO_FORMS:
-        monkeypatch.setattr(cpu_costs, "CALL_OPERATIONS", 0)
-    both = native or route in TWO_FORMS
-    for shape in [(9, 7), (17, 33)] if both else [(9, 7) if route == "unrolled" else (17, 33)]:
-        op = BY_NAME[name].resized(*shape)
-        args = (
-            [np.asarray(x) / (4 if x.ndim else 1) for x in op.args()],
-            np.asarray(op.args(1, (2,))[0]) / 4,
-        )
-        if (name, shape) not in _expected:
-            with jax.enable_x64(True):
-                exact = jax.tree.map(np.float64, args)
-                _expected[name, shape] = jax.device_get(
-                    jax.jit(results, static_argnums=0)(op.plain, *exact)
-                )
-        program = jax.jit(lambda *args, op=op: results(op, *args))
-        for _ in isas():
+def test_every_route_that_an_op_can_take(op, shape, backend, monkeypatch):
+    op = op.resized(*shape)
+    args = arguments(op)
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        exact = jax.tree.map(np.float64, args)
+        right = jax.device_get(jax.jit(lambda *args: results(op.plain, *args))(*exact))
+    lower = lambda: jax.jit(lambda *args: results(op, *args)).lower(*args)
+    for lowered, routes in untried_routes(lower, monkeypatch):
+        print(sorted(routes))
+        program = lowered.compile()
+        for _ in isas() if any("native" in name for _, name in routes) else [None]:
             # The loss's derivative is a cosine, so its error is that of results up to 300.
-            assert_close(program(*args), _expected[name, shape], 1e-4)
-    assert taken
+            assert_close(program(*args), right, 1e-4)
+
+
+@pytest.mark.slow
+def test_some_op_can_take_each_route(backend, monkeypatch):
+    own = {"native": {Backend.NATIVE}, "triton": {Backend.TRITON}, "xla": set()}[backend]
+    own |= {Backend.XLA} if backend == "triton" else {Backend.XLA, Backend.CPU}
+    if jax.default_backend() != "cpu":
+        own -= {Backend.CPU}
+    kernels = [x for x in gc.get_objects() if type(x) is primitive.Kernel]
+    defined = {(k.name, route.name) for k in kernels for route in k.routes if route.backend in own}
+    # Only `clipped_grad` has this one, which tests/privacy/test_at_scale.py runs in steps.
+    tried = {("few_at_a_time", "in_steps")}
+    for op, shape in itertools.product(OPS + MORE, SHAPES):
+        op = op.resized(*shape)
+        lower = lambda op=op: jax.jit(lambda *args: results(op, *args)).lower(*arguments(op))
+        list(untried_routes(lower, monkeypatch, tried))
+    assert defined <= tried
 
 
 def temporaries(fun, *shapes, dtype=np.float32):
@@ -289,9 +209,7 @@ def test_an_operand_is_made_again_from_calls_and_loops(rng):
 
 @pytest.mark.parametrize("route", ["float64", "checked", "one_read"])
 def test_weighted_means_of_elements_and_weights_of_any_size(route, on_cpu, monkeypatch, rng):
-    planned = primitive.route_of
-    forced = lambda own, call: route if own.name == "weighted_mean" else planned(own, call)
-    monkeypatch.setattr(primitive, "route_of", forced)
+    force(monkeypatch, "weighted_mean", route)
 
     def draw(shape=(5000, 5)):
         spread = rng.integers(3, size=shape) * rng.choice([0, 1, 30, -100], (shape[0], 1))

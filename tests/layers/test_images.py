@@ -1,6 +1,5 @@
 """Group and batch normalisation, against NumPy in float64."""
 
-import dataclasses
 import functools
 import re
 
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from forcing import plan_as_on_a_gpu
 from helpers import (
     FLOATS,
     accelerator_form,
@@ -23,7 +23,6 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxnorms
-from jaxnorms._core import kernel
 
 pytestmark = pytest.mark.usefixtures("beyond_tiny")
 every_platform = pytest.mark.parametrize(
@@ -306,9 +305,7 @@ def test_images_split_over_a_mesh(groups, kind, spec, rng):
 @both_layers
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 def test_a_batch_split_over_gpus_exchanges_only_sums(groups, kind, rng, monkeypatch):
-    planned = kernel.route_of
-    as_on_a_gpu = lambda own, call: planned(own, dataclasses.replace(call, platform="gpu"))
-    monkeypatch.setattr(kernel, "route_of", as_on_a_gpu)
+    plan_as_on_a_gpu(monkeypatch)
     x, scale, bias, dout = args = arguments(rng, (8, 32, 32, 6))
     with jax.set_mesh(make_mesh(kind=kind)):
         x, dout = jax.device_put([x, dout], P("data"))

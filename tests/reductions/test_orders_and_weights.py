@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from forcing import force
 from helpers import (
     DTYPES,
     accelerator_form,
@@ -20,7 +21,6 @@ from helpers import (
 from jax.sharding import PartitionSpec as P
 
 import jaxnorms as jn
-from jaxnorms._core import kernel
 from jaxnorms._reductions import lp_norm
 
 pytestmark = pytest.mark.usefixtures("beyond_tiny")
@@ -296,9 +296,7 @@ def test_each_route_of_an_order_at_every_size(route, order, backend, monkeypatch
         pytest.skip("a route of the native library")
     if route == "checked" and order > lp_norm.HIGHEST_PLAIN_ORDER:
         pytest.skip("such powers do not fit float64")
-    planned = kernel.route_of
-    forced = lambda own, call: route if own.name == "power_sum" else planned(own, call)
-    monkeypatch.setattr(kernel, "route_of", forced)
+    force(monkeypatch, "power_sum", route)
     x = normal(rng, (75, 70)) * np.float32(10.0 ** np.linspace(-33, 37.3, 75))[:, None]
     both = jax.jit(jax.vmap(jax.value_and_grad(lambda row: jn.lp_norm(row, order))))
     value, gradient = both(x)

@@ -381,7 +381,12 @@ def test_squares_with_one_root_tie(k, planned_as):
     points = np.full((20, 3), 5000, np.float32)
     points[[3, 11]] = [[4000, 1, 1], [4000, 1, 0]]
     indices, distances = jn.k_nearest(np.zeros((40, 3), np.float32), points, k, metric="l2")
-    assert np.all(indices == np.array([[3, 11][:k]])) and np.all(distances == 4000 + 2**-12)
+    if jax.default_backend() == "cpu":
+        assert np.all(indices == np.array([[3, 11][:k]])) and np.all(distances == 4000 + 2**-12)
+    # A GPU's root is not correctly rounded, so there the two may differ, and then do not tie.
+    roots = jn.k_nearest(np.zeros((40, 3), np.float32), points, 2, metric="l2")[1][0]
+    assert np.all(indices == np.array([[3, 11] if roots[0] == roots[1] else [11, 3]])[:, :k])
+    np.testing.assert_array_max_ulp(distances, np.full((40, k), 4000 + 2**-12, np.float32), 1)
 
 
 @pytest.mark.parametrize("k", [1, 2])

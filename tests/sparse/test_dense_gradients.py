@@ -1,12 +1,12 @@
 """The dense gradients of lookups and bags, as a GPU or TPU takes them."""
 
-import dataclasses
 import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from forcing import on_a_gpu
 from helpers import assert_close, make_mesh, normal, wide
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
@@ -24,8 +24,8 @@ def routes(monkeypatch):
     planned, taken = kernel.route_of, []
 
     def route_of(own, call):
-        route = planned(own, dataclasses.replace(call, platform="gpu"))
-        taken.extend([route] * own.name.endswith("_backward"))
+        route = planned(own, on_a_gpu(call))
+        taken.extend([route.name] * own.name.endswith("_backward"))
         return route
 
     monkeypatch.setattr(kernel, "route_of", route_of)

@@ -1,0 +1,239 @@
+"""The gradient of a rescaling, which splits a cotangent into its parts along `x` and across it."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxnorms._clipping.rescale_kernels import (
+    fits_float64,
+    has_triton_rows,
+    inverse_in_float64,
+    is_small_or_short,
+    is_within,
+    narrowed,
+)
+from jaxnorms._core import cpu_costs, floats, sums, vmaps
+from jaxnorms._core.axes import Axes, kept_shape, reduced_type, slice_length
+from jaxnorms._core.kernel import Kernel
+from jaxnorms._core.norm import Norm, at_scale, scale_power, sum_at_three_scales
+from jaxnorms._core.older_jax import sum_axis_by_axis, unfused
+from jaxnorms._core.routes import (
+    Backend,
+    Call,
+    Route,
+    on_accelerator,
+    on_one_accelerator,
+)
+from jaxnorms._native import calls
+from jaxnorms._reductions.norm_kernel import (
+    norm_of_short_rows,
+)
+from jaxnorms._triton import rows as triton_rows
+
+
+def across_direction(
+    x: Array, dout: Array, inverse: Sequence[Array], dot: Array, linear: Array
+) -> Array:
+    """`dout` less its part along `x`, except where the result was `linear` in `x`."""
+    dout = floats.widen(dout, dot.dtype)
+    return jnp.where(linear, dout, dout - floats.times(x.conj(), *inverse, dot))
+
+
+def _along(x: Array, dout: Array, norm: Norm) -> Array:
+    return floats.real_product(floats.masked(norm.direction(x), dout), dout)
+
+
+def _dot(x: Array, dout: Array, norm: Norm, *, axes: Axes) -> Array:
+    """The sum over `axes` of `dout * x / norm`, with those axes kept, as `norm` has them."""
+    return sum_axis_by_axis(_along(x, dout, norm), axes, keepdims=True)
+
+
+def _derivative(norm: Norm, threshold: Array, unit: bool) -> tuple[Norm, Array, Sequence[Array]]:
+    """The length of a slice's direction, where its result was linear, and its two factors."""
+    if not unit:
+        return norm, norm.at_most(threshold), norm.clip_factors(threshold)
+    divisor = norm.at_least(threshold)
+    return divisor, norm.at_most(threshold), divisor.reciprocal()
+
+
+def _to_threshold(dot: Array, linear: Array, factors: Sequence[Array], unit: bool) -> Array:
+    """The part of `dout` along the result goes to the threshold, wherever that set its length."""
+    if unit:
+        return jnp.where(linear, -floats.times(dot, *factors), 0)
+    return jnp.where(linear, 0, dot)
+
+
+def _unless_masked(
+    norm: Norm, dot: Array, linear: Array, factors: Sequence[Array]
+) -> tuple[Array, list[Array]]:
+    """Of a slice that is not finite, `dot` is zero only if it is masked. `x` is then not read."""
+    gone = (dot == 0) & ~jnp.isfinite(norm.root)
+    return linear | gone, [jnp.where(gone, 0, factor) for factor in factors]
+
+
+def _backward(
+    x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
+) -> tuple[Array, Array]:
+    """The gradient of `x`, and each slice's for the threshold. All have the rank of `x`."""
+    norm, linear, factors = _derivative(norm, threshold, unit)
+    dot = dot_with_direction(x, dout, norm, axes=axes)
+    dthreshold = _to_threshold(dot, linear, factors, unit)
+    linear, factors = _unless_masked(norm, dot, linear, factors)
+    inverse, linear, factors = unfused((norm.inverse(), linear, factors), x.size)
+    dx = floats.times(across_direction(x, dout, inverse, dot, linear), *factors)
+    return dx.astype(x.dtype), dthreshold
+
+
+def _broadcast_to(x: Any, parts: Sequence[Any]) -> bool:
+    """Whether `parts` broadcast to `x`. Under `vmap` it may be the other way round."""
+    shapes = (part.shape for part in jax.tree.leaves(parts))
+    return all(a in (1, b) for shape in shapes for a, b in zip(shape, x.shape, strict=True))
+
+
+def _native_dot(x: Array, dout: Array, norm: Norm, *, axes: Axes) -> Array:
+    result, view = reduced_type(x, axes), calls.reduction_view([x, dout], axes, paired=True)
+    # The loop multiplies twice by the root of `1 / norm`, which is far from the ends of the range.
+    factor = jnp.sqrt(floats.inverse_or_zero(norm.root)) * scale_power(norm.scale, 0.5)
+    factor = jnp.broadcast_to(lax.squeeze(factor, axes), result.shape)
+    dot = calls.call("dot_with_direction", result, factor.astype(np.float64), x, dout, **view)
+    return lax.expand_dims(dot, axes).astype(norm.root.dtype)
+
+
+def dot_at_three_scales(x: Array, dout: Array, norm: Norm, *, axes: Axes) -> Array:
+    """These sums do not wait for the norm, so XLA can take them in the norm's own read."""
+    root, scale = norm
+    # A scale may make an infinity of a finite element.
+    scaled = lambda scale: jnp.where(dout == 0, 0, floats.pin(floats.times(x, scale)))
+    terms = lambda scale: floats.real_product(scaled(scale), dout)
+    three = sum_at_three_scales(terms, root.dtype, axes)
+    dot = at_scale(scale, *(lax.expand_dims(part, axes) for part in three))
+    return floats.chain(floats.inverse_or_zero(root), dot)
+
+
+def _native(
+    x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
+) -> tuple[Array, Array]:
+    norm, linear, factors = _derivative(norm, threshold, unit)
+    dot, columns = reduced_type(x, axes, keepdims=True), slice_length(x, axes)
+    numbers = *norm.inverse(), (~linear).astype(dot.dtype), *factors
+    rows = [jnp.broadcast_to(v, dot.shape) for v in numbers]
+    dx, dot = calls.call("rescale_backward", [x, dot], x, dout, rows, columns=columns)
+    return dx, _to_threshold(dot, linear, factors, unit)
+
+
+def _in_float64(
+    x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
+) -> tuple[Array, Array]:
+    """Takes each norm again, which costs less than saving it and working out its factors."""
+    wide = lambda v: v.astype(np.float64)
+    total = lambda term, *xs: lax.expand_dims(sums.sum_on_cpu(term, xs, axes), axes)
+    squares, threshold = total(lambda v: jnp.square(wide(v)), x), wide(threshold)
+    inverse = inverse_in_float64(squares, threshold, unit)
+    dot = floats.chain(inverse, total(lambda v, g: floats.chain(wide(v), wide(g)), x, dout))
+    linear = is_within(inverse, threshold)
+    factor = inverse if unit else jnp.where(linear, 1, inverse * threshold)
+    along = jnp.where(linear, 0, floats.chain(factor * inverse, dot))
+    dx = floats.chain(factor, wide(dout)) - floats.chain(wide(x), along)
+    return narrowed(dx, x.dtype), _to_threshold(dot, linear, [factor], unit).astype(np.float32)
+
+
+def _of_short_rows(
+    x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
+) -> tuple[Array, Array]:
+    """Works on each column apart and takes each norm again, so that a GPU needs one kernel."""
+    columns = lambda v: jnp.unstack(v.reshape(*v.shape[: v.ndim - len(axes)], -1), axis=-1)
+    threshold, pairs = (
+        lax.squeeze(threshold, axes),
+        list(zip(columns(x), columns(dout), strict=True)),
+    )
+    norm, linear, factors = _derivative(norm_of_short_rows([x], axes), threshold, unit)
+    dot = functools.reduce(lax.add, (_along(*pair, norm) for pair in pairs))
+    dthreshold = _to_threshold(dot, linear, factors, unit)
+    linear, factors = _unless_masked(norm, dot, linear, factors)
+    across = (across_direction(*pair, norm.inverse(), dot, linear) for pair in pairs)
+    dx = jnp.stack([floats.times(column, *factors).astype(x.dtype) for column in across], -1)
+    return dx.reshape(x.shape), lax.expand_dims(dthreshold, axes)
+
+
+def _triton(
+    x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
+) -> list[Array]:
+    return triton_rows.rescale_backward(x, dout, norm, threshold, slice_length(x, axes), unit)
+
+
+def _fits_native_dot(call: Call, x: Any, dout: Any, norm: Any, *, axes: Axes) -> bool:
+    paired = x.dtype == dout.dtype and cpu_costs.can_reduce_natively([x, dout], axes, True)
+    return paired and _broadcast_to(x, [dout, norm])
+
+
+def _native_dot_pays(call: Call, x: Any, *_: Any, axes: Axes) -> bool:
+    return not cpu_costs.is_tiny([x])
+
+
+dot_with_direction = Kernel(
+    "dot_with_direction",
+    _dot,
+    batch=vmaps.as_broadcast_axis,
+    linear=True,
+    routes=[
+        Route("native", _native_dot, Backend.NATIVE, _fits_native_dot, _native_dot_pays),
+        Route("three_scales", dot_at_three_scales, should=on_accelerator),
+    ],
+)
+
+
+def _are_alike(x: Any, dout: Any, *numbers: Any) -> bool:
+    return (x.shape, x.dtype) == (dout.shape, dout.dtype) and _broadcast_to(x, numbers)
+
+
+def _fits_float64(call: Call, *operands: Any, **_: Any) -> bool:
+    return _are_alike(*operands) and fits_float64(call)
+
+
+def _float64_pays(call: Call, x: Any, *_: Any, axes: Axes, unit: bool) -> bool:
+    return is_small_or_short(call, [x], axes)
+
+
+def _fits_native(
+    call: Call, x: Any, dout: Any, norm: Any, threshold: Any, *, axes: Axes, unit: bool
+) -> bool:
+    has_rows = cpu_costs.has_native_rows(x, axes) and _are_alike(x, dout, norm, threshold)
+    return has_rows and cpu_costs.native_in_precision_of(norm.root, [x])
+
+
+def _native_pays(call: Call, *_: Any, axes: Axes, unit: bool) -> bool:
+    return cpu_costs.native_scaling_pays(call, 0, axes)
+
+
+def _fits_triton(
+    call: Call, x: Any, dout: Any, norm: Any, threshold: Any, *, axes: Axes, unit: bool
+) -> bool:
+    whole = x.shape == dout.shape and norm.root.shape == kept_shape(x.shape, axes, keepdims=True)
+    return whole and threshold.size == 1 and has_triton_rows(call, x, axes)
+
+
+def _triton_pays(call: Call, x: Any, *_: Any, axes: Axes, unit: bool) -> bool:
+    return slice_length(x, axes) >= triton_rows.SHORTEST_ROW
+
+
+def _can_spell_out(call: Call, x: Any, *others: Any, axes: Axes, unit: bool) -> bool:
+    return sums.can_spell_out(x, axes) and x.size > 0 and _are_alike(x, *others)
+
+
+rescale_backward = Kernel(
+    "rescale_backward",
+    _backward,
+    batch=vmaps.as_broadcast_axis,
+    linear=True,
+    routes=[
+        Route("float64", _in_float64, Backend.CPU, _fits_float64, _float64_pays),
+        Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
+        Route("triton", _triton, Backend.TRITON, _fits_triton, _triton_pays),
+        Route("short_rows", _of_short_rows, can=_can_spell_out, should=on_one_accelerator),
+    ],
+)

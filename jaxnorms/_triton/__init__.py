@@ -1,0 +1,1 @@
+"""The kernels for NVIDIA's cards. Those in `src` need Triton, and the files here launch them."""
