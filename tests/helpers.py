@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import types
 import zlib
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 from jax.sharding import AxisType
 
 from jaxnorms._native import library
+from jaxnorms._rows import runs
 
 ROOT = Path(__file__).parent.parent
 TEST_ALL = bool(os.environ.get("JAXNORMS_TEST_ALL"))
@@ -87,10 +89,19 @@ def isas():
 
 
 def accelerator_form(fun):
-    """Runs the program that a GPU would get on the default device."""
+    """Runs the program that a GPU with no Triton would get, on the default device."""
     unchecked = [jax.export.DisabledSafetyCheck.platform()]
     exporter = jax.export.export(jax.jit(fun), platforms=["cuda"], disabled_checks=unchecked)
-    return lambda *args: exporter(*args).call(*args)
+    scanned = lambda x, dtype: jax.lax.associative_scan(jnp.add, x.astype(dtype))
+
+    def run(*args):
+        with pytest.MonkeyPatch.context() as patch:
+            if jax.default_backend() == "cpu":  # JAX's GPU form of it can abort the CPU's compiler.
+                patch.setattr(runs, "jnp", types.SimpleNamespace(**vars(jnp) | {"cumsum": scanned}))
+            exported = exporter(*args)
+        return exported.call(*args)
+
+    return run
 
 
 def import_nnx():

@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxnorms as jn
 from jaxnorms import SelectedRows, optim
+from jaxnorms._core import floats
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 sizes = pytest.mark.parametrize("planned_as", ["tiny", "large"], indirect=True)
@@ -455,3 +456,21 @@ def test_upgrade_flags(flag):
     finally:
         jax.config.update(flag, before)
     assert_values(moved, [1, 2, 1, 0])
+
+
+@pytest.mark.parametrize("place", [jax.jit, accelerator_form], ids=["jit", "accelerator"])
+@pytest.mark.parametrize("length", [41, 47, 797, 200_003])
+def test_the_mean_of_ones_is_one(length, place):
+    def means(errors):
+        right = errors == 0
+        masked = jn.reduce_mean(right, where=errors < 1)
+        return jn.reduce_mean(right), masked, jn.reduce_mean(right, weights=errors + 1)
+
+    assert np.array(place(means)(np.zeros(length, np.float32))).tolist() == [1, 1, 1]
+
+
+def test_a_quotient_that_fits_is_exact(rng):
+    right, counts = np.float32(rng.integers(-4000, 4000, 9999) / 8), np.float32([3, 41, 797, 4001])
+    for count in counts:
+        found = jax.jit(lambda total, count=count: floats.quotient(total, jnp.asarray(count)))
+        np.testing.assert_array_equal(found(right * count), right)

@@ -49,8 +49,6 @@ def programs():
             rng.choice([*PLACES, "jit"]),
             rng.choice(["tiny", "cached", "large", "long"]),
         ]
-        if op.name == "clip_selected_rows" and drawn[2] == "accelerator":
-            drawn[2] = "mesh"  # JAX's GPU form of a batch of `cumsum`s aborts XLA's CPU compiler.
         # The first program of each op takes the route that makes an operand again.
         drawn = drawn if number else ["product", "float32", "jit", "long"]
         yield pytest.param(op, *drawn, id="-".join([op.name, *drawn]))

@@ -31,7 +31,7 @@ from jaxnorms._core.routes import (
 )
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import (
-    norm_of_short_rows,
+    norm_of_terms,
 )
 from jaxnorms._triton import rows as triton_rows
 
@@ -145,19 +145,22 @@ def _in_float64(
 def _of_short_rows(
     x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
 ) -> tuple[Array, Array]:
-    """Works on each column apart and takes each norm again, so that a GPU needs one kernel."""
-    columns = lambda v: jnp.unstack(v.reshape(*v.shape[: v.ndim - len(axes)], -1), axis=-1)
-    threshold, pairs = (
-        lax.squeeze(threshold, axes),
-        list(zip(columns(x), columns(dout), strict=True)),
-    )
-    norm, linear, factors = _derivative(norm_of_short_rows([x], axes), threshold, unit)
-    dot = functools.reduce(lax.add, (_along(*pair, norm) for pair in pairs))
+    """Each element works out its row's norm and `dot` for itself, so that a GPU needs one kernel.
+
+    It gets its neighbours by shifting the row. Of slices, XLA would make a kernel for each step.
+    """
+    length, zero = x.shape[-1], jnp.zeros((), x.dtype)
+    shifted = lambda by: lax.pad(x, zero, [(0, 0, 0)] * (x.ndim - 1) + [(by, -by, 0)])
+    # Every element adds the squares in one order, after a zero that XLA cannot fold. So they round
+    # alike, and agree on whether a row at the threshold was clipped.
+    terms = [jnp.fmin(abs(x), 0), *map(shifted, range(length - 1, -length, -1))]
+    norm, linear, factors = _derivative(norm_of_terms([[v] for v in terms]), threshold, unit)
+    xs, douts = ([jnp.roll(v, by, -1) for by in range(length)] for v in (x, dout))
+    dot = functools.reduce(lax.add, map(functools.partial(_along, norm=norm), xs, douts))
     dthreshold = _to_threshold(dot, linear, factors, unit)
     linear, factors = _unless_masked(norm, dot, linear, factors)
-    across = (across_direction(*pair, norm.inverse(), dot, linear) for pair in pairs)
-    dx = jnp.stack([floats.times(column, *factors).astype(x.dtype) for column in across], -1)
-    return dx.reshape(x.shape), lax.expand_dims(dthreshold, axes)
+    dx = floats.times(across_direction(x, dout, norm.inverse(), dot, linear), *factors)
+    return dx.astype(x.dtype), dthreshold[..., :1]
 
 
 def _triton(
@@ -222,7 +225,8 @@ def _triton_pays(call: Call, x: Any, *_: Any, axes: Axes, unit: bool) -> bool:
 
 
 def _can_spell_out(call: Call, x: Any, *others: Any, axes: Axes, unit: bool) -> bool:
-    return sums.can_spell_out(x, axes) and x.size > 0 and _are_alike(x, *others)
+    is_real = not floats.is_complex(x.dtype)
+    return is_real and sums.can_spell_out(x, axes) and _are_alike(x, *others)
 
 
 rescale_backward = Kernel(

@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, vmaps
-from jaxnorms._core.axes import Axes, are_last, is_static, reduced_type, slice_length
+from jaxnorms._core.axes import Axes, is_static, reduced_type
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._core.routes import Backend, Call, Route
@@ -101,7 +101,12 @@ def sum_unrolled(
 
 def can_spell_out(x: Any, axes: Axes) -> bool:
     """Whether the slices of `x` are short rows."""
-    return is_static(x) and are_last(x, axes) and 1 < slice_length(x, axes) <= GPU_SHORT_ROW
+    return is_static(x) and axes == (x.ndim - 1,) and 1 < x.shape[-1] <= GPU_SHORT_ROW
+
+
+def columns_of(x: Array) -> list[Array]:
+    """They keep their last axis, since a GPU's fusion would end where that is dropped."""
+    return [x[..., i : i + 1] for i in range(x.shape[-1])]
 
 
 def sum_on_cpu(term: Callable[..., Array], operands: Sequence[Array], axes: Axes) -> Array:

@@ -1,5 +1,6 @@
 """The mean of floats over some axes, even where their sum overflows."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -110,8 +111,10 @@ def _checked(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
 
 
 def _of_short_rows(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
-    total, shrunk = (sums.sum_unrolled(term, [x], axes) for term in (floats.widen, _shrunk))
-    return _from_both_sums(total, shrunk, _divisor(x, *count, axes=axes)).astype(dtype)
+    columns = sums.columns_of(x)
+    total, shrunk = (functools.reduce(lax.add, map(f, columns)) for f in (floats.widen, _shrunk))
+    divisor = lax.broadcast_to_rank(_divisor(x, *count, axes=axes)[..., None], x.ndim)
+    return _from_both_sums(total, shrunk, divisor).astype(dtype)[..., 0]
 
 
 def _fits_native(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> bool:

@@ -181,15 +181,15 @@ def _value_in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
     return Norm(root, jnp.ones_like(root))
 
 
-def norm_of_short_rows(xs: Summand, axes: Axes) -> Norm:
-    """Sums plainly to choose each row's scale, and then again at that scale."""
-    scale = choose_scale(sums.sum_unrolled(lambda *terms: squares_of(terms), xs, axes))
-    squares = sums.sum_unrolled(lambda *terms: squares_of(terms, scale), xs, axes)
-    return Norm(jnp.sqrt(squares), scale)
+def norm_of_terms(terms: Sequence[Summand]) -> Norm:
+    """The elementwise norm of a few arrays. It sums plainly to choose the scale, and then again."""
+    scale = choose_scale(_add_all(map(squares_of, terms)))
+    return Norm(jnp.sqrt(_add_all(squares_of(term, scale) for term in terms)), scale)
 
 
 def _of_short_rows(xs: Summand, *, axes: tuple[Axes, ...]) -> Norm:
-    return norm_of_short_rows(xs, *axes)
+    norm = norm_of_terms(list(zip(*map(sums.columns_of, xs), strict=True)))
+    return Norm(*(part[..., 0] for part in norm))
 
 
 def _has_short_sums(first: Any, *others: Any, axes: Sequence[Axes]) -> bool:

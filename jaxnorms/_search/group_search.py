@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, vmaps
+from jaxnorms._core import floats, sums, vmaps
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import choose_scale
 from jaxnorms._core.routes import Backend, Call, Route
@@ -55,7 +55,7 @@ def _solve(search: Search, x: Array, points: Array, pairs: Filter, queries: Arra
     """The indices and distances for the queries with these numbers, and which are in range."""
     own = lambda v: v if len(v) == 1 else take(v, queries)
     x, pairs = take(x, queries), Filter(*map(own, pairs))
-    has_nan = jnp.isnan(x).any(1, keepdims=True)
+    has_nan = functools.reduce(lax.bitwise_or, map(jnp.isnan, sums.columns_of(x)))
     x = jnp.where(has_nan, 0, x)
 
     def scores_of(squares: Array) -> Array:
@@ -66,42 +66,53 @@ def _solve(search: Search, x: Array, points: Array, pairs: Filter, queries: Arra
     _, groups = blocks.top_by_groups(scores_of(group_minima(x, points, *pairs).T), search.k)
     # In their own order, the groups break ties as the whole list would.
     groups = jnp.sort(groups, axis=1) if search.k > 1 else groups
-    members = lax.collapse(groups[..., None] * GROUP + lax.iota(np.int32, GROUP)[None, None], 1)
-    scores, places = blocks.top_by_groups(scores_of(_squares(x, points, pairs, members)), search.k)
-    indices = jnp.take_along_axis(members, places, 1, mode="clip")
+    scores, places = blocks.top_by_groups(scores_of(_squares(x, points, pairs, groups)), search.k)
+    chosen = (
+        jnp.take_along_axis(groups, places // GROUP, 1, mode="clip") if search.k > 1 else groups
+    )
+    indices = chosen * GROUP + places % GROUP
 
     distances, is_empty = 0 - scores, scores == -np.inf
     squares = jnp.square(distances) if search.metric == "l2" else distances
-    is_equal = (take(points, indices) == x[:, None]).all(2)
-    settled = is_empty | has_nan | is_equal | (choose_scale(squares) == 1)
+    settled = is_empty | (distances == 0) | (choose_scale(squares) == 1)
     found = jnp.where(is_empty, -1, indices), jnp.where(has_nan & ~is_empty, np.nan, distances)
     missing = [(0, 0), (0, search.k - indices.shape[1])]
     fills = zip((*found, settled), (-1, np.inf, True), strict=True)
     return [jnp.pad(v, missing, constant_values=fill) for v, fill in fills]
 
 
-def _squares(x: Array, points: Array, pairs: Filter, members: Array) -> Array:
-    """Each query's squared distances to its own row of `members`, and NaN where it may not choose.
+def _squares(x: Array, points: Array, pairs: Filter, groups: Array) -> Array:
+    """Each query's squared distances to the members of its own row of `groups`.
 
     They are added up as in the kernel, one fused multiply-add a feature, and so have the same bits.
+    They are NaN where the query may not choose, and zero only for a point that equals it.
     """
-    total = jnp.fmin(abs(x[:, :1]), 0)  # XLA cannot see that these are zeros.
-    for feature in range(x.shape[1]):
-        total += jnp.square(take(points[:, feature], members) - x[:, feature, None])
-    allowed = members < len(points)
+
+    def in_groups(v: Array) -> Array:
+        """Takes the members' entries from one row, or from each query's own."""
+        v = jnp.pad(v, [(0, 0), (0, -len(points) % GROUP)]).reshape(len(v), -1, GROUP)
+        return jnp.take_along_axis(v, groups[..., None], 1, mode="clip")
+
+    queries = sums.columns_of(x[:, None])
+    offsets = [in_groups(own[None]) - query for own, query in zip(points.T, queries, strict=True)]
+    zeros = jnp.fmin(abs(queries[0]), 0)  # XLA cannot see that these are zeros.
+    total = sum(map(jnp.square, offsets), zeros)
+    differs = functools.reduce(lax.bitwise_or, (offset != 0 for offset in offsets))
+    total = jnp.where(differs & (total == 0), np.finfo(np.float32).tiny, total)
+    allowed = groups[..., None] * GROUP + lax.iota(np.int32, GROUP)[None, None] < len(points)
     if in_use(pairs.where):
-        allowed &= jnp.take_along_axis(pairs.where, members, 1, mode="clip")
+        allowed &= in_groups(pairs.where)
     if in_use(pairs.point_labels):
-        allowed &= pairs.query_labels != take(pairs.point_labels[0], members)
-    return jnp.where(allowed, total, np.nan)
+        allowed &= pairs.query_labels[..., None] != in_groups(pairs.point_labels)
+    return lax.collapse(jnp.where(allowed, total, np.nan), 1)
 
 
 def _minima(x: Array, points: Array, *pairs: Array) -> Array:
     """The least of `_squares` in each group, as `(..., groups, queries)`, or NaN if all are."""
     if x.ndim > 2:
         return jax.vmap(_minima)(x, points, *pairs)
-    members = lax.iota(np.int32, -(-len(points) // GROUP) * GROUP)[None]
-    return jnp.nanmin(_squares(x, points, Filter(*pairs), members).reshape(len(x), -1, GROUP), 2).T
+    groups = lax.iota(np.int32, -(-len(points) // GROUP))[None]
+    return jnp.nanmin(_squares(x, points, Filter(*pairs), groups).reshape(len(x), -1, GROUP), 2).T
 
 
 def _triton_minima(x: Array, points: Array, *pairs: Array) -> Array:

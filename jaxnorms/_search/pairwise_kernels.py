@@ -310,15 +310,14 @@ def _native_backward(
 def _backward_of_few_features(
     weights: Array, x: Array, y: Array, *, metric: str, sides: Sides
 ) -> list[Array]:
-    """One reduction for each side, with a result for each feature.
+    """Puts the features between the two sets, so that the sums run along rows or down columns.
 
-    A GPU is over ten times slower at a sum that keeps a short last axis.
+    A GPU was ten times slower at a sum that keeps both the first axis and a short last one.
     """
     subtract = jnp.subtract if metric == "squared_l2" else floats.offset
-    features = zip(*_features(x, y), strict=True)
-    terms = [_pulls(weights, subtract(column, row.mT), metric) for column, row in features]
-    totals = (jnp.stack(sums.sum_together(terms, (x.ndim - 1 - s,)), -1) for s in sides)
-    return [-total if side else total for side, total in zip(sides, totals, strict=True)]
+    pair = x[..., None], y.mT[..., None, :, :]
+    terms = lambda side: _pulls(weights[..., None, :], subtract(pair[side], pair[1 - side]), metric)
+    return [terms(1).sum(-3).mT if side else terms(0).sum(-1) for side in sides]
 
 
 def _triton_distances(x: Array, y: Array, *, metric: str) -> Array:

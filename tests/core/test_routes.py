@@ -28,6 +28,12 @@ MORE = [
         ),
         ((N, 3),),
     ),
+    Op(
+        "tangent_of_a_layer",
+        lambda m, x, s: jax.jvp(lambda x: m.layer_norm(x, s, eps=0.1), [x], [x * x])[1],
+        lambda x, s: jax.jvp(lambda x: _standardised(x) * s[None], [x], [x * x])[1],
+        ((N, 3), (3,)),
+    ),
     Op("mean_of_rows", lambda m, x: m.reduce_mean(x, 1), lambda x: x.mean(1), ((N, 3),)),
     Op(
         "groups_of_no_pixels",

@@ -4,6 +4,7 @@ It drops a cast to 16 bits that is undone, cancels bitcasts, and adds by atomics
 run on a CPU shows any of that. These tests need the `h100` extra.
 """
 
+import functools
 import re
 
 import jax
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cards import atomic_sums, cards, collective_bytes, compiled
+from cards import atomic_sums, cards, collective_bytes, compiled, cost
+from formulas import with_vjp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -43,6 +45,11 @@ def guarded(table):
     return guard.update(grads, guard.init(table[:9]))[1].skipped
 
 
+def guarded_densely(grads):
+    guard = optim.guard(optax.sgd(1.0), 1.0)
+    return guard.update(grads, guard.init(grads))[1].skipped
+
+
 def private(x):
     loss = lambda w, x: jnp.sum((x @ w) * x)
     return jn.clipped_grad(loss, 1.0)(jnp.ones((64, 64), x.dtype), x[:, None])[0]
@@ -52,6 +59,11 @@ def private(x):
 ROUNDINGS = {
     "stochastic_rounding": (lambda x: rounded_update(x, x / 3), 4),
     "guard": (guarded, 1),
+    "guard of a dense gradient": (guarded_densely, 1),
+    "a clip and its norm": (lambda x: jn.clip_by_norm(x, 1.0, 0), 2),
+    "a distance from a wider array": (lambda x: jn.squared_l2_distance(x, np.ones(64, "f4")), 1),
+    "a wider result": (lambda x: jn.layer_norm(x.T, axis=0, dtype=np.float32), 1),
+    "the gradient of a distance": (lambda x: jax.grad(total(jn.squared_l2_norm))(x), 2),
     "clipped_grad": (private, 1),
     "l2_distance": (lambda x: jax.grad(total(jn.l2_distance))(x, x[::-1]), 1),
     "pairwise_distance": (lambda x: jax.grad(total(jn.pairwise_distance))(x), 1),
@@ -138,3 +150,23 @@ def test_a_depthwise_convolution_holds_no_patches():
         for fun in (jn.clipped_grad(loss, 1.0), jax.vmap(jax.grad(loss), (None, 0)))
     )
     assert ours <= 1.05 * plain
+
+
+SHORT_ROWS = {
+    "l2_norm": (lambda x: jn.l2_norm(x, 1), lambda x: jnp.linalg.norm(x, axis=1)),
+    "reduce_mean": (lambda x: jn.reduce_mean(x, 1), lambda x: x.mean(1)),
+    "clip_by_norm": (
+        lambda x: jn.clip_by_norm(x, 2.0, 1),
+        lambda x: x * jnp.minimum(1, 2 / jnp.linalg.norm(x, axis=1, keepdims=True)),
+    ),
+    "l2_normalize": (jn.l2_normalize, lambda x: x / jnp.linalg.norm(x, axis=1, keepdims=True)),
+}
+
+
+@pytest.mark.parametrize("length", [2, 3, 4, 7])
+@pytest.mark.parametrize("name", SHORT_ROWS)
+def test_short_rows_take_as_few_kernels_as_the_plain_formula(name, length):
+    x = array(1_000_000, length)
+    dout = jax.eval_shape(SHORT_ROWS[name][1], x)
+    counts = lambda f: (cost(f, x).kernels, cost(functools.partial(with_vjp, f), dout, x).kernels)
+    assert np.all(np.less_equal(*map(counts, SHORT_ROWS[name])))
