@@ -1,6 +1,7 @@
 """Compiles the ops for an H100, with no GPU, and counts kernels and bytes. Nothing is timed.
 
-It fails if an op moves more bytes than its plain formula. It needs the `h100` extra:
+Counts of bytes say little of time, so they are only printed. It fails if an op waits for the host,
+or beyond the limits on launches, memory and products. It needs the `h100` extra:
 
     python benchmarks/h100.py
 """
@@ -13,7 +14,6 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import accelerator
 import jax
 import jax.numpy as jnp
 import layers
@@ -29,17 +29,20 @@ from whole_steps import UPDATES, update
 import jaxnorms
 
 SHAPE = (8192, 4096)
-SLACK = 1.01  # a safe norm keeps a few more numbers for each row
-# These miss that limit, and are held to what they move today.
-EXCEPTIONS = {
-    "pairwise_distance": 1.35,  # each pair's scale is written out, as a byte
-    "pairwise_distance and VJP": 1.4,
-    "batch_norm": 1.02,  # a sample of the image is read first
-    "group_norm": 1.03,
-    "group_norm and VJP": 1.02,
-    "embedding_bag and VJP": 1.5,  # the sums of rows that are hit often take a second scatter
-}
 MOST_LAUNCHES = {"retrieval": 300, "vector": 100, "Chamfer": 30}
+
+_best = lambda k: functools.partial(jaxnorms.k_nearest, k=k)
+_chamfer = jax.vmap(lambda a, b: jaxnorms.nearest(a, b)[1] + jaxnorms.nearest(b, a)[1])
+# A search, and the shapes of its queries and points.
+SEARCHES = {
+    "retrieval": (_best(10), (1024, 128), (1_000_000, 128)),
+    "retrieval of wide vectors": (_best(10), (1024, 768), (100_000, 768)),
+    "retrieval for one query": (_best(10), (1, 128), (1_000_000, 128)),
+    "vector quantisation": (_best(1), (65_536, 64), (8192, 64)),
+    "Chamfer": (_chamfer, (32, 2048, 3), (32, 2048, 3)),
+}
+# The shapes of a table and of its ids.
+TABLE, IDS = (3_000_000, 96), (30_000, 50)
 
 
 def _drawn_retrievals() -> Iterator[tuple[str, tuple[Any, ...], Any]]:
@@ -57,7 +60,7 @@ def _drawn_retrievals() -> Iterator[tuple[str, tuple[Any, ...], Any]]:
 
 def _searches() -> Iterator[tuple[Row, bool]]:
     """Each search's launches, with every trip of a loop, and whether it is within its limits."""
-    named = ((name, search, "float32") for name, search in accelerator.SEARCHES.items())
+    named = ((name, search, "float32") for name, search in SEARCHES.items())
     for name, (search, *sets), dtype in itertools.chain(named, _drawn_retrievals()):
         program = compiled(search, *(jax.ShapeDtypeStruct(shape, dtype) for shape in sets))
         kernels = list(launched(program.as_text()))
@@ -69,29 +72,19 @@ def _searches() -> Iterator[tuple[Row, bool]]:
         yield row, fits and (products > 0 or sets[0][-1] < 8 or sets[0][0] < 8)
 
 
-def _drawn_distances() -> Iterator[Row]:
-    """The bytes that `pairwise_distance` moves, over those of the plain formula."""
-    rng = np.random.default_rng(0)
-    for _ in range(5):
-        n, m, features = (log_uniform(rng, *limits) for limits in [(999, 9999)] * 2 + [(2, 999)])
-        sets = [jax.ShapeDtypeStruct((count, features), jnp.float32) for count in (n, m)]
-        ours, plain = (cost(f, *sets) for f in (jaxnorms.pairwise_distance, _plain_distances))
-        yield {"points": f"{n} x {m} x {features}", "over plain": ours.megabytes / plain.megabytes}
-
-
 def _plain_distances(x: Any, y: Any) -> Any:
     return broadcast_distances(x, y) ** 0.5
 
 
 def _table_gradients() -> Iterator[Row]:
     """The temporaries of a table's dense gradient, and the widest floats of the table's shape."""
-    ids = jax.ShapeDtypeStruct(accelerator.IDS, jnp.int32)
-    shape = ",".join(map(str, accelerator.TABLE))
+    ids = jax.ShapeDtypeStruct(IDS, jnp.int32)
+    shape = ",".join(map(str, TABLE))
     for read, dtype in itertools.product(
         (jaxnorms.embedding_bag, jaxnorms.embedding_lookup), ("float32", "bfloat16")
     ):
-        args = jax.ShapeDtypeStruct(accelerator.TABLE, dtype), ids
-        gradient = functools.partial(accelerator.table_gradient, read)
+        args = jax.ShapeDtypeStruct(TABLE, dtype), ids
+        gradient = lambda table, ids, dout, read=read: jax.vjp(read, table, ids)[1](dout)[0]
         program = compiled(gradient, *args, jax.eval_shape(read, *args))
         yield {
             "gradient of": read.__name__,
@@ -189,10 +182,8 @@ def main() -> None:
     for name, ours, plain, args in _programs():
         found, limit = cost(ours, *args), cost(plain, *args)
         rows.append({"program": name, "ours": str(found), "plain": str(limit)})
-        if found.megabytes > EXCEPTIONS.get(name, SLACK) * limit.megabytes or found.branches:
-            missed.append(f"{name}: {found!r}, against {limit!r}")
-        if name in ("rms_norm", "layer_norm", "l2_normalize", "clip of rows") and found.kernels > 1:
-            missed.append(f"{name} is not one kernel")
+        if found.branches:
+            missed.append(f"{name} has a branch or a loop")
     searches = list(_searches())
     missed += [str(row) for row, fits in searches if not fits]
     gradients = [_private_row(*model) for model in models.LARGE.items()]
@@ -201,7 +192,7 @@ def main() -> None:
     ]
     dense = list(_table_gradients())
     missed += [str(row) for row in dense if row["MB"] > 100]
-    for found in (rows, [row for row, _ in searches], gradients, dense, list(_drawn_distances())):
+    for found in (rows, [row for row, _ in searches], gradients, dense):
         print(table(found), end="\n\n")
     sys.exit("\n".join(missed) or None)
 

@@ -67,13 +67,13 @@ def _opacus(params: Any, batch: Any) -> Callable[[], Any]:
     return lambda: (optimizer.zero_grad(), loss(network(x), labels).backward())
 
 
-def beside_ordinary(model: models.Model, peers: Any = ()) -> Row:
+def beside_ordinary(model: models.Model, peers: Any) -> Row:
     params, batch, loss = model
     forms = {"ours": functools.partial(ours, loss), "ordinary": functools.partial(ordinary, loss)}
     times = race({name: jitted(f, params, *batch) for name, f in forms.items()} | dict(peers), 9)
     held, usual = (temporary_bytes(f, params, *batch) / 1e6 for f in forms.values())
     cost = {"time over ordinary": times["ours"] / times.pop("ordinary")}
-    return (against(times) if peers else {}) | cost | {"MB": held, "ordinary MB": usual}
+    return against(times) | cost | {"MB": held, "ordinary MB": usual}
 
 
 def private_gradient() -> Iterator[Row]:

@@ -22,7 +22,6 @@ FILES = {
     "private": ["private_gradient"],
     "embeddings": ["lookup_step", "bag_step"],
     "search": ["k_nearest", "hard_searches", "few_features", "distance_gradient"],
-    "accelerator": ["copy_share", "device_search", "device_tables", "device_private"],
 }
 
 
@@ -39,7 +38,7 @@ def main() -> None:
     print(machine())
     keep_freed_memory()
     for name, file in file_of.items():
-        if name in args.names or ("all" in args.names and file != "accelerator"):
+        if name in args.names or "all" in args.names:
             benchmark = getattr(importlib.import_module(file), name)
             rows = list(benchmark())
             print(f"\n## {name}\n\n{inspect.getdoc(benchmark)}\n\n{table(rows)}", flush=True)

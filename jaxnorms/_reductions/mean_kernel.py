@@ -112,7 +112,9 @@ def _checked(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
 
 def _of_short_rows(x: Array, *count: Array, axes: Axes, dtype: np.dtype) -> Array:
     columns = sums.columns_of(x)
-    total, shrunk = (functools.reduce(lax.add, map(f, columns)) for f in (floats.widen, _shrunk))
+    total = functools.reduce(lax.add, map(floats.widen, columns))
+    # Without the pins, XLA would add the terms first and then shrink their sum.
+    shrunk = functools.reduce(lax.add, (floats.pin(_shrunk(column)) for column in columns))
     divisor = lax.broadcast_to_rank(_divisor(x, *count, axes=axes)[..., None], x.ndim)
     return _from_both_sums(total, shrunk, divisor).astype(dtype)[..., 0]
 

@@ -84,7 +84,7 @@ SHAPES = [(17, 33), (9, 7)]
         for j, shape in enumerate(SHAPES)
     ],
 )
-def test_every_route_that_an_op_can_take(op, shape, backend, monkeypatch):
+def test_every_route_that_an_op_can_take(op, shape, pytestconfig, monkeypatch):
     op = op.resized(*shape)
     args = arguments(op)
     with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
@@ -92,6 +92,8 @@ def test_every_route_that_an_op_can_take(op, shape, backend, monkeypatch):
         right = jax.device_get(jax.jit(lambda *args: results(op.plain, *args))(*exact))
     lower = lambda: jax.jit(lambda *args: results(op, *args)).lower(*args)
     for lowered, routes in untried_routes(lower, monkeypatch):
+        if pytestconfig.getoption("triton") and not any(name == "triton" for _, name in routes):
+            continue  # A run without that option has these.
         print(sorted(routes))
         program = lowered.compile()
         for _ in isas() if any("native" in name for _, name in routes) else [None]:
