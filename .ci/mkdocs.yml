@@ -13,6 +13,7 @@ nav:
   - private.md
   - transforms.md
   - performance.md
+  - gpu.md
   - architecture.md
   - api.md
   - changelog.md
