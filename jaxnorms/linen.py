@@ -1,7 +1,6 @@
 """Flax Linen's normalisation layers, on our ops. They need the `flax` extra.
 
-Each is a subclass with its parent's name, fields, variables and result dtype. A call that our op
-does not cover, such as one on complex numbers, runs the parent's code.
+Each is a subclass with its parent's name, fields, variables and result dtype.
 """
 
 import functools
@@ -15,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxnorms._core.checks import Checks, describe, needing
+from jaxnorms._core.floats import wide_dtype
 from jaxnorms._layers import modules
 
 with needing("flax"):
@@ -45,8 +45,6 @@ class LayerNorm(linen.LayerNorm):
 
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if not modules.covers(self, x):
-            return modules.by_flax(linen.LayerNorm, self, x, mask=mask)
         weights = _weights(self, _shape_along(self.feature_axes, x))
         return modules.apply_layer_norm(self, self.reduction_axes, mask, x, *weights)
 
@@ -56,8 +54,6 @@ class RMSNorm(linen.RMSNorm):
 
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if not modules.covers(self, x):
-            return modules.by_flax(linen.RMSNorm, self, x, mask=mask)
         weights = _weights(self, _shape_along(self.feature_axes, x), ("scale",))
         return modules.apply_layer_norm(self, self.reduction_axes, mask, x, *weights)
 
@@ -68,8 +64,8 @@ class InstanceNorm(linen.InstanceNorm):
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         axes = modules.instance_axes(self, x)
-        if axes is None or not modules.covers(self, x):
-            return modules.by_flax(linen.InstanceNorm, self, x, mask=mask)
+        if axes is None:
+            return modules.refused_by_flax(linen.InstanceNorm, self, x)
         weights = _weights(self, _shape_along(self.feature_axes, x))
         return modules.apply_layer_norm(self, axes, mask, x, *weights)
 
@@ -80,11 +76,10 @@ class GroupNorm(linen.GroupNorm):
     @linen.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         groups = _group_count(self, x.shape[-1])
-        batch_dims = modules.group_batch_dims(self, x)
-        if groups is None or batch_dims is None or not modules.covers(self, x):
-            return modules.by_flax(linen.GroupNorm, self, x, mask=mask)
+        if groups is None:
+            return modules.refused_by_flax(linen.GroupNorm, self, x)
         weights = _weights(self, _shape_along(-1, x))
-        return modules.apply_group_norm(self, groups, batch_dims, mask, x, *weights)
+        return modules.apply_group_norm(self, groups, mask, x, *weights)
 
 
 def _group_count(layer: Any, channels: int) -> int | None:
@@ -105,10 +100,8 @@ class BatchNorm(linen.BatchNorm):
         frozen = linen.merge_param(
             "use_running_average", self.use_running_average, use_running_average
         )
-        if not modules.covers(self, x):
-            return modules.by_flax(linen.BatchNorm, self, x, use_running_average, mask=mask)
         shape = _shape_along(self.axis, x)
-        dtype = np.float32 if self.force_float32_reductions else self.param_dtype
+        dtype = np.float32 if self.force_float32_reductions else wide_dtype(self.param_dtype)
         mean = self.variable("batch_stats", "mean", jnp.zeros, shape, dtype)
         variance = self.variable("batch_stats", "var", jnp.ones, shape, dtype)
         running, weights = (mean.value, variance.value), _weights(self, shape)

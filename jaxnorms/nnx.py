@@ -1,7 +1,6 @@
 """Flax NNX's normalisation layers, on our ops. They need the `flax` extra.
 
-Each is a subclass with its parent's constructor, variables and result dtype. A call that our op
-does not cover, such as one on complex numbers, runs the parent's code.
+Each is a subclass with its parent's constructor, variables and result dtype.
 """
 
 from collections.abc import Iterable
@@ -38,8 +37,6 @@ class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm`, by `jaxnorms.layer_norm`."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if not modules.covers(self, x):
-            return modules.by_flax(nnx.LayerNorm, self, x, mask=mask)
         operands = _promoted(self, x, self.scale, self.bias)
         return modules.apply_layer_norm(self, self.reduction_axes, mask, *operands)
 
@@ -48,8 +45,6 @@ class RMSNorm(nnx.RMSNorm):
     """`flax.nnx.RMSNorm`, by `jaxnorms.rms_norm`."""
 
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
-        if not modules.covers(self, x):
-            return modules.by_flax(nnx.RMSNorm, self, x, mask=mask)
         operands = _promoted(self, x, self.scale)
         return modules.apply_layer_norm(self, self.reduction_axes, mask, *operands)
 
@@ -59,8 +54,8 @@ class InstanceNorm(nnx.InstanceNorm):
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         axes = modules.instance_axes(self, x)
-        if axes is None or not modules.covers(self, x):
-            return modules.by_flax(nnx.InstanceNorm, self, x, mask=mask)
+        if axes is None:
+            return modules.refused_by_flax(nnx.InstanceNorm, self, x)
         operands = _promoted(self, x, self.scale, self.bias)
         return modules.apply_layer_norm(self, axes, mask, *operands)
 
@@ -69,12 +64,10 @@ class GroupNorm(nnx.GroupNorm):
     """`flax.nnx.GroupNorm`, by `jaxnorms.group_norm`."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        batch_dims = modules.group_batch_dims(self, x)
-        fits = x.shape[-1:] == (self.num_groups * self.group_size,)
-        if batch_dims is None or not fits or not modules.covers(self, x):
-            return modules.by_flax(nnx.GroupNorm, self, x, mask=mask)
+        if x.shape[-1:] != (self.num_groups * self.group_size,):
+            return modules.refused_by_flax(nnx.GroupNorm, self, x)
         operands = _promoted(self, x, self.scale, self.bias)
-        return modules.apply_group_norm(self, self.num_groups, batch_dims, mask, *operands)
+        return modules.apply_group_norm(self, self.num_groups, mask, *operands)
 
 
 class BatchNorm(nnx.BatchNorm):
@@ -84,15 +77,16 @@ class BatchNorm(nnx.BatchNorm):
         self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None
     ) -> Array:
         frozen = self.use_running_average if use_running_average is None else use_running_average
-        if frozen is None or not modules.covers(self, x):
-            return modules.by_flax(nnx.BatchNorm, self, x, use_running_average, mask=mask)
+        if frozen is None:
+            return modules.refused_by_flax(nnx.BatchNorm, self, x, use_running_average)
         # The running statistics take part in choosing the dtype, but are used in their own.
         x, _, _, scale, bias = _promoted(self, x, self.mean, self.var, self.scale, self.bias)
         running = self.mean[...], self.var[...]
         if frozen:
             return modules.apply_running(self, running, x, scale, bias)
         out, updated = modules.apply_batch_norm(self, self.axis_name, running, mask, x, scale, bias)
-        self.mean[...], self.var[...] = jax.lax.stop_gradient(updated)
+        for variable, value in zip((self.mean, self.var), updated, strict=True):
+            variable.set_value(jax.lax.stop_gradient(value))  # An assignment would keep 16 bits.
         return out
 
 

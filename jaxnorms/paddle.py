@@ -3,8 +3,9 @@
 A full reduction has shape `(1,)` here, so index a loss before giving it to `jax.grad`.
 """
 
+import contextlib
 import math
-from typing import overload
+from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,9 @@ from jaxnorms._clipping.clip_by_norm import clip_by_norm as _clip_by_norm
 from jaxnorms._core.axes import Axes, kept_shape
 from jaxnorms._core.checks import Axis, Checks
 from jaxnorms._core.floats import real_dtype
+from jaxnorms._reductions.arguments import exact_difference
 from jaxnorms._reductions.l1_norm import l1_norm as _l1_norm
+from jaxnorms._reductions.l2_norm import squared_l2_norm
 from jaxnorms._reductions.reduce_mean import reduce_mean as _reduce_mean
 from jaxnorms._reductions.squared_l2_distance import squared_l2_distance as _squared_l2_distance
 from jaxnorms._rows.selected_rows import SelectedRows
@@ -53,7 +56,7 @@ def squared_l2_distance(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
         >>> jaxnorms.paddle.squared_l2_distance(jnp.array([[4.0, 5.0]]), jnp.ones((1, 2)))
         (Array([[3., 4.]], dtype=float32), Array([[25.]], dtype=float32))
     """
-    check = Checks("paddle.squared_l2_distance")
+    check, given = Checks("paddle.squared_l2_distance"), (x, y)
     dtype, x, y = check.float_pair(x, y)
     if not (
         x.ndim == y.ndim >= 2
@@ -65,12 +68,19 @@ def squared_l2_distance(x: ArrayLike, y: ArrayLike) -> tuple[Array, Array]:
             "2 or more and as many values a row, and give `y` one row or as many as `x`."
         )
     x, y = lax.collapse(x, 1), lax.collapse(y, 1)
+    if (exact := exact_difference(check, *given, x, y)) is not None:
+        return exact, squared_l2_norm(exact, 1, keepdims=True)
     out = _squared_l2_distance(x, y, keepdims=True, dtype=real_dtype(dtype))
     return (x - y).astype(dtype), out
 
 
 def reduce_mean(
-    input: ArrayLike, dim: Axis = None, keep_dim: bool = False, *, reduce_all: bool = False
+    input: ArrayLike,
+    dim: Axis = None,
+    keep_dim: bool = False,
+    name: str | None = None,
+    *,
+    reduce_all: bool = False,
 ) -> Array:
     """Computes `sum(input) / count`. The mean of integers is truncated toward zero.
 
@@ -78,6 +88,7 @@ def reduce_mean(
         input: An array.
         dim: An axis or a list of axes. None or `[]` means all.
         keep_dim: Whether to keep those axes, with size 1.
+        name: A `jax.named_scope` for the op, which profiles show.
         reduce_all: Whether to average over all axes, whatever `dim` is.
 
     Returns:
@@ -90,7 +101,9 @@ def reduce_mean(
     check = Checks("paddle.reduce_mean")
     input = check.array("input", input)
     axes = _axes(check, input, dim, reduce_all)
-    return jnp.atleast_1d(_reduce_mean(input, axes, keepdims=check.static("keep_dim", keep_dim)))
+    with _scope(name):
+        mean = _reduce_mean(input, axes, keepdims=check.static("keep_dim", keep_dim))
+        return jnp.atleast_1d(mean)
 
 
 def reduce_mean_grad(
@@ -140,23 +153,30 @@ def reduce_mean_grad(
     return jnp.broadcast_to(share.astype(input.dtype), input.shape)
 
 
+def _scope(name: str | None) -> Any:
+    return contextlib.nullcontext() if name is None else jax.named_scope(name)
+
+
 def _axes(check: Checks, input: Array, dim: Axis, reduce_all: bool) -> Axes:
     axes = () if check.static("reduce_all", reduce_all) else check.axes(dim, input.shape, "dim")
     return axes or tuple(range(input.ndim))
 
 
 @overload
-def clip_by_norm(x: SelectedRows, max_norm: ArrayLike) -> SelectedRows: ...
+def clip_by_norm(x: SelectedRows, max_norm: ArrayLike, name: str | None = None) -> SelectedRows: ...
 @overload
-def clip_by_norm(x: ArrayLike, max_norm: ArrayLike) -> Array: ...
+def clip_by_norm(x: ArrayLike, max_norm: ArrayLike, name: str | None = None) -> Array: ...
 
 
-def clip_by_norm(x: ArrayLike | SelectedRows, max_norm: ArrayLike) -> Array | SelectedRows:
+def clip_by_norm(
+    x: ArrayLike | SelectedRows, max_norm: ArrayLike, name: str | None = None
+) -> Array | SelectedRows:
     """Computes `x` if its L2 norm is at most `max_norm`, and otherwise `x * max_norm / norm`.
 
     Args:
         x: An array, or a `SelectedRows`, which is merged first and comes back merged.
         max_norm: A number above 0, or a traced scalar.
+        name: As for `reduce_mean`.
 
     Returns:
         The clipped `x`.
@@ -165,4 +185,5 @@ def clip_by_norm(x: ArrayLike | SelectedRows, max_norm: ArrayLike) -> Array | Se
         >>> jaxnorms.paddle.clip_by_norm(jnp.array([6.0, 8.0]), 5.0)
         Array([3., 4.], dtype=float32)
     """
-    return _clip_by_norm(x, max_norm)
+    with _scope(name):
+        return _clip_by_norm(x, max_norm)

@@ -97,7 +97,7 @@ def train(version, run, steps):
 
 
 def half_batch_norm():
-    """A float16 layer and its fresh state, which holds a large variance as its negative root."""
+    """A float16 layer and its fresh state."""
     make = eqx.nn.make_with_state(jaxnorms.equinox.BatchNorm)
     return make(2, "batch", momentum=0.0, dtype=jnp.float16, mode="batch")
 

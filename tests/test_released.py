@@ -89,9 +89,13 @@ def test_a_stored_run_trains_on_to_the_same_result(folder, form):
 )
 def test_stored_running_statistics_in_float16(path):
     layer, state = released.half_batch_norm()
+    if path.parent.name < "0.5":  # This is the changelog's upgrade step.
+        state = jax.tree.map(lambda x: x.astype(np.float16) if x.dtype == "float32" else x, state)
     state = eqx.tree_deserialise_leaves(path, state)
-    out, _ = released.normalise_a_wide_spread(eqx.nn.inference_mode(layer), state)
-    assert_close(out, (np.array([[-3, -1, 1, 3]] * 2).T / np.sqrt(5)).astype(np.float16))
+    for _ in ("as stored", "after a step of training"):
+        out, _ = released.normalise_a_wide_spread(eqx.nn.inference_mode(layer), state)
+        assert_close(out, (np.array([[-3, -1, 1, 3]] * 2).T / np.sqrt(5)).astype(np.float16))
+        _, state = released.normalise_a_wide_spread(layer, state)
 
 
 def test_a_new_pickle_names_no_private_module(frameworks):

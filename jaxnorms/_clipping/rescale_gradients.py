@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -20,16 +19,16 @@ from jaxnorms._clipping.rescale_kernels import (
 from jaxnorms._core import cpu_costs, floats, sums, vmaps
 from jaxnorms._core.axes import Axes, kept_shape, reduced_type, slice_length
 from jaxnorms._core.kernel import Kernel
-from jaxnorms._core.norm import Norm, at_scale, scale_power, sum_at_three_scales
-from jaxnorms._core.older_jax import sum_axis_by_axis, unfused
+from jaxnorms._core.norm import Norm
+from jaxnorms._core.older_jax import unfused
 from jaxnorms._core.routes import (
     Backend,
     Call,
     Route,
-    on_accelerator,
     on_one_accelerator,
 )
 from jaxnorms._native import calls
+from jaxnorms._reductions.direction_kernel import all_broadcast_to, dot_with_direction, part_along
 from jaxnorms._reductions.norm_kernel import (
     norm_of_terms,
 )
@@ -42,15 +41,6 @@ def across_direction(
     """`dout` less its part along `x`, except where the result was `linear` in `x`."""
     dout = floats.widen(dout, dot.dtype)
     return jnp.where(linear, dout, dout - floats.times(x.conj(), *inverse, dot))
-
-
-def _along(x: Array, dout: Array, norm: Norm) -> Array:
-    return floats.real_product(floats.masked(norm.direction(x), dout), dout)
-
-
-def _dot(x: Array, dout: Array, norm: Norm, *, axes: Axes) -> Array:
-    """The sum over `axes` of `dout * x / norm`, with those axes kept, as `norm` has them."""
-    return sum_axis_by_axis(_along(x, dout, norm), axes, keepdims=True)
 
 
 def _derivative(norm: Norm, threshold: Array, unit: bool) -> tuple[Norm, Array, Sequence[Array]]:
@@ -87,32 +77,6 @@ def _backward(
     inverse, linear, factors = unfused((norm.inverse(), linear, factors), x.size)
     dx = floats.times(across_direction(x, dout, inverse, dot, linear), *factors)
     return dx.astype(x.dtype), dthreshold
-
-
-def _broadcast_to(x: Any, parts: Sequence[Any]) -> bool:
-    """Whether `parts` broadcast to `x`. Under `vmap` it may be the other way round."""
-    shapes = (part.shape for part in jax.tree.leaves(parts))
-    return all(a in (1, b) for shape in shapes for a, b in zip(shape, x.shape, strict=True))
-
-
-def _native_dot(x: Array, dout: Array, norm: Norm, *, axes: Axes) -> Array:
-    result, view = reduced_type(x, axes), calls.reduction_view([x, dout], axes, paired=True)
-    # The loop multiplies twice by the root of `1 / norm`, which is far from the ends of the range.
-    factor = jnp.sqrt(floats.inverse_or_zero(norm.root)) * scale_power(norm.scale, 0.5)
-    factor = jnp.broadcast_to(lax.squeeze(factor, axes), result.shape)
-    dot = calls.call("dot_with_direction", result, factor.astype(np.float64), x, dout, **view)
-    return lax.expand_dims(dot, axes).astype(norm.root.dtype)
-
-
-def dot_at_three_scales(x: Array, dout: Array, norm: Norm, *, axes: Axes) -> Array:
-    """These sums do not wait for the norm, so XLA can take them in the norm's own read."""
-    root, scale = norm
-    # A scale may make an infinity of a finite element.
-    scaled = lambda scale: jnp.where(dout == 0, 0, floats.pin(floats.times(x, scale)))
-    terms = lambda scale: floats.real_product(scaled(scale), dout)
-    three = sum_at_three_scales(terms, root.dtype, axes)
-    dot = at_scale(scale, *(lax.expand_dims(part, axes) for part in three))
-    return floats.chain(floats.inverse_or_zero(root), dot)
 
 
 def _native(
@@ -156,7 +120,7 @@ def _of_short_rows(
     terms = [jnp.fmin(abs(x), 0), *map(shifted, range(length - 1, -length, -1))]
     norm, linear, factors = _derivative(norm_of_terms([[v] for v in terms]), threshold, unit)
     xs, douts = ([jnp.roll(v, by, -1) for by in range(length)] for v in (x, dout))
-    dot = functools.reduce(lax.add, map(functools.partial(_along, norm=norm), xs, douts))
+    dot = functools.reduce(lax.add, map(functools.partial(part_along, norm=norm), xs, douts))
     dthreshold = _to_threshold(dot, linear, factors, unit)
     linear, factors = _unless_masked(norm, dot, linear, factors)
     dx = floats.times(across_direction(x, dout, norm.inverse(), dot, linear), *factors)
@@ -169,29 +133,8 @@ def _triton(
     return triton_rows.rescale_backward(x, dout, norm, threshold, slice_length(x, axes), unit)
 
 
-def _fits_native_dot(call: Call, x: Any, dout: Any, norm: Any, *, axes: Axes) -> bool:
-    paired = x.dtype == dout.dtype and cpu_costs.can_reduce_natively([x, dout], axes, True)
-    return paired and _broadcast_to(x, [dout, norm])
-
-
-def _native_dot_pays(call: Call, x: Any, *_: Any, axes: Axes) -> bool:
-    return not cpu_costs.is_tiny([x])
-
-
-dot_with_direction = Kernel(
-    "dot_with_direction",
-    _dot,
-    batch=vmaps.as_broadcast_axis,
-    linear=True,
-    routes=[
-        Route("native", _native_dot, Backend.NATIVE, _fits_native_dot, _native_dot_pays),
-        Route("three_scales", dot_at_three_scales, should=on_accelerator),
-    ],
-)
-
-
 def _are_alike(x: Any, dout: Any, *numbers: Any) -> bool:
-    return (x.shape, x.dtype) == (dout.shape, dout.dtype) and _broadcast_to(x, numbers)
+    return (x.shape, x.dtype) == (dout.shape, dout.dtype) and all_broadcast_to(x, numbers)
 
 
 def _fits_float64(call: Call, *operands: Any, **_: Any) -> bool:

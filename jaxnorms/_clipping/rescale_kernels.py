@@ -186,7 +186,7 @@ def _scaled_in_one_kernel(threshold: Array, x: Array, axes: Axes, unit: bool) ->
     quarter = jnp.minimum(abs(wide).max(axes, keepdims=True) / 4, 1 / info.tiny)
     # The limit is finite for a row of zeros, and still takes the least subnormal above 1.
     limit = 2.0 ** ((info.nmant - info.minexp + 4) // 2)
-    half = jnp.minimum(lax.rsqrt(jnp.maximum(quarter, threshold)), limit)
+    half = jnp.minimum(lax.rsqrt(jnp.maximum(quarter, abs(threshold))), limit)
     scaled = floats.times(wide, half, half)
 
     def shortened(v: Array) -> Array:

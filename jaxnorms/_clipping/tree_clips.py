@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._clipping.rescale_gradients import across_direction, dot_with_direction
+from jaxnorms._clipping.rescale_gradients import across_direction
 from jaxnorms._clipping.rescale_kernels import (
     rescaled,
     times_factors,
@@ -21,6 +21,7 @@ from jaxnorms._core.checks import Checks
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.older_jax import unfused
 from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._reductions.direction_kernel import dot_with_direction, norm_tangent
 from jaxnorms._reductions.norm_kernel import Shards
 from jaxnorms._rows.trees import Counted, check_tree, for_each_part, is_prefix
 
@@ -90,14 +91,16 @@ def _clip_by(xs: list[Array], max_norm: Array, given: Array) -> list[Array]:
 
 
 def _forward_by(xs: list[Array], max_norm: Array, given: Array) -> tuple[list[Array], Any]:
-    bound, norm = valid_bound(max_norm), Norm.of(valid_bound(given))
+    # A norm that is NaN already is not multiplied by one, which would reach a second derivative.
+    bound, norm = valid_bound(max_norm), Norm.of(floats.nan_unless(~(given < 0), given))
     factors = norm.clip_factors(bound)
-    return [times_factors(x, *factors) for x in xs], (xs, norm, factors, norm.at_most(bound))
+    return [times_factors(x, *factors) for x in xs], (xs, bound, norm)
 
 
 def _backward_by(saved: Any, douts: list[Array]) -> tuple[list[Array], Array, Array]:
-    xs, norm, factors, unclipped = saved
-    dot = jnp.where(unclipped, 0, _joint_dot(Shards(), xs, douts, norm))
+    xs, bound, norm = saved
+    factors = norm.clip_factors(bound)
+    dot = jnp.where(norm.at_most(bound), 0, _joint_dot(Shards(), xs, douts, norm))
     dxs = [floats.masked(times_factors(dout, *factors), dout) for dout in douts]
     return dxs, dot, floats.masked(-floats.times(dot, *factors), dot)
 
@@ -141,7 +144,23 @@ def clip_backward(
     return list(map(gradient, xs, douts)), jnp.where(unclipped, 0, dot)
 
 
-defvjp(_clip_together, _forward, clip_backward)
+def clip_tangents(shards: Shards, saved: Saved, dxs: list[Array]) -> Results:
+    """Those of the clipped arrays, which are wide, and of their norm."""
+    xs, bound, norm = saved
+    pairs = list(zip(xs, dxs, strict=True))
+    dot = shards.add([norm_tangent(x, dx, norm, tuple(range(x.ndim))) for x, dx in pairs])
+    scalars = norm.at_most(bound), norm.clip_factors(bound), norm.inverse()
+    unclipped, factors, inverse = unfused(scalars, sum(x.size for x in xs))
+    across = (across_direction(x.conj(), dx, inverse, dot, unclipped) for x, dx in pairs)
+    return [floats.times(part, *factors) for part in across], dot
+
+
+def _tangents(shards: Shards, saved: Saved, dxs: list[Array]) -> Results:
+    wide, dnorm = clip_tangents(shards, saved, dxs)
+    return [part.astype(dx.dtype) for part, dx in zip(wide, dxs, strict=True)], dnorm
+
+
+defvjp(_clip_together, _forward, clip_backward, Shortcut((0,), _tangents))
 
 
 def _joint_dot(shards: Shards, xs: Sequence[Array], douts: Sequence[Array], norm: Norm) -> Array:
@@ -193,5 +212,6 @@ defvjp(
     _clip_gradient,
     forward=lambda xs, bound: (_clip_gradient.fun(xs, bound), bound),
     backward=lambda bound, douts: (_clip_together.fun(Shards(), douts, bound)[0], None),
-    shortcut=Shortcut(0, lambda bound, xs: _clip_gradient.fun(xs, bound)),
+    shortcut=Shortcut((0,), lambda bound, xs: _clip_gradient.fun(xs, bound)),
+    has_transpose=False,
 )

@@ -5,42 +5,40 @@ one linear primitive. Reverse mode transposes it, and so runs the backward rule 
 Only in forward mode is it ever evaluated, with the same range and conventions at zero.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive, unmapped_aval
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
+from jaxnorms._core import older_jax
 from jaxnorms._core.checks import is_inexact
-from jaxnorms._core.kernel import jvp_of_moving, needs_x64
-from jaxnorms._core.vmaps import BatchAxes
+from jaxnorms._core.linear_maps import LinearMap, added, tangent
 
 
 class Shortcut(NamedTuple):
-    """A faster way to the tangent of a rule's result, from that of one argument.
+    """A better way to the tangent of a rule's result, from those of some of its arguments.
 
-    XLA's transpose of a backward rule has none of our kernels. But where the derivative is
-    symmetric, as that of a clip is, those kernels give the tangent too.
+    The transpose of a backward rule has none of our kernels, and may hold large temporaries. Where
+    the derivative is symmetric, as that of a clip is, the backward kernels give the tangent too.
 
     Attributes:
-        argument: Its position, after the static ones.
-        tangent: Maps the static arguments, what the forward rule saved, and that tangent.
+        arguments: Their positions, after the static ones.
+        tangent: Maps the static arguments, what the forward rule saved, and those tangents, with
+            None for an argument that does not move. It gives None to leave them to the transpose.
     """
 
-    argument: int
+    arguments: tuple[int, ...]
     tangent: Callable[..., Any]
 
     @staticmethod
     def symmetric(backward: Callable[..., Any]) -> "Shortcut":
         """For a rule's first argument. JAX's gradient of a complex one is the conjugate."""
-        return Shortcut(0, lambda *args: backward(*args[:-1], args[-1].conj())[0].conj())
+        return Shortcut((0,), lambda *args: backward(*args[:-1], args[-1].conj())[0].conj())
 
 
 def in_both_modes(rule: Any, *static: Any) -> Callable[..., Any]:
@@ -52,7 +50,7 @@ def in_both_modes(rule: Any, *static: Any) -> Callable[..., Any]:
 
     @jax.custom_jvp
     def result(out: Any, args: Any, saved: Any) -> Any:
-        return out
+        return older_jax.with_derivative_of(op, out, args)
 
     def jvp(operands: Any, tangents: Any) -> tuple[Any, Any]:
         out, args, saved = operands
@@ -61,8 +59,11 @@ def in_both_modes(rule: Any, *static: Any) -> Callable[..., Any]:
         # So an outer derivative of the result takes these rules too, and not that of `rule.fwd`.
         return result(out, args, saved), _tangent(rule, static, out, saved, tangents[1])
 
+    def op(*args: Any) -> Any:
+        return result(rule(*static, *jax.lax.stop_gradient(args)), args, None)
+
     result.defjvp(jvp, symbolic_zeros=True)
-    return lambda *args: result(rule(*static, *jax.lax.stop_gradient(args)), args, None)
+    return op
 
 
 def _tangent(rule: Any, static: Any, out: Any, saved: Any, tangents: tuple[Any, ...]) -> Any:
@@ -90,112 +91,20 @@ def _tangent(rule: Any, static: Any, out: Any, saved: Any, tangents: tuple[Any, 
 
     def forward(saved: Sequence[Array], operands: Sequence[Array]) -> list[Array]:
         moved, terms = jax.tree.unflatten(moved_tree, operands), []
-        if rule.shortcut and rule.shortcut.argument in moved:
-            given = jax.tree.unflatten(saved_tree, saved), moved.pop(rule.shortcut.argument)
-            terms.append(jax.tree.leaves(rule.shortcut.tangent(*static, *given)))
+        if rule.shortcut and moved.keys() & rule.shortcut.arguments:
+            given = map(moved.get, rule.shortcut.arguments)
+            found = rule.shortcut.tangent(*static, jax.tree.unflatten(saved_tree, saved), *given)
+            if found is not None:
+                terms.append(jax.tree.leaves(found))
+                moved = {i: t for i, t in moved.items() if i not in rule.shortcut.arguments}
         if moved:
             # Any point would do for a linear map, except that the rules mask a cotangent of zero.
             ones = [jnp.ones_like(ad.zeros_like_aval(aval)) for aval in results]
             terms += jax.vjp(functools.partial(gradients, saved, list(moved)), ones)[1](moved)
-        return _added(terms)
+        return added(terms)
 
     backward = lambda saved, cotangents: jax.tree.leaves(gradients(saved, moved_types, cotangents))
-    derivative = _Derivative(forward, backward, len(saved), results, rule.fun.__name__)
-    return whole(_primitive.bind(*saved, *operands, of=derivative))
-
-
-# From the saved arrays and some tangents or cotangents, to those at the other end.
-_Map = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Derivative:
-    """A linear map and its transpose. The operands are `saved` arrays, and then tangents."""
-
-    forward: _Map
-    backward: _Map
-    saved: int
-    result_types: Sequence[Any]
-    name: str
-
-    def __repr__(self) -> str:
-        return self.name
-
-
-def _added(terms: Sequence[Sequence[Array]]) -> list[Array]:
-    return [functools.reduce(jnp.add, parts) for parts in zip(*terms, strict=True)]
-
-
-def _evaluate(*operands: Array, of: _Derivative) -> list[Array]:
-    return of.forward(operands[: of.saved], operands[of.saved :])
-
-
-def _lower(ctx: Any, *values: Any, of: _Derivative) -> Any:
-    evaluate = jax.enable_x64(True)(_evaluate) if needs_x64(ctx) else _evaluate
-    return mlir.lower_fun(evaluate)(ctx, *values, of=of)
-
-
-def _transpose(cotangents: Sequence[Any], *operands: Any, of: _Derivative) -> list[Array | None]:
-    if all(isinstance(c, ad.Zero) for c in cotangents):
-        return [None] * len(operands)
-    found = of.backward(operands[: of.saved], [ad.instantiate_zeros(c) for c in cotangents])
-    pairs = zip(operands, [None] * of.saved + found, strict=True)
-    return [gradient if ad.is_undefined_primal(x) else None for x, gradient in pairs]
-
-
-def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], *, of: _Derivative) -> Any:
-    """The product rule, for a map that is linear in its last operands."""
-    saved, linear, terms = primals[: of.saved], primals[of.saved :], []
-    if not all(isinstance(t, ad.Zero) for t in tangents[of.saved :]):
-        given = map(ad.instantiate_zeros, tangents[of.saved :])
-        terms.append(_primitive.bind(*saved, *given, of=of))
-    if not all(isinstance(t, ad.Zero) for t in tangents[: of.saved]):
-        of_saved = lambda *xs: of.forward(xs, linear)
-        terms.append(jvp_of_moving(of_saved, saved, tangents[: of.saved])[1])
-    return _primitive.bind(*primals, of=of), _added(terms)
-
-
-def _batch(axis: Any, operands: Sequence[Array], dims: BatchAxes, *, of: _Derivative) -> Any:
-    if all(dim is None for dim in dims):
-        return _primitive.bind(*operands, of=of), [None] * len(of.result_types)
-    saved_dims, dims = list(dims[: of.saved]), list(dims[of.saved :])
-    vmap = functools.partial(jax.vmap, axis_name=axis.name, spmd_axis_name=axis.spmd_name)
-
-    def forward(saved: Sequence[Array], tangents: Sequence[Array]) -> list[Array]:
-        return vmap(of.forward, (saved_dims, dims))(list(saved), list(tangents))
-
-    def backward(saved: Sequence[Array], cotangents: Sequence[Array]) -> list[Array]:
-        found = vmap(of.backward, (saved_dims, 0))(list(saved), list(cotangents))
-        pairs = zip(found, dims, strict=True)
-        return [x.sum(0) if dim is None else jnp.moveaxis(x, 0, dim) for x, dim in pairs]
-
-    types = [unmapped_aval(axis.size, 0, t, axis.explicit_mesh_axis) for t in of.result_types]
-    batched = dataclasses.replace(of, forward=forward, backward=backward, result_types=types)
-    results = _primitive.bind(*operands, of=batched)
-    # JAX goes wrong if a tangent has a batch axis that its result lacks, as one of several may.
-    if len(results) == 1 or None not in saved_dims + dims:
-        return results, [0] * len(results)
-    varies: list[bool] = []
-
-    def probe(*members: Array) -> None:
-        varies.extend(getattr(x, "batch_dim", None) is not None for x in _evaluate(*members, of=of))
-
-    jax.eval_shape(vmap(probe, (*saved_dims, *dims)), *operands)
-    results = [x if flag else _first_member(x) for x, flag in zip(results, varies, strict=True)]
-    return results, [0 if flag else None for flag in varies]
-
-
-def _first_member(x: Array) -> Array:
-    """`x[0]`, even of a batch that is split over a mesh."""
-    is_first = jax.lax.broadcasted_iota(np.int32, (x.shape[0], *[1] * (x.ndim - 1)), 0) == 0
-    return jnp.where(is_first, x, 0).sum(0)
-
-
-_primitive = Primitive("jaxnorms_tangent")
-_primitive.multiple_results = True
-_primitive.def_impl(_evaluate)
-_primitive.def_abstract_eval(lambda *_, of: of.result_types)
-mlir.register_lowering(_primitive, _lower, cacheable=False)
-ad.primitive_transposes[_primitive] = _transpose
-ad.primitive_jvps[_primitive] = _differentiate
-batching.fancy_primitive_batchers[_primitive] = _batch
+    derivative = LinearMap(
+        forward, backward, len(saved), results, rule.fun.__name__, rule.has_transpose
+    )
+    return whole(tangent(*saved, *operands, of=derivative))

@@ -85,9 +85,18 @@ class Checks:
     def value_error(self, message: str) -> ValueError:
         return ValueError(f"{self.op}: {message}")
 
+    def unmasked(self, name: str, value: Any) -> Any:
+        """`jnp.asarray` would read the numbers under a NumPy array's mask."""
+        if isinstance(value, np.ma.MaskedArray):
+            raise self.type_error(
+                f"`{name}` is a NumPy masked array, whose mask JAX cannot see. Convert it with "
+                ".filled, and give the op or a mean of its result `where=~mask`."
+            )
+        return value
+
     def numeric(self, name: str, value: Any) -> Array | np.ndarray:
         """A JAX or NumPy array of numbers or booleans."""
-        if is_numeric_array(value):
+        if is_numeric_array(self.unmasked(name, value)):
             return value
         if isinstance(value, _NUMBERS) or (not is_array(value) and hasattr(value, "__jax_array__")):
             return jnp.asarray(value)
@@ -292,6 +301,7 @@ class Checks:
 
     def threshold(self, name: str, value: Any, dtype: DTypeLike, *, zero_ok: bool = False) -> Any:
         """A real scalar of `dtype`. Only a number can be checked for its sign."""
+        self.unmasked(name, value)
         value = float(value) if type(value) is int else value  # It may not fit int64.
         found = value if is_array(value) else np.asarray(value if type(value) in _NUMBERS else None)
         real = jnp.issubdtype(found.dtype, jnp.floating) or jnp.issubdtype(found.dtype, jnp.integer)

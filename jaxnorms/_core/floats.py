@@ -105,6 +105,24 @@ def offset(x: Array, y: Array) -> Array:
     return difference - lax.stop_gradient(jnp.where(x == y, difference, 0))
 
 
+def integer_difference(x: Any, y: Any, dtype: np.dtype) -> Array:
+    """`x - y` as a float, for integers that it would round. No dtype need hold them both.
+
+    Their digits of 16 bits are subtracted exactly. The sum of those rounds only once it is large.
+    """
+
+    def digit(v: Any, place: int) -> Array:
+        last = max(0, v.dtype.itemsize // 2 - 1)
+        if place > last:
+            return jnp.zeros((), dtype)
+        shifted = v >> 16 * place
+        return jnp.asarray((shifted if place == last else shifted & 0xFFFF).astype(dtype))
+
+    places = range(max(x.dtype.itemsize, y.dtype.itemsize) // 2)
+    digits = [pin(digit(x, place) - digit(y, place)) for place in reversed(places)]
+    return functools.reduce(lambda high, low: high * 65536 + low, digits)
+
+
 def power_of_two_below(x: Array) -> Array:
     """The largest power of two that is at most `x`, for `x > 0`. Dividing by it rounds nothing."""
     info, word = jnp.finfo(x.dtype), np.dtype(f"i{x.dtype.itemsize}")
@@ -138,9 +156,7 @@ def chain(slope: Array, dout: Array) -> Array:
 
 @chain.defjvp
 def _chain_jvp(args: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    (slope, dout), (slope_tangent, dout_tangent) = args, tangents
-    tangent = times(masked(slope, dout), dout_tangent) + times(slope_tangent, dout)
-    return chain(slope, dout), tangent
+    return jax.jvp(lambda slope, dout: times(masked(slope, dout), dout), args, tangents)
 
 
 def divide(x: Array, divisor: Array) -> Array:
@@ -194,6 +210,13 @@ def masked(x: Array, *weights: Array) -> Array:
 
 def finite_part(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def finite_or_one(x: Array) -> Array:
+    """A stand-in that is safe to divide by. Integers and booleans stay as they are."""
+    return (
+        jnp.where(jnp.isfinite(x), x, 1) if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else x
+    )
 
 
 def nan_if_infinite(x: Array) -> Array:

@@ -17,7 +17,9 @@ from jaxnorms._core import older_jax
 source_info_util.register_exclusion(str(pathlib.Path(__file__).parents[1]) + os.sep)
 
 # These only run their body, whose arguments and results are their own.
-CALLS = frozenset({"checkpoint", "closed_call", "eval_jaxpr", "jaxnorms_linear_call", "jit"})
+CALLS = frozenset({
+    "checkpoint", "closed_call", "eval_jaxpr", "jaxnorms_linear_call", "jaxnorms_pullback", "jit",
+})  # fmt: skip
 # So do these, until they are differentiated.
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
@@ -27,14 +29,15 @@ MOVES = frozenset({"copy", "device_put", "name", "pvary", "reshard", "sharding_c
 # Each element of a result of these depends only on the same element of the operands.
 ELEMENTWISE = frozenset({
     "Frexp", "Ldexp", "abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan",
-    "atan2", "atanh", "bitcast_convert_type", "cbrt", "ceil", "clamp", "complex", "conj",
-    "convert_element_type", "cos", "cosh", "digamma", "div", "eq", "erf", "erf_inv", "erfc", "exp",
-    "exp2", "expm1", "floor", "fma", "fmuladd", "ge", "gt", "imag", "integer_pow", "is_finite",
-    "le", "le_to", "lgamma", "log", "log1p", "log2", "logistic", "lt", "lt_to", "max", "min", "mul",
-    "ne", "neg", "nextafter", "not", "one_minus_square", "optimization_barrier", "or", "polynomial",
+    "atan2", "atanh", "bessel_i0e", "bessel_i1e", "bitcast_convert_type", "cbrt", "ceil", "clamp",
+    "complex", "conj", "convert_element_type", "cos", "cosh", "cospi", "digamma", "div", "eq",
+    "erf", "erf_inv", "erfc", "exp", "exp2", "expm1", "floor", "fma", "fmuladd", "ge", "gt", "imag",
+    "integer_pow", "is_finite", "jaxnorms_results", "jaxnorms_rounding", "le", "le_to", "lgamma",
+    "log", "log1p", "log2", "logistic", "lt", "lt_to", "max", "min", "mul", "ne", "neg",
+    "nextafter", "not", "one_minus_square", "optimization_barrier", "or", "polygamma", "polynomial",
     "pow", "real", "reduce_precision", "rem", "round", "rsqrt", "select_n", "shift_left",
-    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sqrt", "square",
-    "stop_gradient", "sub", "tan", "tanh", "xor", "jaxnorms_rounding",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sinh", "sinpi", "sqrt",
+    "square", "stop_gradient", "sub", "tan", "tanh", "xor",
 }) | MOVES  # fmt: skip
 
 # With the upgrade flags, one primitive stands for all of these, and holds an object of that class.

@@ -7,15 +7,18 @@ exported. Tracing therefore gives the same jaxpr everywhere.
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxnorms._core.axes import is_static
+from jaxnorms._core.derivatives import jvp_at_finite, jvp_of_moving, transposed
 from jaxnorms._core.origins import Origin, is_borrowed, origin_of
 from jaxnorms._core.routes import Backend, Call, Form, Route
 from jaxnorms._core.vmaps import BatchAxes
@@ -57,22 +60,6 @@ def needs_x64(ctx: Any) -> bool:
     """Whether an equation has 64-bit arrays. Its caller may have had those on for it alone."""
     arrays = (*ctx.avals_in, *ctx.avals_out)
     return any(x.dtype.itemsize >= (16 if x.dtype.kind == "c" else 8) for x in arrays)
-
-
-def jvp_of_moving(fun: Form, primals: Sequence[Array], tangents: Sequence[Any]) -> Any:
-    """`jax.jvp` along the tangents that are not symbolic zeros. XLA would multiply zeros out."""
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    at = lambda chosen: fun(*(chosen.get(i, x) for i, x in enumerate(primals)))
-    return jax.jvp(at, [{i: primals[i] for i in moving}], [moving])
-
-
-def transposed(fun: Form, cotangents: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
-    """The transpose rule of a function that is linear where JAX asks: its pullback at zero."""
-    unknown = {i: x for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
-    zeros = {i: ad.zeros_like_aval(x.aval) for i, x in unknown.items()}
-    at = lambda chosen: fun(*(chosen.get(i, x) for i, x in enumerate(operands)))
-    (found,) = jax.vjp(at, zeros)[1]([*map(ad.instantiate_zeros, cotangents)])
-    return [found.get(i) for i in range(len(operands))]
 
 
 def _on_leaves(fun: Form, /, *first: Any, tree: Any, **params: Any) -> Form:
@@ -120,6 +107,9 @@ class Kernel(Generic[P, Result]):
             no batched operand, it runs only for a `vmap` that a keyword `names` lists.
         jvp: Maps operands, results and the operands' tangents to a list of the results' tangents,
             with None for a result that has none. By default that is `jax.jvp` of `reference`.
+        is_saved: Whether its results are numbers for each slice that a forward rule saves. Only a
+            second derivative goes through those. It is taken where the operands are finite, since
+            the others may be masked.
         linear: Whether it can be transposed, being linear in the operands that JAX would ask for.
         transpose: In place of that, maps the results' cotangents and the operands to theirs.
         on_mesh: Maps the operands' types, in a program that XLA would partition, to a form that
@@ -136,6 +126,7 @@ class Kernel(Generic[P, Result]):
     types: Form | None = None
     batch: Form | None = None
     jvp: Form | None = None
+    is_saved: bool = False
     linear: bool = False
     transpose: Form | None = None
     on_mesh: Callable[..., Form | None] | None = None
@@ -185,7 +176,7 @@ class Kernel(Generic[P, Result]):
 
     def _run(self, *leaves: Array, **params: Any) -> list[Array]:
         with jax.disable_jit(False):
-            return _jitted(self._primitive.bind, **params)(*leaves)
+            return jitted(self._primitive.bind, **params)(*leaves)
 
     def _result_types(self, *leaves: Array, **params: Any) -> Any:
         return _on_leaves(self.types or self.reference, **params)(*leaves)
@@ -240,14 +231,20 @@ class Kernel(Generic[P, Result]):
         return results, at if isinstance(at, Sequence) else [at] * len(results)
 
     def _differentiate(self, primals: Any, tangents: Any, *, tree: Any, **params: Any) -> Any:
+        meaning = functools.partial(self.meaning, tree=tree, **params)
         if self.jvp:
             operands, moved = (
                 tree.unflatten(x) for x in (primals, map(ad.instantiate_zeros, tangents))
             )
             found = self(*operands, **params)
             results, out = jax.tree.leaves(found), self.jvp(operands, found, moved, **params)
+        elif self.is_saved:
+            # A route may pick another pivot or unit, so the tangents fit only their own results.
+            own, out = jvp_at_finite(meaning, primals, tangents)
+            true = self._primitive.bind(*lax.stop_gradient(primals), tree=tree, **params)
+            finite = functools.reduce(operator.and_, map(lax.is_finite, map(abs, true)))
+            results = [jnp.where(finite, *pair) for pair in zip(own, true, strict=True)]
         else:
-            meaning = functools.partial(self.meaning, tree=tree, **params)
             results, out = jvp_of_moving(meaning, primals, tangents)
         return results, [
             ad.Zero(jax.typeof(result).to_tangent_aval())
@@ -263,10 +260,11 @@ class Kernel(Generic[P, Result]):
 
 
 @functools.lru_cache(4096)
-def _jitted(fun: Form, /, **params: Any) -> Any:
+def jitted(fun: Form, /, **params: Any) -> Any:
+    """Equal keywords give the same function, and so share its traces."""
     return jax.jit(functools.partial(fun, **params))
 
 
 def _trace(kernel: Kernel, types: Iterable[Any], **params: Any) -> Any:
     """Has the results' types and structure. `jit` caches it, so each call is traced only once."""
-    return _jitted(kernel._result_types, **params).trace(*types)
+    return jitted(kernel._result_types, **params).trace(*types)

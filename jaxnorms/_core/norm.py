@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxnorms._core import floats, sums
 from jaxnorms._core.axes import Axes
+from jaxnorms._core.derivatives import still_unless_finite
 from jaxnorms._core.older_jax import inline_jit
 
 
@@ -86,6 +87,10 @@ class Norm(NamedTuple):
         """
         return Norm(floats.masked(self.root, dout), self.scale)
 
+    def finite_part(self) -> "Norm":
+        """Zero in place of a norm that is not finite, which makes its direction zero too."""
+        return Norm(floats.finite_part(self.root), self.scale)
+
     def value(self) -> Array:
         return self.root * scale_power(self.scale, -1)
 
@@ -146,8 +151,9 @@ def join(parts: Sequence[Norm], add: Callable[[list[Array]], Array] | None = Non
     if len(parts) == 1 and add is None:
         return parts[0]
     dtype = floats.wide_dtype(*(part.root.dtype for part in parts))
+    square = lambda root: jnp.square(still_unless_finite(root))
     binned = [
-        jnp.stack([jnp.where(at, root * root, 0) for at in (scale < 1, scale == 1, scale > 1)])
+        jnp.stack([jnp.where(at, square(root), 0) for at in (scale < 1, scale == 1, scale > 1)])
         for root, scale in (part.astype(dtype) for part in parts)
     ]
     large, middle, small = add(binned) if add else sum(binned[1:], binned[0])
@@ -157,7 +163,7 @@ def join(parts: Sequence[Norm], add: Callable[[list[Array]], Array] | None = Non
     ratio = jnp.where(has_large | has_middle, down, one)
     lower = jnp.where(has_large, middle, small) * ratio * ratio
     scale = jnp.where(has_large, down, jnp.where(has_middle, one, scale_ratio(dtype)))
-    return Norm(safe_sqrt(jnp.where(has_large, large, middle) + lower), scale)
+    return Norm(safe_sqrt(still_unless_finite(jnp.where(has_large, large, middle) + lower)), scale)
 
 
 def squares_of(xs: Sequence[Array], scale: Array | None = None) -> Array:

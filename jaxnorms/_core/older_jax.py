@@ -8,13 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxnorms._core.derivatives import jvp_of_moving
 
 # Until 0.11.2, the CPU backend removes an `optimization_barrier` and then fuses across it.
 FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11, 2)
 
 # Until 0.12, the CPU backend converts a whole 16-bit table to float32 and back to scatter into it.
 WIDENS_TO_SCATTER = jax.__version_info__ < (0, 12)
+
+# Until 0.11.2, a `scan` that is differentiated drops the rules of the `custom_jvp`s in its body. So
+# a rule's own results must not rely on a `custom_jvp` for their next derivative.
+DROPS_RULES_IN_SCANS = jax.__version_info__ < (0, 11, 2)
 
 # This caches a trace, and leaves no call in the jaxpr to hide what produced a kernel's operands.
 # Until 0.11, that is spelled `inline=True`.
@@ -91,4 +99,34 @@ def _barrier(tree: Any) -> Any:
     return lax.optimization_barrier(tree)
 
 
-_barrier.defjvp(lambda trees, tangents: (_barrier(*trees), *tangents))
+_barrier.defjvp(lambda trees, tangents: (*trees, *tangents))
+
+
+def with_derivative_of(fun: Callable[..., Any], results: Any, args: Sequence[Any]) -> Any:
+    """`results`, which are `fun(*args)`, for a `custom_jvp` whose rule may be dropped."""
+    if not DROPS_RULES_IN_SCANS:
+        return results
+    (results, result_tree), (leaves, tree) = jax.tree.flatten(results), jax.tree.flatten(args)
+    on_leaves = lambda *xs: jax.tree.leaves(fun(*jax.tree.unflatten(tree, xs)))
+    found = _results.bind(*results, *leaves, fun=on_leaves, count=len(results))
+    return jax.tree.unflatten(result_tree, found)
+
+
+def _differentiate_results(primals: Any, tangents: Any, *, fun: Any, count: int) -> Any:
+    return jvp_of_moving(fun, primals[count:], tangents[count:])
+
+
+def _batch_results(axis: Any, operands: Any, dims: Any, *, fun: Any, count: int) -> Any:
+    if any(dim is not None for dim in dims[count:]):
+        names = {"axis_name": axis.name, "spmd_axis_name": axis.spmd_name}
+        fun = jax.vmap(fun, tuple(dims[count:]), list(dims[:count]), **names)
+    return _results.bind(*operands, fun=fun, count=count), dims[:count]
+
+
+_results = Primitive("jaxnorms_results")
+_results.multiple_results = True
+_results.def_impl(lambda *operands, fun, count: list(operands[:count]))
+_results.def_abstract_eval(lambda *types, fun, count: types[:count])
+mlir.register_lowering(_results, lambda ctx, *values, fun, count: values[:count], cacheable=False)
+ad.primitive_jvps[_results] = _differentiate_results
+batching.fancy_primitive_batchers[_results] = _batch_results

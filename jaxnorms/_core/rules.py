@@ -12,7 +12,8 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxnorms._core import meshes
 from jaxnorms._core.both_modes import Shortcut, in_both_modes
-from jaxnorms._core.kernel import Kernel, jvp_of_moving, transposed
+from jaxnorms._core.derivatives import jvp_of_moving, transposed
+from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import inline_jit
 from jaxnorms._core.routes import Form
 from jaxnorms._core.sums import total
@@ -27,12 +28,15 @@ def defvjp(
     backward: Callable[..., Any],
     shortcut: Shortcut | None = None,
     is_linear: bool = False,
+    has_transpose: bool = True,
 ) -> None:
     """`rule.defvjp`, for a `backward` that expects arrays. JAX may save a scalar as a number.
 
-    A rule that `is_linear` in its first array can be transposed.
+    A rule that `is_linear` in its first array can be transposed. Its pullback can be too, unless
+    `has_transpose` says that `backward` is not linear in the cotangent.
     """
-    rule.shortcut, rule.is_linear, static = shortcut, is_linear, len(rule.nondiff_argnums)
+    rule.shortcut, rule.is_linear, rule.has_transpose = shortcut, is_linear, has_transpose
+    static = len(rule.nondiff_argnums)
     backward = inline_jit(backward, static_argnums=range(static))  # Equal calls trace once.
 
     def as_array(x: Any) -> Any:

@@ -83,6 +83,14 @@ def difference(x: Array, y: Array | None = None) -> Array:
     return floats.widen(x) if y is None else floats.widen(x) - floats.widen(y)
 
 
+def moved_apart(dx: Array | None, dy: Array | None) -> Array:
+    """The tangent of a difference. None stands for that of an operand which does not move."""
+    if dx is None:
+        assert dy is not None, "one of the two moves"
+        return -difference(dy)
+    return difference(dx, dy)
+
+
 def sum_together(xs: Sequence[Array], axes: Axes) -> Sequence[Array]:
     """The sums of arrays of one shape, as one reduction and so one read of what they come from."""
     zeros = [np.zeros((), x.dtype) for x in xs]

@@ -20,7 +20,7 @@ from jaxnorms._layers.arguments import (
     layer_operands,
     valid_eps,
 )
-from jaxnorms._layers.statistics import Moments
+from jaxnorms._layers.statistics import Moments, inverse_root
 from jaxnorms._layers.steps_rule import Steps, in_steps
 
 # `clipped_grad` knows a batch's statistics by this name, which profiles show too.
@@ -106,7 +106,7 @@ def by_running_statistics(
     placed: Any = along(features, x, {k: v if v is None else check.real(k, v) for k, v in given})
     operands, dtype = layer_operands(check, x, placed, placed["mean"].shape, eps, dtype)
     eps, x, mean, variance, scale, bias = operands
-    gain = scale * lax.rsqrt(variance + valid_eps(eps))
+    gain = scale * inverse_root(variance + valid_eps(eps))
     return call(_shift_and_scale, x, mean, gain, bias).astype(dtype)
 
 

@@ -55,7 +55,9 @@ class Gradient(NamedTuple):
 
 
 def _gradient(x: Array, dout: Array, moments: Moments, terms: Gradient) -> Array:
-    across = floats.widen(dout) * terms.weight - moments.normalize(x) * terms.along - terms.common
+    # An element that a mask left out may overflow here, and a second derivative must not meet that.
+    normalized = floats.finite_part(moments.normalize(x))
+    across = floats.widen(dout) * terms.weight - normalized * terms.along - terms.common
     dx = floats.times(across, *moments.reciprocal())
     if terms.slope is not None and terms.shift is not None:
         dx += floats.times(moments.deviations(x), terms.slope) + terms.shift

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._clipping.rescale_gradients import dot_at_three_scales
 from jaxnorms._clipping.rescale_kernels import fits_one_gpu_kernel, has_triton_rows
 from jaxnorms._core import cpu_costs, floats, sums, vmaps
 from jaxnorms._core.axes import Axes, kept_shape, reduced_type, slice_length
@@ -27,6 +26,7 @@ from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._layers import channel_kernels, channels
 from jaxnorms._layers.statistics import Moments, average, inverse_length, statistics
 from jaxnorms._native import calls
+from jaxnorms._reductions.direction_kernel import dot_at_three_scales
 from jaxnorms._triton import rows as triton_rows
 
 # With fewer rows than this, the weights are a large share of the bytes that a layer moves.

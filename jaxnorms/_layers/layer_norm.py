@@ -262,5 +262,5 @@ def _tangent(axes: Axes, saved: Any, dx: Array) -> Array:
     return layer_kernels.tangent(x, dx, moments, weight, axes=axes)
 
 
-defvjp(_layer, _forward, _backward, Shortcut(1, _tangent))
+defvjp(_layer, _forward, _backward, Shortcut((1,), _tangent))
 _held = foldable("layer_rule", vmaps.as_more_slices_after_eps)

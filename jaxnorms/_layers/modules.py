@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxnorms._core import floats
 from jaxnorms._core.axes import Axes
 from jaxnorms._core.checks import Checks, float_dtype
+from jaxnorms._layers import uncommon
 from jaxnorms._layers.arguments import along
 from jaxnorms._layers.batch_norm import by_running_statistics, over_the_batch
 from jaxnorms._layers.layer_norm import apply_groups, apply_layer
@@ -71,14 +73,14 @@ def are_finite(mean: Array, variance: Array) -> Array:
 
 def scalar(eps: Any) -> Any:
     """The frameworks take an array of one value for it too."""
-    return eps.reshape(()) if np.ndim(eps) else eps
+    return eps.reshape(()) if np.ndim(eps) and np.size(eps) == 1 else eps
 
 
 # The rest puts Flax's options, which NNX and Linen share, in the terms of our ops.
 
 
-def covers(layer: Any, x: Any) -> bool:
-    """Whether our op can do what `layer` asks. If it cannot, Flax's own code runs."""
+def _has_kernels(layer: Any, x: Any) -> bool:
+    """Whether our ops can do what `layer` asks. If they cannot, uncommon.py does."""
     dtypes = [jnp.result_type(x), layer.dtype or np.float32, layer.param_dtype]
     return (
         (layer.axis_name is None or layer.axis_index_groups is None)
@@ -87,21 +89,9 @@ def covers(layer: Any, x: Any) -> bool:
     )
 
 
-class _InTwoPasses:
-    """A layer whose variance Flax takes about the mean, and not as a difference of two means."""
-
-    use_fast_variance = False
-
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.layer, name)
-
-
-def by_flax(parent: type, layer: Any, *args: Any, **kwargs: Any) -> Array:
-    """Flax's own code. Its wrappers are left out, since hooks have seen this call already."""
-    return inspect.unwrap(parent.__call__)(_InTwoPasses(layer), *args, **kwargs)
+def refused_by_flax(parent: type, layer: Any, *args: Any) -> Array:
+    """Raises Flax's own error for these options. Hooks have seen the call, so they are left out."""
+    return inspect.unwrap(parent.__call__)(layer, *args)
 
 
 def axes_of(axes: Any, x: Any) -> Axes:
@@ -117,12 +107,17 @@ def instance_axes(layer: Any, x: Any) -> Axes | None:
     return None if 0 in features else tuple(i for i in range(1, x.ndim) if i not in features)
 
 
-def group_batch_dims(layer: Any, x: Any) -> int | None:
-    """How many leading axes a `GroupNorm` keeps, or None if it does not reduce all the others."""
+def group_axes(layer: Any, x: Any) -> Axes:
+    """The axes that a `GroupNorm` reduces, of which the last is the channels'."""
     if layer.reduction_axes is None:
-        return min(1, x.ndim - 1)
+        return tuple(range(min(1, x.ndim - 1), x.ndim))
     axes = axes_of(layer.reduction_axes, x)
-    return axes[0] if axes and axes == tuple(range(axes[0], x.ndim)) else None
+    if axes[-1:] != (x.ndim - 1,):
+        raise Checks("GroupNorm").value_error(
+            f"`reduction_axes` is {layer.reduction_axes}, which leaves out the channels of shape "
+            f"{x.shape}. The reduction axes must include the final dimension, so add -1."
+        )
+    return axes
 
 
 def _eps_and_dtype(layer: Any, *arrays: Weight) -> tuple[Any, Any]:
@@ -139,46 +134,74 @@ def _placed(weights: Iterable[Weight], features: Axes, x: Array) -> dict[str, We
     return along(features, x, dict(zip(("scale", "bias"), weights, strict=False)))
 
 
+def _uncommon(layer: Any, axis_name: Any, x: Array, axes: Axes, eps: Any, **options: Any) -> Any:
+    check = Checks(type(layer).__name__)
+    spread = {"names": check.mesh_axes(axis_name), "index_groups": layer.axis_index_groups}
+    return uncommon.normalized(check.floats("x", x), axes, eps, **spread, **options)
+
+
 def apply_layer_norm(layer: Any, axes: Any, mask: Any, x: Array, *weights: Weight) -> Array:
     """With a scale and no place for a bias, this is an RMS norm."""
-    placed = _placed(weights, axes_of(layer.feature_axes, x), x)
-    check = Checks("layer_norm" if len(weights) == 2 else "rms_norm")
-    options = *_eps_and_dtype(layer, x, *weights), _where(mask), layer.axis_name
-    return apply_layer(check, x, placed, axes_of(axes, x), *options)
+    placed, centred = _placed(weights, axes_of(layer.feature_axes, x), x), len(weights) == 2
+    (eps, dtype), axes, where = _eps_and_dtype(layer, x, *weights), axes_of(axes, x), _where(mask)
+    if not _has_kernels(layer, x):
+        out, *_ = _uncommon(layer, layer.axis_name, x, axes, eps, centred=centred, where=where)
+        return uncommon.weighted(out, dtype, **placed)
+    check = Checks("layer_norm" if centred else "rms_norm")
+    return apply_layer(check, x, placed, axes, eps, dtype, where, layer.axis_name)
 
 
-def apply_group_norm(
-    layer: Any, groups: int, batch_dims: int, mask: Any, x: Array, *weights: Weight
-) -> Array:
-    options = *_eps_and_dtype(layer, x, *weights), _where(mask), layer.axis_name
-    return apply_groups(x, groups, weights, -1, batch_dims, *options)
+def apply_group_norm(layer: Any, groups: int, mask: Any, x: Array, *weights: Weight) -> Array:
+    (eps, dtype), axes, where = (
+        _eps_and_dtype(layer, x, *weights),
+        group_axes(layer, x),
+        _where(mask),
+    )
+    if _has_kernels(layer, x) and axes == tuple(range(axes[0], x.ndim)):
+        return apply_groups(x, groups, weights, -1, axes[0], eps, dtype, where, layer.axis_name)
+    split = lambda v: jnp.broadcast_to(v, x.shape).reshape(*x.shape[:-1], groups, -1)
+    eps, where = split(eps) if np.ndim(eps) else eps, None if where is None else split(where)
+    out, *_ = _uncommon(layer, layer.axis_name, split(x), (*axes[:-1], x.ndim), eps, where=where)
+    return uncommon.weighted(out.reshape(x.shape), dtype, **_placed(weights, (x.ndim - 1,), x))
+
+
+def _other_axes(features: Axes, x: Array) -> Axes:
+    return tuple(axis for axis in range(x.ndim) if axis not in features)
 
 
 def apply_running(layer: Any, statistics: Any, x: Array, scale: Weight, bias: Weight) -> Array:
-    options = _eps_and_dtype(layer, x, scale, bias)
-    return by_running_statistics(x, statistics, scale, bias, axes_of(layer.axis, x), *options)
+    (eps, dtype), features = _eps_and_dtype(layer, x, scale, bias), axes_of(layer.axis, x)
+    if _has_kernels(layer, x) and not jnp.iscomplexobj(statistics[0]):
+        return by_running_statistics(x, statistics, scale, bias, features, eps, dtype)
+    mean, variance = (lax.expand_dims(v, _other_axes(features, x)) for v in statistics)
+    out = uncommon.by_statistics(Checks("BatchNorm").floats("x", x), mean, variance, eps)
+    return uncommon.weighted(out, dtype, **_placed((scale, bias), features, x))
 
 
 def apply_batch_norm(
     layer: Any, axis_name: Any, statistics: Any, mask: Any, x: Array, *weights: Weight
 ) -> tuple[Array, list[Array]]:
-    """The result, and the running mean and variance after this batch."""
+    """The result, and the running mean and variance after this batch, in float32 or wider."""
     check = Checks("batch_norm")
-    features, where = (
-        check.axes(axes_of(layer.axis, x), x.shape),
-        check.where(_where(mask), x.shape),
-    )
-    axes = tuple(i for i in range(x.ndim) if i not in features)
-    eps, dtype = _eps_and_dtype(layer, x, *weights)
-    operands = check.real("x", x, dtype), _placed(weights, features, x)
-    out, *found = over_the_batch(check, *operands, axes, eps, dtype, where, axis_name)
-    usable = are_finite(*found)
-    if where is not None:  # A batch of padding alone says nothing about the data.
-        usable &= lax.psum(where.any(axes).astype(np.int32), check.mesh_axes(axis_name)) > 0
-    dtype = jnp.promote_types(layer.dtype or x.dtype, np.float32)
-    if not getattr(layer, "force_float32_reductions", True):  # Only Linen has this option.
-        dtype = layer.dtype or x.dtype
-    return out, [
-        jnp.where(usable, layer.momentum * old + (1 - layer.momentum) * new.astype(dtype), old)
-        for old, new in zip(statistics, found, strict=True)
-    ]
+    features = check.axes(axes_of(layer.axis, x), x.shape)
+    axes, where = _other_axes(features, x), check.where(_where(mask), x.shape)
+    (eps, dtype), placed = _eps_and_dtype(layer, x, *weights), _placed(weights, features, x)
+    # A batch of padding alone says nothing about the data.
+    if _has_kernels(layer, x):
+        operands = check.real("x", x, dtype), placed
+        out, *found = over_the_batch(check, *operands, axes, eps, dtype, where, axis_name)
+        usable = are_finite(*found)
+        if where is not None:
+            usable &= lax.psum(where.any(axes).astype(np.int32), check.mesh_axes(axis_name)) > 0
+    else:
+        out, *kept = _uncommon(layer, axis_name, x, axes, eps, where=where)
+        *found, count = (lax.squeeze(v, axes) for v in kept)
+        out, usable = uncommon.weighted(out, dtype, **placed), are_finite(*found) & (count > 0)
+    precision = floats.wide_dtype(float_dtype(layer.dtype or x.dtype))
+
+    def followed(old: Array, new: Array) -> Array:
+        """In 16 bits, a step of `1 - momentum` would round away."""
+        old, new = floats.widen(old), new if jnp.iscomplexobj(new) else new.astype(precision)
+        return jnp.where(usable, layer.momentum * old + (1 - layer.momentum) * new, old)
+
+    return out, list(map(followed, statistics, found))

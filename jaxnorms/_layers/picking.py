@@ -121,6 +121,7 @@ kernel = Kernel(
     "picked_statistics",
     _by_filling,
     batch=vmaps.as_more_slices_after_eps,
+    is_saved=True,
     routes=[
         Route(
             "filled",

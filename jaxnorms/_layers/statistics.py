@@ -23,6 +23,7 @@ from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import (
     at_scale,
     choose_scale,
+    power_of_two,
     scale_power,
     scaled_difference,
     squares_of,
@@ -69,6 +70,18 @@ class Moments(NamedTuple):
     def normalize(self, x: Array) -> Array:
         return floats.times(self.deviations(x), self.inverse)
 
+    def for_any_element(self) -> "Moments":
+        """The same map, with a scale above 1 taken into `inverse` wherever that fits.
+
+        An element that a mask left out may be far larger than those that chose the scale.
+        """
+        fits = (self.scale > 1) & (self.inverse < power_of_two(16, self.scale.dtype))
+        ratio = jnp.where(fits, self.scale, 1)
+        mean = None if self.mean is None else floats.times(self.mean, scale_power(ratio, -1))
+        return Moments(
+            jnp.where(fits, 1, self.scale), floats.times(self.inverse, ratio), self.pivot, mean
+        )
+
 
 # The moments, and the variance of the deviations, which are scaled.
 Statistics = tuple[Moments, Array]
@@ -96,7 +109,7 @@ def _from_largest(eps: Array, x: Array, *, axes: Axes, centred: bool) -> Statist
     largest = lambda v: lax.stop_gradient(v).max(axes, keepdims=True, initial=-jnp.inf)
     pivot = largest(x) if centred else None
     # An estimate of the variance will do. It may be too large by the length of a slice.
-    scale = _scale_for(largest(jnp.square(x if pivot is None else x - pivot)), eps)
+    scale = scale_for(largest(jnp.square(x if pivot is None else x - pivot)), eps)
     mean = None
     if pivot is not None:
         pivot = _moved_pivot(pivot, average(scaled_difference(x, pivot, scale), axes), scale)
@@ -124,8 +137,8 @@ def rounded_to_float32(variance: Array, eps: Array, *centre: Array) -> Statistic
         # The pin keeps XLA from cancelling the two conversions.
         pivot = floats.pin((first + _unless_tiny(from_first, np.float32)).astype(np.float32))
         mean = first - pivot.astype(np.float64) + from_first
-    scale = _scale_for(variance, eps, np.float32)
-    inverse = _inverse_root((variance + eps) * scale * scale)
+    scale = scale_for(variance, eps, np.float32)
+    inverse = inverse_root((variance + eps) * scale * scale)
     mean = None if mean is None else (mean * scale).astype(np.float32)
     moments = Moments(scale.astype(np.float32), inverse.astype(np.float32), pivot, mean)
     return lax.optimization_barrier(moments), (variance * scale * scale).astype(np.float32)
@@ -229,7 +242,7 @@ def _at_best_scale(
     """From the means of the deviations and of their squares, at each of the three scales."""
     if means:
         squares = [jnp.maximum(v - m * m, 0) for v, m in zip(squares, means, strict=True)]
-    scale = _scale_for(squares[1], eps)
+    scale = scale_for(squares[1], eps)
     mean = at_scale(scale, *means) if means else None
     return with_inverse(at_scale(scale, *squares), eps, scale, pivot, mean)
 
@@ -258,7 +271,7 @@ def across_shards(own: Statistics, eps: Array, axis_names: Names) -> Statistics:
     # As in `_from_largest`, an estimate of the variance will do for choosing the scale.
     pivot, one = lax.stop_gradient(pivots[:1]), jnp.ones_like(scales[:1])
     estimate = lax.stop_gradient(spreads(offsets(pivot, one), one)).max(0, keepdims=True)
-    scale = _scale_for(estimate, eps)
+    scale = scale_for(estimate, eps)
     pivot = _moved_pivot(pivot, average(offsets(pivot, scale), (0,)), scale)
     mean = average(offsets(pivot, scale), (0,))
     variance = average(spreads(offsets(pivot, scale) - mean, scale), (0,))
@@ -268,7 +281,7 @@ def across_shards(own: Statistics, eps: Array, axis_names: Names) -> Statistics:
 def with_inverse(
     variance: Array, eps: Array, scale: Array, pivot: Array | None = None, mean: Array | None = None
 ) -> Statistics:
-    inverse = _inverse_root(variance + floats.times(eps, scale, scale))
+    inverse = inverse_root(variance + floats.times(eps, scale, scale))
     return Moments(scale, inverse, pivot, mean), variance
 
 
@@ -288,7 +301,7 @@ def _sample_of(x: Array, axes: Axes, devices: int) -> Array:
     return x
 
 
-def _scale_for(variance: Array, eps: Array, dtype: Any = None) -> Array:
+def scale_for(variance: Array, eps: Array, dtype: Any = None) -> Array:
     """A large `eps` alone needs no scale, which would flush small elements."""
     down = choose_scale(jnp.where(jnp.isnan(variance), jnp.inf, variance), dtype)
     return jnp.where(down < 1, down, jnp.maximum(choose_scale(variance + eps, dtype), 1))
@@ -313,7 +326,7 @@ def _unless_tiny(step: Array, dtype: Any) -> Array:
     return jnp.where(abs(step) < float(info.tiny) / float(info.eps), 0, step)
 
 
-def _inverse_root(squares: Array) -> Array:
+def inverse_root(squares: Array) -> Array:
     return jnp.where(squares == 0, 0, lax.rsqrt(jnp.where(squares == 0, 1, squares)))
 
 
@@ -357,6 +370,7 @@ statistics = Kernel(
     "statistics",
     _from_largest,
     batch=vmaps.as_more_slices_after_eps,
+    is_saved=True,
     routes=[
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("float64", _in_float64, Backend.CPU, _fits_float64),

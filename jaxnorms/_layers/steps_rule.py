@@ -116,11 +116,12 @@ def _forward(
         found = across_shards(found, eps, names) if names else found
     else:
         found, share = picked_statistics(eps, x, where, axes, names, centred)
-    out = channel_kernels.normalize(x, found[0], weight, bias if centred else None)
+    moments = found[0] if where is None else found[0].for_any_element()
+    out = channel_kernels.normalize(x, moments, weight, bias if centred else None)
     both = [*mean_and_variance(found)] if gives_statistics else []
     if where is None:
         both = [floats.nan_unless(inverse_length(x, axes) > 0, v) for v in both]
-    return [out, *_on_first_shard(both, names)], (x, weight, bias, found[0], where, share)
+    return [out, *_on_first_shard(both, names)], (x, weight, bias, moments, where, share)
 
 
 def _backward(steps: Steps, saved: Any, cotangents: list[Array]) -> tuple[Array | None, ...]:
@@ -159,4 +160,4 @@ def _tangents(steps: Steps, saved: Any, dx: Array) -> list[Array]:
     return [dout, *_on_first_shard([common, dvariance], steps.names)]
 
 
-defvjp(_rule, _forward, _backward, Shortcut(1, _tangents))
+defvjp(_rule, _forward, _backward, Shortcut((1,), _tangents))

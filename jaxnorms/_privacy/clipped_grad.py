@@ -17,7 +17,7 @@ from jaxnorms._core.axes import is_static
 from jaxnorms._core.checks import Checks, describe, is_array
 from jaxnorms._core.jaxprs import trace
 from jaxnorms._core.retry import never_remade
-from jaxnorms._privacy import isolation
+from jaxnorms._privacy import across_devices, isolation
 from jaxnorms._privacy.clipped_sum import check_mask
 from jaxnorms._privacy.factoring import factored
 from jaxnorms._privacy.forms import (
@@ -46,7 +46,10 @@ _check = Checks("clipped_grad")
 # By default, the gradients of a microbatch on a CPU hold up to this much.
 CPU_MICROBATCH_BYTES = 1 << 27
 
-_RANDOM_ADVICE = " For dropout, give each example a key of its own, at `batch_argnums`."
+_RANDOM_ADVICE = (
+    " For dropout, give each example a key of its own, by folding its record's id into the step's "
+    "key. Pass the ids at `batch_argnums`."
+)
 
 
 class PerExample(NamedTuple):
@@ -96,11 +99,13 @@ def clipped_grad(
         sparse: As for `sparse_grad`. The sums of these tables are `SelectedRows`.
         materialise: Chooses leaves as `sparse` does. They are never factored, so their norms are
             exact even where an example's terms cancel.
-        microbatch_size: The most examples to work on at once, which bounds the memory. With None,
-            a jitted call on a CPU cuts a large batch itself, which is faster there.
+        microbatch_size: How many examples to work on at once, which bounds the memory. Fewer are
+            padded, so that an example rounds alike in a batch of any size. With None, a jitted
+            call on a CPU cuts a large batch itself, which is faster there.
         axis_name: As for `global_norm`: the mesh axes that the parameters are shards along. Inside
             `jax.shard_map` the sums cover this device's examples, and the caller adds `psum`. A
             collective along any other axis, of a value that depends on the examples, is an error.
+            So are parameters that vary along an axis that is neither here nor the examples'.
 
     Returns:
         A function that is called as `fun` is, and also takes `where`, one boolean an example. It
@@ -187,7 +192,7 @@ class ClippedGrad:
             call = _Call(self, *jax.tree.unflatten(structure, given))
             gradients = call.each_gradient(call.examples)[0]
             names = map(jax.tree_util.keystr, call.counted.paths)
-            at_once = min(len(call.mask), self.microbatch_size or len(call.mask))
+            at_once = self.microbatch_size or len(call.mask)
             rows = zip(names, gradients, call.reasons, strict=True)
             texts.append(explanation(rows, at_once, call.unbatched_by, call.describe_shared()))
 
@@ -223,6 +228,8 @@ class _Call:
 
         # JAX sums the gradient of a replicated parameter over the devices, unless it is cast first.
         across = meshes.varying_axes((self.examples, self.mask))
+        named = across.union(self.shards.axis_names)
+        across_devices.refuse_unnamed_shards(_check, self.counted.arrays, named)
         split = jax.tree.leaves([meshes.spec_of(x)[0] for x in (*self.examples, self.mask)])
         self.leaves = [
             meshes.vary_along(meshes.unsplit(x, split), across) for x in self.counted.arrays
@@ -257,7 +264,8 @@ class _Call:
             return None
         room = max(CPU_MICROBATCH_BYTES, 2 * cpu_costs.total_bytes(self.leaves))
         size = 1 << max(1, room // max(1, self.held)).bit_length() - 1
-        return size if len(self.mask) > 2 * size else None
+        steps = -(-len(self.mask) // size)
+        return -(-len(self.mask) // steps) if steps > 2 else None  # Even shares need least padding.
 
     def _materialised(self, tree: Any) -> list[bool]:
         if self.owner.materialise is None:
@@ -324,9 +332,9 @@ class _Call:
         isolation.refuse_effects(_check, jaxpr)
         self.has_effects = bool(jaxpr.effects)
         isolation.refuse_batch_norm(_check, uses)
-        isolation.refuse_collectives(_check, uses, self.model_axes)
         if batched and (reason := isolation.why_not_batched(uses)):
             raise NotImplementedError(reason)
+        example = across_devices.kept_apart(_check, example, uses, self.model_axes)
         grouped = isolation.grouped_by_vmap(uses) if batched else frozenset()
         in_factors = [i < count and not self.materialised[i] for i in range(len(jaxpr.outvars))]
         results, causes = factored(jaxpr, self.leaves + example, in_factors, grouped)

@@ -11,8 +11,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._clipping.rescale_kernels import valid_bound
-from jaxnorms._clipping.tree_clips import clip_backward
+from jaxnorms._clipping.tree_clips import clip_backward, clip_tangents
 from jaxnorms._core import floats, meshes
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks, is_inexact, is_numeric_array
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
@@ -203,4 +204,22 @@ def _example_backward(
     return clip_backward(shards, (xs, bound, norm), (douts, dnorm), counts)
 
 
-defvjp(_clipped_sum, _forward, _backward)
+def _tangents(shards: Shards, saved: Any, ddense: Any, dsparse: Any) -> Results:
+    dense, sparse, bound, norm, counts = saved
+    dxs = [
+        dx
+        for xs, moved in ((dense, ddense), (sparse, dsparse))
+        for dx in moved or map(jnp.zeros_like, xs)
+    ]
+
+    def example(xs: list[Array], dxs: list[Array], norm: Norm, counts: Array) -> Any:
+        parts, dnorm = clip_tangents(shards, (xs, bound, norm), dxs)
+        return [jnp.where(counts, part, 0) for part in parts], jnp.where(
+            jnp.isfinite(norm.root), dnorm, 0
+        )
+
+    parts, dnorms = jax.vmap(example)(dense + sparse, dxs, norm, counts)
+    return [part.sum(0) for part in parts[: len(dense)]], parts[len(dense) :], dnorms
+
+
+defvjp(_clipped_sum, _forward, _backward, Shortcut((0, 1), _tangents))

@@ -2,10 +2,10 @@
 
 Nothing is trusted for not being known as dangerous. The examples are batched only if every
 operation on them is listed here, and otherwise run one at a time. Even then they could meet through
-an effect that outlives an example, or through a collective, so those are errors.
+an effect that outlives an example, so that is an error. across_devices.py refuses collectives.
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,16 +37,18 @@ KEEP_APART = ELEMENTWISE | CALLS | CUSTOM_CALLS | {
     "cond", "reduce", "scan", "shard_map", "while",
     # Shapes and indices.
     "broadcast_in_dim", "concatenate", "dynamic_slice", "dynamic_update_slice", "gather", "pad",
-    "reshape", "rev", "scatter", "scatter-add", "scatter-max", "scatter-min", "slice", "split",
-    "squeeze", "stack", "tile", "transpose", "unstack",
+    "reshape", "rev", "scatter", "scatter-add", "scatter-max", "scatter-min", "scatter-mul",
+    "scatter-sub", "slice", "split", "squeeze", "stack", "tile", "transpose", "unstack",
     # Work along an example's own axes.
     "argmax", "argmin", "conv_general_dilated", "cumlogsumexp", "cummax", "cummin", "cumprod",
     "cumsum", "dot_general", "reduce_and", "reduce_max", "reduce_min", "reduce_or", "reduce_prod",
     "reduce_sum", "reduce_window_max", "reduce_window_min", "reduce_window_sum",
-    "SearchSorted", "select_and_scatter_add", "sort", "top_k",
+    "Nonzero", "SearchSorted", "approx_top_k", "select_and_gather_add", "select_and_scatter_add",
+    "sort", "top_k",
     # Random numbers, from the kind of key below.
-    "random_bits", "random_fold_in", "random_seed", "random_split", "random_unwrap", "random_wrap",
-    # Collectives, along the axes that `refuse_collectives` allows.
+    "random_bits", "random_clone", "random_fold_in", "random_gamma", "random_gamma_grad",
+    "random_poisson", "random_seed", "random_split", "random_unwrap", "random_wrap",
+    # Collectives, along the axes that across_devices.py allows.
     "all_gather", "all_gather_invariant", "all_to_all", "pmax", "pmin", "ppermute", "psum",
     "psum_invariant", "reduce_scatter",
     # The tangent of one of our ops.
@@ -67,9 +69,6 @@ _HARMLESS_EFFECTS = {
     "OrderedDebugEffect",
     "ReadEffect",
 }
-
-# These name a mesh axis, and move no data along it.
-_LOCAL = ("axis_index", "pvary", "reduced_vary_cast", "vary_unreduced_cast")
 
 
 class Use(NamedTuple):
@@ -152,11 +151,15 @@ def _results(use: Use, report: Callable[[Use], None], controlled: bool) -> list[
     return [True] * len(eqn.outvars)
 
 
+def is_listed(eqn: JaxprEqn) -> bool:
+    return name_of(eqn) in KEEP_APART or isinstance(eqn.primitive, KernelPrimitive)
+
+
 def why_not_batched(uses: Sequence[Use]) -> str | None:
     """Names the first operation on the examples that `vmap` is not known to keep them apart in."""
     for use in (use for use in uses if any(use.operands)):
         eqn = use.eqn
-        if name_of(eqn) not in KEEP_APART and not isinstance(eqn.primitive, KernelPrimitive):
+        if not is_listed(eqn):
             return described(eqn, use.within)
         for dtype in (getattr(x.aval, "dtype", bool) for x in (*eqn.invars, *eqn.outvars)):
             if jnp.issubdtype(dtype, jax.dtypes.extended) and str(dtype) != _KEY_DTYPE:
@@ -177,23 +180,6 @@ def refuse_effects(check: Checks, jaxpr: Any) -> None:
         )
 
 
-def refuse_collectives(check: Checks, uses: Sequence[Use], allowed: Collection[Hashable]) -> None:
-    """Refuses to send a value that depends on the examples along any but the `allowed` axes."""
-    for eqn, _, within in uses:
-        # An axis of a `shard_map` inside the loss splits one example, and never the batch.
-        own = {axis for outer in within for axis in outer.params.get("newly_manual_axes", ())}
-        for axis in (axis for axis in _named_axes(eqn) if axis not in allowed and axis not in own):
-            operation = name_of(eqn).removesuffix("_invariant")
-            raise check.value_error(
-                f"`fun` or its gradient gathers or sums along the mesh axis {axis!r}, by "
-                f"`{operation}` at {source_info_util.summarize(eqn.source_info)}, a value that "
-                "depends on the examples. No example's gradient would be its own. Gather the "
-                "parameters before the call, and apply collectives to its results after it. If "
-                "all devices along that axis work on the same examples, each with a shard of the "
-                "parameters, name it in `axis_name`, in a jax.shard_map with check_vma=True."
-            )
-
-
 def refuse_batch_norm(check: Checks, uses: Sequence[Use]) -> None:
     """The loss sees one example at a time, so a batch's statistics would silently be its own."""
     for use in filter(_finds_batch_statistics, uses):
@@ -210,14 +196,6 @@ def _finds_batch_statistics(use: Use) -> bool:
     scopes = "/".join(str(eqn.source_info.name_stack) for eqn in (use.eqn, *use.within))
     kernels = statistics, picking.kernel, steps_rule.held
     return batch_norm.SCOPE in scopes and any(kernel.made(use.eqn) for kernel in kernels)
-
-
-def _named_axes(eqn: JaxprEqn) -> list[Hashable]:
-    """The axes of a collective. An int stands for an axis of an array, as in any reduction."""
-    if name_of(eqn).startswith(_LOCAL):
-        return []
-    given = jax.tree.leaves([eqn.params.get("axes"), eqn.params.get("axis_name")])
-    return [axis for axis in given if not hasattr(axis, "__index__")]
 
 
 def _is_grouped_by_vmap(use: Use) -> bool:
@@ -239,7 +217,9 @@ def convolve_apart(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
     if not is_inexact(jnp.result_type(operands[0])):
         return bind(eqn, operands)
     # With one flag for each operand, a GPU holds no more copies than the plain convolution does.
-    finite = [jnp.isfinite(x).all() for x in operands]
+    # JAX adds the two parts of a complex number before it multiplies.
+    added = lambda x: abs(x.real) + abs(x.imag) if jnp.iscomplexobj(x) else x
+    finite = [jnp.isfinite(added(x)).all() for x in operands]
     cleaned = [jnp.where(flag, x, 0) for flag, x in zip(finite, operands, strict=True)]
     # On an Explicit mesh, JAX refuses to guess the sharding of the examples as groups.
     out: Any = eqn.outvars[0].aval

@@ -104,17 +104,17 @@ def in_microbatches(
     size: int | None,
 ) -> tuple[list[Any], Any]:
     """`fun` gives sums over the examples that `mask` picks, and a tree of per-example arrays."""
-    if size is None or size >= len(mask):
+    if size is None or not len(mask):
         return fun(examples, mask)
     # A microbatch takes every so many examples, and so has a share of each device's.
     shards = meshes.shards_along(mask)
     own = len(mask) // shards
-    steps = -(-own // max(1, size // shards))
-    each = -(-own // steps)
+    each = max(1, size // shards)
+    steps = -(-own // each)
 
     def cut(x: Array, padding: Callable[[Array], Array] = lambda x: x) -> Array:
         x = x.reshape(shards, own, *x.shape[1:])
-        x = jnp.concatenate([x, padding(x[:, : each * steps - own])], 1)
+        x = jnp.concatenate([x, jnp.repeat(padding(x[:, :1]), each * steps - own, 1)], 1)
         return lax.collapse(jnp.moveaxis(x.reshape(shards, each, steps, *x.shape[2:]), 2, 0), 1, 3)
 
     def join(x: Array) -> Array:

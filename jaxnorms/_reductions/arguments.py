@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from jaxnorms._core import floats
 from jaxnorms._core.axes import Axes
-from jaxnorms._core.checks import Checks
+from jaxnorms._core.checks import Checks, is_integer_array
 
 
 class Reduction(NamedTuple):
@@ -53,9 +53,12 @@ def norm_arguments(
 
 def distance_arguments(
     op: str, x: Any, y: Any, axis: Any, keepdims: Any, dtype: DTypeLike | None
-) -> tuple[Reduction, Array, Array]:
-    """Checks the arguments of a distance, and gives `x` and `y` one rank and one dtype."""
-    check = Checks(op)
+) -> tuple[Reduction, Array, Array | None]:
+    """Checks the arguments of a distance, and gives `x` and `y` one rank and one dtype.
+
+    For wide integers it gives their difference, and None for the origin.
+    """
+    check, given = Checks(op), (x, y)
     common, x, y = check.float_pair(x, y, dtype)
     missing = x.ndim - y.ndim
     if missing:
@@ -65,7 +68,9 @@ def distance_arguments(
     if not fits:
         raise check.value_error(
             f"`x` of shape {x.shape} and `y` of shape {y.shape} do not fit. Give them one rank, "
-            "with equal sizes or 1 on each axis, or give `y` exactly the last axes of `x`."
+            "with equal sizes or 1 on each axis, or give `y` exactly the last axes of `x`. For one "
+            "distance for each element, give them one shape and pass `axis=()`. For one for each "
+            "pair of points, use pairwise_distance."
         )
     y = lax.expand_dims(y, range(missing)) if missing else y
     if isinstance(axis, str) and axis == "row":
@@ -73,4 +78,19 @@ def distance_arguments(
     dtype = check.dtype(dtype, floats.real_dtype(common))
     shape = jnp.broadcast_shapes(x.shape, y.shape)
     reduction = check_reduction(check, shape, axis, keepdims, dtype)
+    if (exact := exact_difference(check, *given, x, y)) is not None:
+        return reduction, exact, None
     return reduction, reduction.operand(x), reduction.operand(y)
+
+
+def exact_difference(check: Checks, x: Any, y: Any, *converted: Array) -> Array | None:
+    """`x - y` in the shapes and dtype that they were `converted` to, if that rounded integers."""
+    given, dtype = (check.numeric("x", x), check.numeric("y", y)), converted[0].dtype
+    are_integers = all(v.dtype.kind in "iu" for v in given)
+    if not (
+        are_integers
+        and any(is_integer_array(v) and v.dtype.itemsize >= dtype.itemsize for v in given)
+    ):
+        return None
+    x, y = (v.reshape(like.shape) for v, like in zip(given, converted, strict=True))
+    return floats.integer_difference(x, y, dtype)

@@ -7,12 +7,14 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis
 from jaxnorms._core.floats import chain, rounded, times
 from jaxnorms._core.norm import scaled_difference
 from jaxnorms._core.older_jax import unfused
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, distance_arguments, norm_arguments
+from jaxnorms._reductions.direction_kernel import norm_tangent
 from jaxnorms._reductions.norm_kernel import norm_of, norm_value
 from jaxnorms._reductions.squared_l2_distance import squared_l2_rule
 
@@ -120,4 +122,9 @@ def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Arr
     return cotangent(dx, x), -cotangent(dx, y)
 
 
-defvjp(l2_rule, _forward, _backward)
+def _tangent(reduction: Reduction, saved: Any, dx: Array) -> Array | None:
+    x, y, norm = saved
+    return reduction.finish(norm_tangent(x, dx, norm, reduction.axes)) if y is None else None
+
+
+defvjp(l2_rule, _forward, _backward, Shortcut((0,), _tangent))

@@ -134,8 +134,9 @@ def _real_power(x: Array, exponent: float) -> Array:
 
 @_real_power.defjvp
 def _real_power_jvp(exponent: float, xs: tuple[Array], dxs: tuple[Array]) -> tuple[Array, Array]:
-    slope = floats.finite_part(exponent * _power(xs[0], exponent - 1))
-    return _real_power(xs[0], exponent), slope * dxs[0]
+    """Both parts are plain JAX, whose own derivatives are 0 at 0 too."""
+    plain = lambda power: jnp.where(xs[0] == 0, 0, jnp.where(xs[0] == 0, 1, xs[0]) ** power)
+    return plain(exponent), floats.finite_part(exponent * plain(exponent - 1)) * dxs[0]
 
 
 def _powers(x: Array, unit: Array, exponent: float) -> Array:
@@ -162,8 +163,6 @@ def _sum(x: Array, *, order: float, axes: Axes) -> list[Array]:
     A unit is positive, and keeps the sum near 1, or at most the slice's length. For an order above
     `HIGHEST_PLAIN_ORDER` it is the largest `abs(x)`.
     """
-    # A second derivative transposes this, perhaps for a masked slice.
-    x = jnp.where(jnp.isfinite(x), x, lax.stop_gradient(x))
     largest = sums.largest(lax.stop_gradient(x), axes)
     unit = jnp.where(_can_be_unit(largest), largest, 1)
     return [unit, sums.total(_powers(x, lax.expand_dims(unit, axes), order), axes)]
@@ -253,6 +252,7 @@ _power_sum = Kernel(
     "power_sum",
     _sum,
     batch=vmaps.as_kept_axis,
+    is_saved=True,
     routes=[
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("checked", _checked, Backend.CPU, _powers_fit_float64, _branch_pays),

@@ -106,7 +106,8 @@ def _batch(bind: Bind, args: Any, dims: BatchAxes, *, axes: tuple[Axes, ...], **
 def _jvp(summands: Any, norm: Norm, tangents: Any, *, axes: tuple[Axes, ...]) -> list[Array | None]:
     def tangent(xs: Summand, dxs: Summand, axes: Axes) -> Array:
         # Only a second derivative comes here, and transposes this, perhaps for a masked slice.
-        direction = floats.finite_part(norm.expand(axes).direction(sums.difference(*xs).conj()))
+        x = floats.finite_part(sums.difference(*xs))
+        direction = norm.finite_part().expand(axes).direction(x.conj())
         return sum_axis_by_axis(floats.real_product(direction, sums.difference(*dxs)), axes)
 
     return [_add_all(map(tangent, summands, tangents, axes)) * norm.scale, None]

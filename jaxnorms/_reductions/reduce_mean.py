@@ -51,10 +51,11 @@ def reduce_mean(
         dtype: The result's dtype, by default that of `x`. A float dtype keeps the fraction of an
             integer mean.
         where: Booleans that broadcast to `x` and pick the elements that count. The others get a
-            zero gradient, even if they are NaN. An integer mean of no picked element is 0.
+            zero gradient, even if they are NaN. They broadcast from the last axis. An integer
+            mean then needs a float `dtype`, or `empty`.
         weights: Real numbers that broadcast to `x`. The mean is differentiable in them, and a
-            weight of 0 masks as `where` does. Integer `x` then gives a float. A vector with
-            the length of the one reduced axis lies along that axis, as in `jnp.average`.
+            weight of 0 leaves its element out. Integer `x` then gives a float. Unlike `where`,
+            weights with the shape of the reduced axes lie along them, as in `jnp.average`.
         empty: The result where no element counts, or the weights sum to 0. It broadcasts to the
             result.
         axis_name: Inside `jax.shard_map`, `jax.pmap` or `jax.vmap`, the axis or axes that `x` is a
@@ -75,12 +76,17 @@ def reduce_mean(
     names, mask = check.mesh_axes(axis_name), check.where(where, x.shape)
     empty = None if empty is None else _check_empty(check, empty, x.shape, reduction)
     if not is_inexact(dtype):
+        if mask is not None and empty is None:
+            raise check.value_error(
+                f"`where` may pick none of the integers of `x`, and {dtype} has no NaN to show it. "
+                "Pass a float `dtype`, or `empty`."
+            )
         return integer_mean(check, reduction, x, mask, empty, names)
     if weights is None and empty is None and not names:
         return call(_reduce_mean, reduction, reduction.operand(x), mask)
     counts = jnp.ones((1,) * x.ndim, bool) if mask is None else mask
     if weights is not None:
-        weights = _check_weights(check, weights, x.shape, reduction, sharded=bool(names))
+        weights = _check_weights(check, weights, x.shape, axis, reduction, sharded=bool(names))
         counts = weights if mask is None else jnp.where(mask, weights, jnp.zeros((), weights.dtype))
     return weighted_mean(reduction, names, reduction.operand(x), counts, empty)
 
@@ -114,11 +120,19 @@ defvjp(_reduce_mean, _forward, _backward, is_linear=True)
 
 
 def _check_weights(
-    check: Checks, weights: Any, shape: tuple[int, ...], reduction: Reduction, sharded: bool
+    check: Checks,
+    weights: Any,
+    shape: tuple[int, ...],
+    axis: Any,
+    reduction: Reduction,
+    sharded: bool,
 ) -> Array:
     given = check.numeric("weights", weights)
     weights = (check.mask if given.dtype == bool else check.real)("weights", given)
-    if weights.shape == tuple(shape[axis] for axis in reduction.axes) and weights.ndim == 1:
+    # As in `jnp.average`, they follow the order of `axis`, unless they have the shape of `x`.
+    listed = reduction.axes if axis is None else [int(a) % len(shape) for a in np.ravel(axis)]
+    if weights.shape != shape and weights.shape == tuple(shape[a] for a in listed):
+        weights = weights.transpose(np.argsort(listed))
         return lax.expand_dims(weights, [i for i in range(len(shape)) if i not in reduction.axes])
     weights = check.broadcast("weights", weights, shape, "`x`")
     varying = {axis for axis, size in enumerate(weights.shape) if size != 1}

@@ -20,10 +20,12 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis
-from jaxnorms._core.floats import chain
+from jaxnorms._core.floats import chain, real_product
+from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._core.rules import call, cotangent, defvjp
-from jaxnorms._core.sums import difference, total_squares
+from jaxnorms._core.sums import difference, moved_apart, total_squares
 from jaxnorms._reductions.arguments import Reduction, distance_arguments
 
 
@@ -55,8 +57,8 @@ def squared_l2_distance(
         >>> jaxnorms.squared_l2_distance(jnp.array([[3.0, 4.0], [0.0, 1.0]]), jnp.zeros(2))
         Array([25.,  1.], dtype=float32)
     """
-    reduction, x, y = distance_arguments("squared_l2_distance", x, y, axis, keepdims, dtype)
-    return call(squared_l2_rule, reduction, x, y)
+    arguments = distance_arguments("squared_l2_distance", x, y, axis, keepdims, dtype)
+    return call(squared_l2_rule, *arguments)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -75,4 +77,10 @@ def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Arr
     return cotangent(dx, x), None if y is None else -cotangent(dx, y)
 
 
-defvjp(squared_l2_rule, _forward, _backward)
+def _tangent(reduction: Reduction, saved: Any, dx: Array | None, dy: Array | None) -> Array:
+    """XLA fuses these products into their sum, and would write out those of a transposed rule."""
+    terms = real_product(difference(*saved).conj(), moved_apart(dx, dy))
+    return reduction.finish(2 * sum_axis_by_axis(terms, reduction.axes))
+
+
+defvjp(squared_l2_rule, _forward, _backward, Shortcut((0, 1), _tangent))

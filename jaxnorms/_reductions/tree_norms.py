@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, sums
 from jaxnorms._core.axes import reduced_type
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm, join
@@ -21,6 +22,7 @@ from jaxnorms._core.stored import stored
 from jaxnorms._core.sums import Term
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
+from jaxnorms._reductions.direction_kernel import norm_tangent
 from jaxnorms._reductions.l2_norm import squared_l2_norm
 from jaxnorms._reductions.norm_kernel import Shards, joint_norm, norm_value
 from jaxnorms._rows.trees import Counted, check_tree
@@ -183,7 +185,18 @@ def _backward(request: _Request, saved: Any, douts: list[Array]) -> tuple[list[A
     return (list(map(cotangent, dxs, xs)),)
 
 
-defvjp(_tree_norms, _forward, _backward)
+def _tangents(request: _Request, saved: Any, dxs: list[Array]) -> list[Array] | None:
+    if not request.root:
+        return None
+    xs, norms = saved
+    leaves = zip(xs, dxs, norms * len(xs) if request.joint else norms, strict=True)
+    parts = [norm_tangent(x, dx, norm, tuple(range(x.ndim))) for x, dx, norm in leaves]
+    if request.joint:
+        return [request.shards.add(parts)]
+    return list(map(_typed_like, request.combine(parts, Term.SQUARE), xs))
+
+
+defvjp(_tree_norms, _forward, _backward, Shortcut((0,), _tangents))
 
 
 def _reference(*xs: Array, term: Term, root: bool, leading: int) -> list[Array]:

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxnorms._core import cpu_costs, floats, meshes, sums, vmaps
 from jaxnorms._core.axes import Axes, float_length, reduced_type
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import choose_scale, in_range, power_of_two
@@ -71,30 +72,56 @@ def _forward(axes: Axes, x: Array, weights: Array) -> tuple[tuple[Array, Array],
     return (result, floats.times(count, unit)), (x, weights, result, count, unit)
 
 
-def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    x, weights, *per_slice = saved
-    mean, count, unit, dout, dtotal = (lax.expand_dims(v, axes) for v in (*per_slice, *cotangents))
-    # Where the weights cancel, the result was their plain weighted sum.
-    cancel = floats.masked(count, dout) == 0
-    mean, count = jnp.where(cancel, 0, mean), jnp.where(cancel, 1, count)
-    unit = jnp.where(cancel, 1, unit)
-    inverse, count, dout = unfused((1 / unit, count, dout), x.size)
-    shares = floats.divide(floats.times(weights, inverse), count)
-    dx = floats.times(floats.masked(dout, shares), floats.masked(shares, dout))
+def _as_divided(axes: Axes, *per_slice: Array) -> list[Array]:
+    """The mean, count and unit. Where the weights cancel, the result was the weighted sum."""
+    mean, count, unit = (lax.expand_dims(v, axes) for v in per_slice)
+    return [jnp.where(count == 0, *pair) for pair in [(0, mean), (1, count), (1, unit)]]
 
-    # This is `dout * (x - mean) / (count * unit)`. The factors below 1 come before `dout` and the
-    # others after it, so that nothing overflows unless the result does.
+
+def _weight_slopes(x: Array, weights: Array, *per_slice: Array) -> tuple[Array, Any, Any]:
+    """`(x - mean) / (count * unit)`, as offsets and two pairs of factors.
+
+    The factors below 1 come before a cotangent or a tangent, and the others after it, so that
+    nothing overflows unless the result does.
+    """
+    mean, count, unit = per_slice
     half = jnp.where(abs(mean) > power_of_two(100, count.dtype), 0.5, jnp.ones_like(count))
     offsets = floats.times(floats.masked(x, weights), half) - floats.times(mean, half)
     root = floats.times(lax.rsqrt(abs(count)), lax.rsqrt(unit)).astype(count.dtype)
     down, up = jnp.minimum(root, 1), jnp.maximum(root, 1)
-    dweights = floats.real_product(floats.times(floats.masked(offsets, dout), down, down), dout)
-    dweights = floats.times(dweights, up, up * jnp.sign(count) / half)
-    dweights += dtotal.astype(dweights.dtype)
+    return offsets, (down, down), (up, up * jnp.sign(count) / half)
+
+
+def _backward(axes: Axes, saved: Any, cotangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    x, weights, mean, count, unit = saved
+    mean, count, unit = _as_divided(axes, mean, floats.masked(count, cotangents[0]), unit)
+    dout, dtotal = (lax.expand_dims(v, axes) for v in cotangents)
+    inverse, count, dout = unfused((1 / unit, count, dout), x.size)
+    shares = floats.divide(floats.times(weights, inverse), count)
+    dx = floats.times(floats.masked(dout, shares), floats.masked(shares, dout))
+    offsets, before, after = _weight_slopes(x, weights, mean, count, unit)
+    dweights = floats.real_product(floats.times(floats.masked(offsets, dout), *before), dout)
+    dweights = floats.times(dweights, *after) + dtotal.astype(dweights.dtype)
     return cotangent(dx + jnp.zeros_like(x, dx.dtype), x), cotangent(dweights, weights)
 
 
-defvjp(_weighted_mean, _forward, _backward)
+def _tangents(axes: Axes, saved: Any, dx: Array | None, dweights: Array | None) -> list[Array]:
+    """The mean is linear in `x`, and the sum of the weights does not move with it."""
+    x, weights, mean, count, unit = saved
+    dmean, dtotal = jnp.zeros_like(mean), jnp.zeros_like(count)
+    if dx is not None:
+        dmean = _mean_and_weight(dx, weights, axes=axes)[0]
+    if dweights is not None:
+        offsets, before, after = _weight_slopes(x, weights, *_as_divided(axes, mean, count, unit))
+        terms = floats.times(offsets, *before, dweights)
+        moved = floats.times(sum_axis_by_axis(terms, axes, keepdims=True), *after)
+        dmean += lax.squeeze(moved, axes).astype(mean.dtype)
+        dweights = jnp.broadcast_to(floats.widen(dweights, count.dtype), terms.shape)
+        dtotal += sum_axis_by_axis(dweights, axes).astype(count.dtype)
+    return [dmean, dtotal]
+
+
+defvjp(_weighted_mean, _forward, _backward, Shortcut((0, 1), _tangents))
 
 
 def relative_weights(weights: Array, top: Array, axes: Axes) -> tuple[Array, Array]:
@@ -222,6 +249,7 @@ _mean_and_weight = Kernel(
     "weighted_mean",
     _reference,
     batch=vmaps.as_kept_axis,
+    is_saved=True,
     routes=[
         Route("float64", _in_float64, Backend.CPU, _is_real_float32, _float64_pays),
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),

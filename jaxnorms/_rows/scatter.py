@@ -41,7 +41,7 @@ def _nan_unless(valid: Array, table: Array) -> Array:
     return lax.while_loop(lambda state: ~state[0], spoil, (valid, table))[1]
 
 
-_nan_unless.defjvps(None, lambda tangent, *_: tangent)
+_nan_unless.defjvp(lambda args, tangents: (floats.nan_unless(*args), tangents[1]))
 
 
 @functools.partial(inline_jit, static_argnums=3)

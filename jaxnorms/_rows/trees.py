@@ -4,7 +4,7 @@ import enum
 import inspect
 import sys
 import types
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -64,6 +64,18 @@ def _hides_floats(leaf: Any, numbers_count: bool, seen: tuple[int, ...] = ()) ->
     return any(_hides_floats(x, numbers_count, (*seen, id(leaf))) for x in jax.tree.leaves(inside))
 
 
+def _is_opaque(leaf: Any) -> bool:
+    """Whether `leaf` may hold floats that `_hides_floats` cannot look at."""
+    if isinstance(leaf, (*_HOLD_NO_DATA, np.dtype, slice)) or callable(leaf) or _is_number(leaf):
+        return False
+    if isinstance(leaf, jax.Ref) or hasattr(leaf, "__array__"):
+        return getattr(leaf, "dtype", None) == np.dtype(object)
+    if isinstance(leaf, Iterable):  # Reading an iterator would use it up.
+        return not isinstance(leaf, Collection)
+    is_marker = type(leaf) is object or leaf is Ellipsis
+    return not (is_marker or hasattr(leaf, "__dict__") or hasattr(leaf, "__slots__"))
+
+
 def check_tree(check: Checks, tree: Any) -> None:
     """Refuses a tree whose numbers would silently be left out."""
     treedef: Any
@@ -72,15 +84,21 @@ def check_tree(check: Checks, tree: Any) -> None:
         return
     has_floats = has_integers = False
     for (path, leaf), is_entry in zip(found, _are_entries(treedef), strict=True):
-        if _is_inexact(leaf) or (is_entry and _is_number(leaf)):
+        name = f"tree{jax.tree_util.keystr(path)}"
+        if _is_inexact(check.unmasked(name, leaf)) or (is_entry and _is_number(leaf)):
             has_floats = True
         elif is_numeric_array(leaf) or is_bcoo(leaf) or isinstance(leaf, int):
             has_integers |= is_entry or not isinstance(leaf, int)
         elif _hides_floats(leaf, is_entry):
             raise check.type_error(
-                f"the leaf `tree{jax.tree_util.keystr(path)}` is {describe(leaf)}, which holds "
-                "floats but is neither an array nor a pytree. Convert it with jnp.asarray, or "
-                "register its class, as with jax.tree_util.register_dataclass."
+                f"the leaf `{name}` is {describe(leaf)}, which holds floats but is neither an "
+                "array nor a pytree. Convert it with jnp.asarray, or register its class, as with "
+                "jax.tree_util.register_dataclass."
+            )
+        elif _is_opaque(leaf):
+            raise check.type_error(
+                f"the leaf `{name}` is {describe(leaf)}, whose contents would be left out. Pass "
+                "its arrays in a list, or take it out of the tree if it holds none."
             )
     if has_integers and not has_floats:
         raise check.type_error(
@@ -150,6 +168,19 @@ class Counted:
 
         given = (self._all[i] for i in self.places)
         return self.with_leaves(list(map(rebuilt, given, self.leaves, arrays)))
+
+
+def with_gradient(grads: Any, params: Any) -> Any:
+    """`params`, with None wherever `grads` has None, as those of `eqx.filter_grad` do."""
+    is_leaf = lambda node: node is None or is_whole(node)
+    return jax.tree.map(lambda g, p: None if g is None else p, grads, params, is_leaf=is_leaf)
+
+
+def check_gradients(check: Checks, grads: Any) -> None:
+    """For an optimizer, which takes arrays and `SelectedRows` alone."""
+    for path, leaf in jax.tree.leaves_with_path(grads, is_whole):
+        if not is_whole(leaf) and getattr(leaf, "dtype", None) != jax.dtypes.float0:
+            check.numeric(f"updates{jax.tree_util.keystr(path)}", leaf)
 
 
 def is_prefix(tree: Any, max_norm: Any) -> bool:

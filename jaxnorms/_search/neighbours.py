@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core import floats, meshes, sums
 from jaxnorms._core.axes import is_static
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks, is_inexact
 from jaxnorms._core.rules import cotangent, defvjp, foldable
 from jaxnorms._reductions.norm_kernel import norm_of
@@ -135,7 +136,7 @@ def _only(dtype: DTypeLike, indices: Array, distances: Array) -> tuple[Array, Ar
 def _neighbours(search: Search, x: Array, points: Array, *pairs: Array) -> tuple[Array, Array]:
     """The indices and distances. A query that holds NaN gets the first usable points, at NaN."""
     indices, distances = _find(search, *lax.stop_gradient((x, points, pairs)))
-    return indices, _with_tangents(search.metric, distances, x, points, indices)
+    return indices, distances
 
 
 def _find(search: Search, x: Array, points: Array, pairs: Sequence[Array]) -> Sequence[Array]:
@@ -184,25 +185,23 @@ def _rows(points: Array, indices: Array, dtype: Any) -> Array:
     return floats.rounded(rows).astype(dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_tangents(metric: str, distances: Array, x: Array, points: Array, indices: Array) -> Array:
-    """A second derivative differentiates the forward rule, and so the search's distances."""
-    return distances
-
-
-@_with_tangents.defjvp
-def _tangents(metric: str, args: Any, tangents: Any) -> tuple[Array, Array]:
-    (_, x, points, indices), (_, dx, dpoints, _) = args, tangents
-    slopes = _slopes(metric, x[..., None, :], _rows(points, indices, x.dtype))
-    moved = slopes[0] * dx[..., None, :]
-    if is_inexact(points.dtype):
-        moved += slopes[1] * _rows(dpoints, indices, x.dtype)
-    return _with_tangents(metric, *args), jnp.where(indices < 0, 0, moved.sum(-1))
-
-
 def _forward(search: Search, x: Array, points: Array, *pairs: Array) -> tuple[Any, Any]:
     indices, distances = _neighbours.fun(search, x, points, *pairs)
     return (indices, distances), (x, points, indices)
+
+
+def _in_steps(x: Array, points: Array, *arrays: Array) -> tuple[list[Array], list[Array]]:
+    """Cuts arrays of `k` places into a first step, and a stack of further ones.
+
+    A step takes a few of the places, whose rows are as large as the points or a block.
+    """
+    places = k = arrays[0].shape[-1]
+    if is_static(x, points):
+        places = max(CPU_PLAN.length(2 * x.size), points.size // max(1, x.size))
+    steps, last = divmod(k - 1, places)
+    shape = *x.shape[:-1], steps, places
+    rest = [jnp.moveaxis(v[..., last + 1 :].reshape(shape), -2, 0) for v in arrays]
+    return [v[..., : last + 1] for v in arrays], rest
 
 
 def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array | None, ...]:
@@ -217,21 +216,35 @@ def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array | None
         bags = indices[..., None], on_points, jnp.ones_like(dout)
         return [on_x.sum(-2), table_gradient(points, *bags, on_points.dtype)]
 
-    # A step takes a few of the `k` places, whose rows are as large as the points or a block.
-    places = search.k
-    if is_static(x, points):
-        places = max(CPU_PLAN.length(2 * x.size), points.size // max(1, x.size))
-    steps, first = divmod(search.k - 1, places)
-    parts = indices, cotangents[1]
-    totals = gradients(*(v[..., : first + 1] for v in parts))
-    if steps:
-        shape = *x.shape[:-1], steps, places
-        rest = [jnp.moveaxis(v[..., first + 1 :].reshape(shape), -2, 0) for v in parts]
+    first, rest = _in_steps(x, points, indices, cotangents[1])
+    totals = gradients(*first)
+    if rest[0].shape[0]:
         add = lambda totals, part: (list(map(jnp.add, totals, gradients(*part))), None)
         totals = lax.scan(add, totals, rest)[0]
     dpoints = cotangent(totals[1], points) if is_inexact(points.dtype) else None
     return cotangent(totals[0], x), dpoints, None, None, None
 
 
-defvjp(_neighbours, _forward, _backward)
+def _tangent(search: Search, saved: Any, dx: Array | None, dpoints: Array | None) -> Array:
+    x, points, indices = saved
+
+    def tangents(indices: Array) -> Array:
+        on_x, on_points = _slopes(search.metric, x[..., None, :], _rows(points, indices, x.dtype))
+        terms = [] if dx is None else [on_x * dx[..., None, :]]
+        terms += [] if dpoints is None else [on_points * _rows(dpoints, indices, x.dtype)]
+        return jnp.where(
+            indices < 0, 0, functools.reduce(jnp.add, (term.sum(-1) for term in terms))
+        )
+
+    (first,), (rest,) = _in_steps(x, points, indices)
+    if not rest.shape[0]:
+        return tangents(first)
+    # All the steps go in one loop, since XLA would hold the rows of two of them at once.
+    short = rest.shape[-1] - first.shape[-1]
+    first = jnp.pad(first, [(0, 0)] * (first.ndim - 1) + [(short, 0)], constant_values=-1)
+    found = lax.map(tangents, jnp.concatenate([first[None], rest]))
+    return lax.collapse(jnp.moveaxis(found, 0, -2), x.ndim - 1)[..., short:]
+
+
+defvjp(_neighbours, _forward, _backward, Shortcut((0, 1), _tangent))
 _held = foldable("neighbours_rule", as_more_queries)

@@ -9,12 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core import floats, meshes
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.rules import cotangent, defvjp, foldable
 from jaxnorms._layers.l2_normalize import l2_normalize
 from jaxnorms._search.arguments import is_exact, point_arguments
 from jaxnorms._search.matmul_forms import matmul, matmul_distances
-from jaxnorms._search.pairwise_kernels import as_more_points, exact_distances, pulls
+from jaxnorms._search.pairwise_gradients import pulls, scale_of
+from jaxnorms._search.pairwise_kernels import as_more_points, exact_distances, l2_tangent
 
 
 def pairwise_distance(
@@ -120,13 +122,14 @@ def _forward(distance: _Distance, x: Array, y: Array) -> tuple[Array, Any]:
 def _backward(distance: _Distance, saved: Any, dout: Array) -> tuple[Array, Array]:
     x, narrow, distances = saved
     y = floats.rounded(narrow).astype(x.dtype)
-    weights = dout
+    weights, scaled_by = dout, [distances] if distance.exact and distances is not None else []
     if distances is not None:
         # An infinite distance would give a weight of zero, as if the pair were masked.
-        inverse = floats.inverse_or_zero(distances) + floats.nan_if_infinite(distances)
+        divisor = distances * scale_of(distances) if scaled_by else distances
+        inverse = floats.inverse_or_zero(divisor) + floats.nan_if_infinite(distances)
         weights = dout * floats.masked(inverse, dout)
     if distance.exact:
-        dx, dy = pulls(weights, x, y, metric=distance.metric, sides=(0, 1))
+        dx, dy = pulls(weights, x, y, *scaled_by, metric=distance.metric, sides=(0, 1))
     else:
         dx, dy = _matmul_gradients(weights, x, y)
         dx, dy = (2 * dx, 2 * dy) if distance.metric == "squared_l2" else (dx, dy)
@@ -144,5 +147,15 @@ def _matmul_gradients(weights: Array, x: Array, y: Array) -> tuple[Array, Array]
     )
 
 
-defvjp(_rule, _forward, _backward)
+def _tangent(distance: _Distance, saved: Any, dx: Array | None, dy: Array | None) -> Array | None:
+    """The transposed rule would multiply a difference by its tangent before it divides."""
+    x, y, distances = saved
+    if distances is None or not distance.exact:
+        return None
+    y = floats.rounded(y).astype(x.dtype)
+    moved = (jnp.zeros_like(v) if t is None else t for v, t in ((x, dx), (y, dy)))
+    return l2_tangent(x, y, distances, *moved) + floats.nan_if_infinite(distances)
+
+
+defvjp(_rule, _forward, _backward, Shortcut((0, 1), _tangent))
 _held = foldable("pairwise_rule", as_more_points)

@@ -20,6 +20,7 @@ from jax import Array, lax
 from jaxnorms._core import cpu_costs, floats, sums, vmaps
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Kernel
+from jaxnorms._core.norm import power_of_two
 from jaxnorms._core.routes import Backend, Call, Form, Route, on_cpu
 from jaxnorms._core.sums import Term
 from jaxnorms._core.vmaps import BatchAxes, Bind
@@ -79,8 +80,8 @@ def _reference(
 def _products_in_range(x: Array, points: Array, *pairs: Array, search: Search) -> list[Array]:
     """Scaling a query by a power of two changes no order, and rounds nothing.
 
-    At its `safe` scale no sum of its products can overflow. A small query is scaled up to that at
-    once. Scaling down flushes small products, so it is kept for a query that did overflow.
+    At its `safe` scale no sum of its products can overflow, even on the way. But scaling down may
+    flush its small features, or the small products. Such a query is searched again as it is.
     """
     info, top = jnp.finfo(x.dtype), sums.largest(x, (x.ndim - 1,))[..., None]
     features = jnp.asarray(jax.core.max_dim(x.shape[-1], 1), x.dtype)
@@ -88,21 +89,26 @@ def _products_in_range(x: Array, points: Array, *pairs: Array, search: Search) -
     safe = lax.rsqrt(jnp.maximum(top, info.tiny)) * lax.rsqrt(2 * features)
     safe = jnp.where(jnp.isfinite(top), floats.power_of_two_below(safe), 1)
 
-    def search_at(root: Array) -> list[Array]:
-        scaled = floats.times(x, root, root)
-        indices, found = find(scaled, points, *pairs, search=search._replace(scaled=True))
-        return [indices, floats.times(found, 1 / root, 1 / root)]
+    def search_at(root: Array) -> Sequence[Array]:
+        return find(
+            floats.times(x, root, root), points, *pairs, search=search._replace(scaled=True)
+        )
 
-    first = search_at(jnp.maximum(safe, 1))
-    overflowed = (safe < 1) & ~jnp.isfinite(first[1]).all(-1, keepdims=True)
+    indices, scaled = search_at(safe)
+    first = [indices, floats.times(scaled, 1 / safe, 1 / safe)]
+    flushed = (x != 0) & (abs(floats.times(x, safe, safe)) < info.tiny)
+    small = abs(scaled) < power_of_two(-100, x.dtype)
+    doubtful = (safe < 1) & (flushed.any(-1, keepdims=True) | small.any(-1, keepdims=True))
 
     def mended() -> list[Array]:
-        # Only a query with a place that could change takes the second result.
-        second = search_at(safe)
-        changed = overflowed & (~jnp.isfinite(first[1]) & (second[0] >= 0)).any(-1, keepdims=True)
+        second = search_at(jnp.ones_like(safe))
+        # The second search passes over a point whose sum overflows on the way, or misplaces it.
+        huge = (abs(first[1]) > power_of_two(100, x.dtype)) & (indices != second[0])
+        overflowed = (huge | (~jnp.isfinite(second[1]) & (indices >= 0))).any(-1, keepdims=True)
+        changed = doubtful & ~overflowed
         return [jnp.where(changed, new, old) for new, old in zip(second, first, strict=True)]
 
-    return lax.cond(overflowed.any(), mended, lambda: first)
+    return lax.cond(doubtful.any(), mended, lambda: first)
 
 
 def _types(x: Array, points: Array, *pairs: Array, search: Search) -> list[Array]:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxnorms._core import cpu_costs, floats, meshes, vmaps
 from jaxnorms._core.axes import is_static
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks, is_inexact
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import inline_jit
@@ -197,7 +198,14 @@ def _backward(saved: tuple[Array, ...], dout: Array) -> tuple[Array, None, Array
     return cotangent(dtable, table), None, cotangent(dweights, weights)
 
 
-defvjp(_bag, lambda *arrays: (_bag.fun(*arrays), arrays), _backward)
+def _tangent(saved: tuple[Array, ...], dtable: Array | None, dweights: Array | None) -> Array:
+    table, ids, weights = saved
+    terms = [] if dtable is None else [_bag.fun(dtable, ids, weights)]
+    terms += [] if dweights is None else [_bag.fun(table, ids, dweights)]
+    return functools.reduce(jnp.add, terms)
+
+
+defvjp(_bag, lambda *arrays: (_bag.fun(*arrays), arrays), _backward, Shortcut((0, 2), _tangent))
 
 
 def _sum(table: Array, ids: Array, weights: Array, *, shards: int = 1) -> Array:

@@ -362,6 +362,10 @@ def _keeps_rows(eqn: JaxprEqn, height: int) -> bool:
     if name == "dot_general":
         summed = zip(operands, params["dimension_numbers"][0], strict=True)
         return all(shape[axis] != height for shape, axes in summed for axis in axes)
+    if name == "tile":
+        return params["reps"][results[0].index(height)] == 1 and height in operands[0]
+    if name == "gather":  # It must take whole columns, and the same ones from each row.
+        return height in params["slice_sizes"] and height not in operands[1]
     if name in _ALONG:
         axes = jax.tree.leaves(params[_ALONG[name]])
         return all(shape[axis] != height for shape in operands if shape for axis in axes)

@@ -13,7 +13,7 @@ from jaxnorms._core import floats
 from jaxnorms._core.checks import Checks, is_array
 from jaxnorms._core.norm import safe_sqrt
 from jaxnorms._rows.selected_rows import is_sparse, sparse_leaf_name, weakly_typed
-from jaxnorms._rows.trees import is_bcoo, is_whole
+from jaxnorms._rows.trees import check_gradients, is_bcoo, is_whole, with_gradient
 from jaxnorms._sparse import lazy as _lazy
 
 
@@ -50,6 +50,7 @@ def lazy(
 
     def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
         step: Any = functools.partial(inner.update, **extra_args)
+        check_gradients(_lazy.check, updates)
         leaves = jax.tree.leaves_with_path(updates, is_whole)
         for path in (path for path, x in leaves if is_bcoo(x)):
             raise _lazy.check.type_error(
@@ -58,6 +59,7 @@ def lazy(
             )
         if not any(is_sparse(x) for _, x in leaves):
             return step(updates, state, params)
+        params = None if params is None else with_gradient(updates, params)
         return _lazy.lazy_update(inner.init, step, updates, state, params, shards)
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
@@ -107,6 +109,7 @@ def rowwise_adagrad(
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         if any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
             raise check.type_error("a gradient is sparse. Wrap the optimizer in optim.lazy.")
+        check_gradients(check, updates)
         add = lambda g, total: total + mean_square(g).astype(total.dtype)
         totals = jax.tree.map(add, updates, state.sum_of_squares)
         return jax.tree.map(scaled, updates, totals), optax.ScaleByRssState(totals)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks, describe, is_array
 from jaxnorms._rows.selected_rows import is_sparse, merged_wide, weakly_typed, with_values
+from jaxnorms._rows.trees import check_gradients, with_gradient
 
 _check = Checks("optim.stochastic_rounding")
 
@@ -63,10 +64,13 @@ def stochastic_rounding(seed: Any) -> optax.GradientTransformation:
             raise _check.value_error(
                 "it needs the parameters. Call `optimizer.update(grads, state, params)`."
             )
+        check_gradients(_check, updates)
         structure: Any
         leaves, structure = jax.tree.flatten(updates, is_sparse)
         step = _mixed(_mixed(state.seed[0], state.steps), state.seed[1])
-        pairs = enumerate(zip(leaves, structure.flatten_up_to(params), strict=True))
+        pairs = enumerate(
+            zip(leaves, structure.flatten_up_to(with_gradient(updates, params)), strict=True)
+        )
         rounded = [_for_leaf(x, param, _mixed(step, i)) for i, (x, param) in pairs]
         return structure.unflatten(rounded), RoundingState(state.steps + 1, state.seed)
 

@@ -80,13 +80,21 @@ def distances(x: Array, y: Array, metric: str) -> Array:
     return calls.call("pairs.distances", grid, [x.mT, y.mT], [result], **options)[0]
 
 
-def pulls(weights: Array, x: Array, y: Array, l1: bool, sides: tuple[int, ...]) -> list[Array]:
+def pulls(
+    weights: Array,
+    x: Array,
+    y: Array,
+    l1: bool,
+    sides: tuple[int, ...],
+    scaling: tuple[Array | None, Array | None] = (None, None),
+) -> list[Array]:
     """For each point of those `sides`, the sum over its pairs of `weights` times their slopes.
 
-    A slope is the difference from the other point, or with `l1` its sign.
+    A slope is the difference from the other point, or with `l1` its sign. `scaling` may have the
+    distances, by whose scales the slopes are then multiplied, and whether any needs that.
     """
     if x.shape[-1] > FEW_FEATURES:
-        return [_pulls(weights, y, x, l1) if s else _pulls(weights.mT, x, y, l1) for s in sides]
+        return [_pulls(weights, (x, y), side, l1, scaling) for side in sides]
     down, across = _FEW_PULLS_TILE.counts(x.shape[-2], y.shape[-2])
     shares = [
         calls.float32s(*own.shape[:-2], count, own.shape[-1], own.shape[-2])
@@ -94,23 +102,25 @@ def pulls(weights: Array, x: Array, y: Array, l1: bool, sides: tuple[int, ...]) 
     ]
     grid, sizes = [_sets(x) * down * across], _FEW_PULLS_TILE.sizes(x, y)
     found = calls.call(
-        "pairs.pulls_of_few_features", grid, [weights, x.mT, y.mT], shares, L1=l1, **sizes
+        "pairs.pulls_of_few_features", grid, [weights, x.mT, y.mT, *scaling], shares, L1=l1, **sizes
     )
     return [found[side].sum(-3).mT for side in sides]
 
 
-def _pulls(weights: Array, own: Array, others: Array, l1: bool) -> Array:
+def _pulls(weights: Array, sets: tuple[Array, Array], side: int, l1: bool, scaling: Any) -> Array:
     """The others are cut into runs, until there are enough programs to fill the card.
 
     A run has at least one point for each feature, so its share is no larger than its weights.
     """
+    weights, own, others = weights if side else weights.mT, sets[side], sets[1 - side]
     tile, count, features = _pulls_tile(own), others.shape[-2], own.shape[-1]
     tiles = _sets(own) * math.prod(tile.counts(*own.shape[-2:]))
     run = power_of_two_above(max(64, features, ceil_div(count, ceil_div(_PULLS_PROGRAMS, tiles))))
     runs = ceil_div(count, run)
     shares = calls.float32s(*own.shape[:-2], runs, *own.shape[-2:])
-    options: Any = {"L1": l1, "RUN": run, "UNROLL": _UNROLL} | tile.sizes(own, others)
-    (found,) = calls.call("pairs.pulls", [tiles, runs], [weights, own, others], [shares], **options)
+    options: Any = {"L1": l1, "SIDE": side, "RUN": run, "UNROLL": _UNROLL} | tile.sizes(own, others)
+    operands = [weights, own, others, *scaling]
+    (found,) = calls.call("pairs.pulls", [tiles, runs], operands, [shares], **options)
     return found.sum(-3)
 
 

@@ -83,7 +83,11 @@ def test_options(name, options, dtype, rng):
         pytest.skip("Equinox's own layer refuses an input that does not suit its state")
     ours, theirs = (build(side, name, options) for side in (jaxnorms.equinox, eqx.nn))
     x = jnp.asarray(2 * normal(rng, (4, *SHAPE)) + 1, dtype)
-    assert_same(results(*ours, x), results(*theirs, x), narrow_input or narrow_layer)
+    found, right = results(*ours, x), results(*theirs, x)
+    if name == "BatchNorm" and narrow_layer:  # Our running statistics are wide.
+        assert [v.dtype for v in found[1:4]].count(np.float32) == 2
+        found[1:4] = [v.astype(like.dtype) for v, like in zip(found[1:4], right[1:4], strict=True)]
+    assert_same(found, right, narrow_input or narrow_layer)
     assert "jaxnorms_" in str(jax.make_jaxpr(lambda x: results(*ours, x))(x))
 
 
@@ -94,6 +98,28 @@ def test_a_variance_beyond_float16(mode):
     x = np.float16([-600, -200, 200, 600])[:, None].repeat(6, 1)
     out, _ = over_batch(eqx.nn.inference_mode(layer), over_batch(layer, state, x)[1], x)
     assert_close(out[:, 0], np.float16([-1.342, -0.447, 0.447, 1.342]))
+
+
+@pytest.mark.parametrize("mode", ["batch", "ema"])
+@pytest.mark.parametrize("maker", [jaxnorms.equinox, eqx.nn], ids=["ours", "converted"])
+def test_running_statistics_do_not_stall_in_16_bits(maker, mode):
+    layer, state = eqx.nn.make_with_state(maker.BatchNorm)(
+        1, "batch", dtype=jnp.bfloat16, mode=mode
+    )
+    layer, x = jaxnorms.equinox.convert(layer), jnp.array([[8], [12]], jnp.bfloat16)
+    if maker is eqx.nn or mode == "ema":  # The first step widens the state, and sets an `ema`.
+        state = over_batch(layer, state, x - 8)[1]
+    state = jax.lax.fori_loop(0, 3000, lambda _, state: over_batch(layer, state, x)[1], state)
+    out, _ = over_batch(eqx.nn.inference_mode(layer), state, x)
+    assert out.dtype == jnp.bfloat16 and out.ravel().tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_complex_numbers_of_any_size(name, rng):
+    x, options = normal(rng, (4, *SHAPE), np.complex64), {"eps": 0.0, "dtype": np.complex64}
+    ours, theirs = (build(side, name, options) for side in (jaxnorms.equinox, eqx.nn))
+    assert_same(results(*ours, x), results(*theirs, x))
+    assert_same(over_batch(*ours, 1e25 * x)[0], over_batch(*ours, x)[0])
 
 
 @pytest.mark.parametrize("mode", ["batch", "ema"])

@@ -223,10 +223,76 @@ def test_a_bad_or_empty_channel_keeps_its_running_statistics(flax):
     assert mean[:4].tolist() == [0, 0, 0, 1.5] and variance[:4].tolist() == [1, 1, 1, 2.5]
 
 
-def test_flax_runs_in_two_passes_where_our_ops_do_not_reach(flax):
-    variables, ours = pair(flax, "LayerNorm", {"use_scale": False, "use_bias": False})[1]
-    x = np.complex64(30000 + np.arange(8) % 2 * 2)
-    assert_close(ours(variables, x)[0].real, np.float32([-1, 1] * 4), 1e-5)
+UNCOMMON = {
+    "vector_epsilon": {"epsilon": np.linspace(0, 0.5, SHAPE[-1], dtype=np.float32)},
+    "complex": {"param_dtype": np.complex64, "epsilon": 0.0},
+    "index_groups": {"axis_name": "data", "axis_index_groups": [[0, 1], [2, 3]], "epsilon": 0.0},
+}
+
+
+def on_four_devices(apply):
+    local = lambda variables, x: jax.tree.map(jnp.atleast_1d, apply(variables, x))
+    specs = {"in_specs": (P(), P("data")), "out_specs": P("data"), "check_vma": False}
+    return jax.shard_map(local, mesh=make_mesh(), **specs)
+
+
+@every_layer
+@pytest.mark.parametrize("kind", UNCOMMON)
+def test_uncommon_options(flax, name, kind, rng):
+    """They match Flax where it is right, and keep our range and our running statistics."""
+    if (type(flax), name, kind) == (Nnx, "BatchNorm", "complex"):
+        pytest.skip("Flax drops the imaginary part of this running mean")
+    (variables, theirs), (_, ours) = pair(flax, name, UNCOMMON[kind])
+    if kind == "index_groups":
+        theirs, ours = map(on_four_devices, (theirs, ours))
+    x = normal(rng, SHAPE, np.complex64 if kind == "complex" else np.float32)
+    run, ours = jax.jit(results, static_argnums=0), jax.jit(ours)
+    assert_close(run(ours, variables, x), run(theirs, variables, x), 1e-5)
+    assert_close(ours(variables, 1e25 * x)[0], jax.jit(theirs)(variables, 1e9 * x)[0], 1e-5)
+    if name != "RMSNorm":
+        coarse = np.round(4 * x)
+        assert_close(ours(variables, coarse + 2**20)[0], ours(variables, coarse)[0], 1e-5)
+    assert all(np.isfinite(v).all() for v in jax.tree.leaves(ours(variables, x * np.nan)[1]))
+
+
+@pytest.mark.parametrize("kind", ["vector_epsilon", "complex"])
+def test_uncommon_options_in_evaluation(flax, kind, rng):
+    options = UNCOMMON[kind] | {"use_running_average": True}
+    (variables, theirs), (_, ours) = pair(flax, "BatchNorm", options)
+    assert_same(ours(variables, x := normal(rng, SHAPE)), theirs(variables, x))
+
+
+def test_groups_that_skip_an_axis(flax, rng):
+    (variables, skipping), (_, whole) = (
+        pair(flax, "GroupNorm", {"reduction_axes": axes})[1] for axes in [(1, 3), (2, 3)]
+    )
+    x = 1e20 * normal(rng, SHAPE)
+    assert_close(
+        skipping(variables, x)[0], whole(variables, x.swapaxes(1, 2))[0].swapaxes(1, 2), 1e-5
+    )
+    with pytest.raises(ValueError, match="must include the final dimension"):
+        variables, apply = flax.build(flax.ours.GroupNorm, {"num_groups": 2, "reduction_axes": 1})
+        apply(variables, x)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, jnp.bfloat16])
+def test_running_statistics_are_wide_whatever_is_asked(dtype):
+    options = {"force_float32_reductions": False, "param_dtype": jnp.bfloat16}
+    layer, x = (
+        jaxnorms.linen.BatchNorm(False, momentum=0.0, **options),
+        jnp.array([[0], [1]], dtype),
+    )
+    variables = layer.init(jax.random.key(0), x)
+    stats = layer.apply(variables, x, mutable="batch_stats")[1]["batch_stats"]
+    assert_same(stats, {"mean": np.float32([0.5]), "var": np.float32([0.25])})
+    assert variables["batch_stats"]["mean"].dtype == np.float32
+
+
+def test_a_constant_channel_with_no_epsilon_in_evaluation():
+    layer, x = jaxnorms.linen.BatchNorm(momentum=0.0, epsilon=0.0), jnp.full((3, 1), 7.0)
+    variables = layer.init(jax.random.key(0), x, False)
+    out, stats = layer.apply(variables, x, False, mutable="batch_stats")
+    assert not out.any() and not layer.apply(variables | stats, x, True).any()
 
 
 def test_nested_jvp(flax):

@@ -22,13 +22,15 @@ from helpers import (
 )
 from jax import lax
 from jax.experimental import io_callback
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from manual import nnx_recipe
 from weight_uses import BASE, NOT_IN_SHARD_MAP, USES, W, batch_of
 
 import jaxnorms
-from jaxnorms import clipped_grad
+from jaxnorms import clipped_grad, linen
 
 pytestmark = pytest.mark.usefixtures("default_promotion")
 
@@ -221,6 +223,8 @@ def test_one_example_moves_the_sum_by_at_most_the_bound(
     moved = np.roll(np.arange(EXAMPLES), -1)
     removed = program(params, x[moved], ids[moved], keys[moved], moved != 0)
     assert distance(whole, removed) <= BOUND
+    if size and place == "one_device":
+        assert distance(whole, program(params, x[1:], ids[1:], keys[1:], everyone[1:])) <= BOUND
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2])
@@ -373,6 +377,114 @@ def test_naming_the_axis_of_the_examples_does_not_allow_a_collective():
         over_devices("checked", lambda w, x: w @ MIXES["all_gather"](x), axis_name="data")
 
 
+ONE = np.ones(1, np.float32)
+OVER_DATA = {
+    "batch_norm": lambda x: jaxnorms.batch_norm(x[None], axis_name="data")[0][0],
+    "clip_by_global_norm": lambda x: jaxnorms.clip_by_global_norm(x, 1.0, axis_name="data")[0],
+    "clipped_sum": lambda x: jaxnorms.clipped_sum(x[None], 1.0, axis_name="data")[0],
+    "global_norm": lambda x: jaxnorms.global_norm(x, axis_name="data"),
+    "leaf_norms": lambda x: jaxnorms.leaf_norms(x, axis_name="data"),
+    "reduce_mean": lambda x: jaxnorms.reduce_mean(x, axis_name="data"),
+    "weighted_mean": lambda x: jaxnorms.reduce_mean(x, weights=ONE, axis_name="data"),
+    "LayerNorm": lambda x: linen.LayerNorm(axis_name="data", use_scale=False, use_bias=False).apply(
+        {}, x
+    ),
+    "RMSNorm": lambda x: linen.RMSNorm(axis_name="data", use_scale=False).apply({}, x),
+}
+
+
+# The tangent is taken at a point that varies over the devices, and does not depend on the example.
+REACHED_BY = {
+    "value": lambda op, x: op(x),
+    "tangent": lambda op, x: jax.jvp(op, [ONE + lax.axis_index("data")], [x])[1],
+}
+
+
+@pytest.mark.parametrize("how", ["checked", "unchecked", "pmap", "vmap"])
+@pytest.mark.parametrize("way", REACHED_BY)
+@pytest.mark.parametrize("name", OVER_DATA)
+def test_our_own_collectives_are_errors(name, way, how):
+    """Some ops refuse such an axis themselves. None may pass an example along it."""
+    causes = "depends on the examples|does not track|applies batch_norm"
+    with pytest.raises(ValueError, match=causes):
+        over_devices(how, lambda w, x: jnp.sum(w * REACHED_BY[way](OVER_DATA[name], x)))
+
+
+def test_our_own_collectives_may_split_one_example():
+    norm = linen.RMSNorm(axis_name="data", use_scale=False, epsilon=0.0)
+    specs = {"in_specs": P("data"), "out_specs": P("data")}
+    split = jax.shard_map(lambda x: norm.apply({}, x), mesh=make_mesh(), **specs)
+    private = jax.jit(clipped_grad(lambda w, x: w @ split(x), 1.0))
+    assert_values(private(jnp.ones(4), np.float32([[6, 0, 8, 0]]))[0], [0.6, 0, 0.8, 0])
+
+
+def test_shards_of_the_parameters_must_be_named():
+    def sums(**options):
+        local = lambda w, x: clipped_grad(jnp.dot, 1.0, **options)(w, x)[0]
+        specs = {"in_specs": (P("data"), P()), "out_specs": P("data")}
+        return jax.shard_map(local, mesh=make_mesh(), **specs)(jnp.ones(4), ONE_LARGE)
+
+    with pytest.raises(ValueError, match=r"^clipped_grad: .*vary along .*'data'.*`axis_name`"):
+        sums()
+    assert_values(sums(axis_name="data"), [0.5] * 4)
+
+
+@pytest.mark.parametrize("how", ["checked", "unchecked", "pmap", "vmap"])
+def test_an_unknown_primitive_may_hold_a_collective(how):
+    unknown = Primitive("unknown")
+    unknown.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(unknown, mlir.lower_fun(lambda x: lax.psum(x, "data"), False))
+    with pytest.raises(ValueError, match=r"^clipped_grad: .*`unknown` at test_bound.*not known"):
+        over_devices(how, lambda w, x: w @ unknown.bind(x))
+    assert_values(over_devices(how, lambda w, x: w @ jnp.fft.fft(x).real), [1])
+
+
+def test_a_vmap_around_the_call_never_uses_a_rule_that_mixes():
+    mixing = jax.custom_batching.custom_vmap(lambda x: x)
+    mixing.def_vmap(lambda size, batched, x: (x * 0 + x.sum(0), True))
+    private = jax.jit(lambda x: clipped_grad(lambda w, x: w @ mixing(x), 1.0)(ONE, x)[0])
+    with pytest.raises(ValueError, match=r"`custom_vmap_call`.*jax.lax.map"):
+        jax.vmap(private)(ONE_LARGE[:, None])
+    assert_values(lax.map(private, ONE_LARGE[:, None]), ONE_LARGE / 10)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_shard_map_in_the_loss_along_the_axis_of_the_examples(kind):
+    mesh = make_mesh(kind=kind)
+    specs = {"in_specs": P(), "out_specs": P(), "check_vma": False}
+    mean = jax.shard_map(lambda x: lax.pmean(x, "data"), mesh=mesh, **specs)
+    private = lambda x: clipped_grad(lambda w, x: w @ mean(x), 1.0)(ONE, x)[0]
+    if kind == AxisType.Auto:
+        private = lambda x, one=private: jax.vmap(one, spmd_axis_name="data")(x[:, None])
+    refusals = "'data', which also splits|already manual"  # The second is JAX's own.
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=refusals):
+        jax.jit(private)(jax.device_put(ONE_LARGE, P("data")))
+
+
+def test_a_complex_number_whose_parts_overflow_when_added(x64, rng):
+    def loss(w, x):
+        return abs(lax.conv(x[None], w, (1,), "SAME")).sum()
+
+    w, x = normal(rng, (2, 2, 3), np.complex128), normal(rng, (24, 2, 8), np.complex128)
+    private = jax.jit(lambda x, where: clipped_grad(loss, 1.0)(w, x, where=where)[0])
+    without = private(x, np.arange(24) > 0)
+    x[0] = 1.7e308 * (1 + 1j)
+    assert np.linalg.norm(private(x, np.ones(24, bool)) - without) <= BOUND
+
+
+@pytest.mark.parametrize("size", [16, 64])
+def test_a_microbatch_keeps_its_size(size, rng):
+    """This model is chaotic, so another shape's rounding would give another gradient."""
+
+    def loss(params, xs):
+        step = lambda h, x: (jnp.tanh(jaxnorms.layer_norm(h @ params[0] + x @ params[1])), None)
+        return lax.scan(step, jnp.zeros(64), xs)[0].sum()
+
+    params, x = [normal(rng, (64, 64)), normal(rng, (4, 64))], normal(rng, (49, 500, 4))
+    private = jax.jit(clipped_grad(loss, 1.0, microbatch_size=size))
+    assert distance(private(params, x)[0], private(params, x[1:])[0]) <= BOUND
+
+
 @pytest.mark.parametrize("how", ["checked", "unchecked", "pmap"])
 def test_collectives_of_other_values_work(how):
     def loss(w, x):
@@ -417,9 +529,13 @@ def test_a_model_that_changes_its_own_state():
         clipped_grad(lambda model, x: model(x).sum(), 1.0)(model, x)
 
     names = {"jax": jax, "jaxnorms": jaxnorms, "nnx": nnx}
-    names |= {"model": model, "x": x, "key": jax.random.key(0)}
-    exec(nnx_recipe("private.md"), names)
-    assert len({*names["examples"].values.tolist()}) == 3
+    names |= {"model": model, "key": jax.random.key(0)}
+    sums = []
+    for ids in (np.arange(1024), np.arange(1, 1024)):
+        exec(nnx_recipe("private.md"), found := names | {"ids": ids, "x": x[ids % 3]})
+        assert len({*found["examples"].values[:3].tolist()}) == 3
+        sums.append(jax.tree.leaves(found["sums"]))
+    assert distance(*sums) <= BOUND + 1e-3  # Each sum is of a thousand terms, and is rounded.
 
     with pytest.raises(ValueError, match=r"changes .*mean.* in place.*nnx.split"):
         clipped_grad(lambda model, x: model(x).sum(), 1.0)(nnx.BatchNorm(8, rngs=rngs), x)

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 from ops_table import OPS, scalar
 
 import jaxnorms
+from jaxnorms._core import floats, older_jax
 from jaxnorms._core.jaxprs import ELEMENTWISE, name_of
 from jaxnorms._privacy import isolation
 from jaxnorms._privacy.isolation import Use, dependent_uses
@@ -30,6 +31,7 @@ KERNEL = np.cos(np.arange(8, dtype=np.float32)).reshape(4, 1, 2)
 
 bits = lambda x: lax.bitcast_convert_type(x, np.uint32)
 key_of = lambda x: jax.random.wrap_key_data(bits(x[0, :2]))
+gamma = lambda x: jax.random.gamma(key_of(x), abs(x))
 as_complex = lambda x: lax.complex(x, x.T)
 pooled = lambda x, start, join: lax.reduce_window(x, start, join, (2, 2), (1, 1), "SAME")
 
@@ -100,6 +102,7 @@ SAMPLES |= {
 }
 SAMPLES |= {f"reduce_{n}": lambda x, n=n: getattr(x, n)(0) for n in ("max", "min", "prod", "sum")}
 SAMPLES |= {f"scatter-{n}": scattered(n) for n in ("add", "max", "min")}
+SAMPLES |= {"scatter-mul": scattered("multiply"), "scatter-sub": scattered("subtract")}
 SAMPLES |= {
     name: in_shard_map(lambda x, name=name: getattr(lax, name)(x, "data"), check_vma=False)
     for name in ("all_gather", "pmax", "pmin", "psum")
@@ -108,6 +111,17 @@ SAMPLES |= {n: lambda x, n=n: getattr(lax, n)(x, x.T, x) for n in ("fma", "fmula
 SAMPLES |= {
     "Frexp": jnp.frexp,
     "Ldexp": lambda x: jnp.ldexp(x, indices(x)[0][None]),
+    "Nonzero": lambda x: [jnp.nonzero(x > 0, size=9), jnp.unique(x.round(), size=3)],
+    "approx_top_k": lambda x: lax.approx_max_k(x, 2),
+    "jaxnorms_pullback": jax.grad(lambda x: jaxnorms.layer_norm(x)[0, 0]),
+    "jaxnorms_results": jaxnorms.l2_norm,
+    "jaxnorms_rounding": lambda x: floats.convert(x.astype(jnp.bfloat16), np.float32),
+    "polygamma": lambda x: lax.polygamma(1.0, x),
+    "random_clone": lambda x: jax.random.key_data(jax.random.clone(key_of(x))),
+    "random_gamma": lambda x: [jax.random.beta(key_of(x), abs(x), 2.0), gamma(x)],
+    "random_gamma_grad": jax.grad(lambda x: gamma(x).sum()),
+    "random_poisson": lambda x: jax.random.poisson(key_of(x), 20 * abs(x)),
+    "select_and_gather_add": lambda x: jax.jvp(lambda v: pooled(v, -np.inf, lax.max), [x], [x.T]),
     "SearchSorted": lambda x: [jnp.searchsorted(x[0], x, method=m) for m in ("scan", "sort")],
     "all_gather_invariant": in_shard_map(
         lambda x: lax.all_gather(x, "data", to="invarying"), out=P()
@@ -220,6 +234,8 @@ def test_a_listed_operation_keeps_examples_apart(name):
     name = "closed_call" if name == "eval_jaxpr" and "closed_call" in PRIMITIVES else name
     if name.islower() and name != "checkpoint" and name not in PRIMITIVES:
         pytest.skip("this JAX has no such primitive")
+    if name == "jaxnorms_results" and not older_jax.DROPS_RULES_IN_SCANS:
+        pytest.skip("only an older JAX needs it")
     mesh = make_mesh(kind=AxisType.Explicit) if name == "reshard" else None
     with jax.set_mesh(mesh):
         uses = dependent_uses(jax.make_jaxpr(sample)(np.ones(SHAPE, np.float32)), [True])

@@ -78,51 +78,74 @@ def _slopes(offsets: tl.tensor, L1: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pulls(
-    weights_ptr: tl.tensor, others_ptr: tl.tensor,
-    own: tl.tensor, i: tl.tensor, feature: tl.tensor, start: tl.tensor,
-    N: tl.constexpr, M: tl.constexpr, D: tl.constexpr, L1: tl.constexpr,
-    RUN: tl.constexpr, UNROLL: tl.constexpr, MASKED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    total = tl.zeros_like(own)
-    weights_ptr += start.to(tl.int64) * N + i
-    others_ptr += start.to(tl.int64) * D + feature
-    for _ in tl.range(tl.minimum(RUN, M - start), loop_unroll_factor=UNROLL, num_stages=1):
-        weight = tl.load(weights_ptr, i < N, other=0.0)
-        slopes = _slopes(own - tl.load(others_ptr, feature < D, other=0.0), L1)
-        total += weight * (masked(slopes, weight) if MASKED else slopes)
-        weights_ptr, others_ptr = weights_ptr + N, others_ptr + D
-    return total
+def _scale_of(distances: tl.tensor) -> tl.tensor:
+    """`scale_of` in _search/pairwise_gradients.py."""
+    large = (distances > 2.0**42) & is_finite(distances)
+    return tl.where(
+        large, 1 / RATIO, tl.where((distances < 2.0**-64) & (distances > 0), RATIO, 1.0)
+    )
 
 
 @triton.jit
 def pulls(
-    weights_ptr: tl.tensor, own_ptr: tl.tensor, others_ptr: tl.tensor, out_ptr: tl.tensor,
-    N: tl.constexpr, M: tl.constexpr, D: tl.constexpr, L1: tl.constexpr,
+    weights_ptr: tl.tensor, own_ptr: tl.tensor, others_ptr: tl.tensor,
+    distances_ptr: tl.tensor, any_scaled_ptr: tl.tensor, out_ptr: tl.tensor,
+    N: tl.constexpr, M: tl.constexpr, D: tl.constexpr, L1: tl.constexpr, SIDE: tl.constexpr,
     TALL: tl.constexpr, WIDE: tl.constexpr, RUN: tl.constexpr, UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out[run, i] = sum(weights[j, i] * slope(own[i] - others[j]))`, over a `RUN` of the `j`.
 
-    The weights are `(sets, M, N)`, the points are not transposed, and a tile is points by features.
+    The weights are `(sets, M, N)`, and so are any distances, except that those of `SIDE` 0 are
+    transposed. The points are not transposed, and a tile is points by features.
     """
     member, down, across = _place((N + TALL - 1) // TALL, (D + WIDE - 1) // WIDE)
-    weights_ptr, others_ptr = weights_ptr + member * N * M, others_ptr + member * M * D
     i = (down * TALL + tl.arange(0, TALL))[:, None]
     feature = (across * WIDE + tl.arange(0, WIDE))[None, :]
     run, inside = tl.program_id(1), (i < N) & (feature < D)
     own = tl.load(own_ptr + (member * N + i) * D + feature, inside, other=0.0)
-    start = run * RUN
-    total = _pulls(weights_ptr, others_ptr, own, i, feature, start, N, M, D, L1, RUN, UNROLL, False)
-    if any_of(inside & ~is_finite(total)):  # A weight of zero may have met a NaN.
-        total = _pulls(weights_ptr, others_ptr, own, i, feature, start, N, M, D, L1, RUN, 1, True)
+    first, count = member * M + run * RUN, tl.minimum(RUN, M - run * RUN)
+    weight_at, other_at = weights_ptr + first * N + i, others_ptr + first * D + feature
+    total = tl.zeros_like(own)
+    for _ in tl.range(count, loop_unroll_factor=UNROLL, num_stages=1):
+        weight = tl.load(weight_at, i < N, other=0.0)
+        total += weight * _slopes(own - tl.load(other_at, feature < D, other=0.0), L1)
+        weight_at, other_at = weight_at + N, other_at + D
+    again = any_of(inside & ~is_finite(total))  # A weight of zero may have met a NaN.
+    if distances_ptr is not None:
+        again |= tl.load(any_scaled_ptr) != 0
+    if again:
+        total = tl.zeros_like(own)
+        for j in tl.range(count, num_stages=1):
+            weight = tl.load(weights_ptr + (first + j) * N + i, i < N, other=0.0)
+            other = tl.load(others_ptr + (first + j) * D + feature, feature < D, other=0.0)
+            slopes = _slopes(own - other, L1)
+            if distances_ptr is not None:
+                at = (first + j) * N + i if SIDE else (member * N + i) * M + run * RUN + j
+                slopes *= _scale_of(tl.load(distances_ptr + at, i < N, other=0.0))
+            total += weight * masked(slopes, weight)
     share = member * tl.num_programs(1) + run
     tl.store(out_ptr + (share * N + i) * D + feature, total, inside)
 
 
 @triton.jit
+def _store_pulls(
+    weights: tl.tensor, scale: tl.tensor, i: tl.tensor, j: tl.tensor,
+    x_ptr: tl.tensor, y_ptr: tl.tensor, dx_ptr: tl.tensor, dy_ptr: tl.tensor,
+    N: tl.constexpr, M: tl.constexpr, D: tl.constexpr, L1: tl.constexpr,
+) -> None:  # fmt: skip
+    for _ in range(D):
+        x, y = tl.load(x_ptr + i, i < N, other=0.0), tl.load(y_ptr + j, j < M, other=0.0)
+        slopes = _slopes(x - y, L1) if scale is None else (x - y) * scale
+        terms = tl.where(weights == 0, 0.0, weights * slopes)
+        tl.store(dx_ptr + i, tl.sum(terms, 1, keep_dims=True), i < N)
+        tl.store(dy_ptr + j, -tl.sum(terms, 0, keep_dims=True), j < M)
+        x_ptr, y_ptr, dx_ptr, dy_ptr = x_ptr + N, y_ptr + M, dx_ptr + N, dy_ptr + M
+
+
+@triton.jit
 def pulls_of_few_features(
     weights_ptr: tl.tensor, x_ptr: tl.tensor, y_ptr: tl.tensor,
-    dx_ptr: tl.tensor, dy_ptr: tl.tensor,
+    distances_ptr: tl.tensor, any_scaled_ptr: tl.tensor, dx_ptr: tl.tensor, dy_ptr: tl.tensor,
     N: tl.constexpr, M: tl.constexpr, D: tl.constexpr, L1: tl.constexpr,
     TALL: tl.constexpr, WIDE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -135,15 +158,18 @@ def pulls_of_few_features(
     member, down, across = _place(DOWN, ACROSS)
     i = (down * TALL + tl.arange(0, TALL))[:, None]
     j = (across * WIDE + tl.arange(0, WIDE))[None, :]
-    weights = tl.load(weights_ptr + (member * N + i) * M + j, (i < N) & (j < M), other=0.0)
-    for feature in range(D):
-        x = tl.load(x_ptr + (member * D + feature) * N + i, i < N, other=0.0)
-        y = tl.load(y_ptr + (member * D + feature) * M + j, j < M, other=0.0)
-        terms = tl.where(weights == 0, 0.0, weights * _slopes(x - y, L1))
-        dx_at = ((member * ACROSS + across) * D + feature) * N + i
-        tl.store(dx_ptr + dx_at, tl.sum(terms, 1, keep_dims=True), i < N)
-        dy_at = ((member * DOWN + down) * D + feature) * M + j
-        tl.store(dy_ptr + dy_at, -tl.sum(terms, 0, keep_dims=True), j < M)
+    x_ptr, y_ptr = x_ptr + member * D * N, y_ptr + member * D * M
+    dx_ptr += (member * ACROSS + across) * D * N
+    dy_ptr += (member * DOWN + down) * D * M
+    at, inside = (member * N + i) * M + j, (i < N) & (j < M)
+    weights = tl.load(weights_ptr + at, inside, other=0.0)
+    # The first test is made when the kernel is compiled, and the second when it runs.
+    if distances_ptr is not None:  # noqa: SIM102
+        if tl.load(any_scaled_ptr) != 0:
+            scale = _scale_of(tl.load(distances_ptr + at, inside, other=0.0))
+            _store_pulls(weights, scale, i, j, x_ptr, y_ptr, dx_ptr, dy_ptr, N, M, D, L1)
+            return
+    _store_pulls(weights, None, i, j, x_ptr, y_ptr, dx_ptr, dy_ptr, N, M, D, L1)
 
 
 @triton.jit
