@@ -1,5 +1,6 @@
 """Compiles programs for H100s with no GPU, and reads what XLA made of them."""
 
+import collections
 import functools
 import math
 import re
@@ -67,11 +68,21 @@ def compiled(fun: Callable[..., Any], *args: Any, count: int = 1, specs: Any = N
     return jax.jit(fun).lower(*map(placed, specs or [jax.P()] * len(args), args)).compile()
 
 
+def _collectives(module: str) -> Iterator[tuple[str, str]]:
+    starts = re.compile(r"(all-\w+|all-to-all|collective-permute|reduce-scatter)(-start)?")
+    for _, types, kind, *_ in _INSTRUCTION.findall(module):
+        if found := starts.fullmatch(kind):
+            yield found[1], types
+
+
+def collectives(module: str) -> collections.Counter[str]:
+    """How many there are of each kind."""
+    return collections.Counter(kind for kind, _ in _collectives(module))
+
+
 def collective_bytes(module: str) -> int:
     """The size of the results of all collectives."""
-    starts = re.compile(r"(all-\w+|all-to-all|collective-permute|reduce-scatter)(-start)?")
-    steps = _INSTRUCTION.findall(module)
-    return sum(_bytes(types) for _, types, kind, *_ in steps if starts.fullmatch(kind))
+    return sum(_bytes(types) for _, types in _collectives(module))
 
 
 def atomic_sums(module: str) -> int:

@@ -1,7 +1,7 @@
 """Compiles the ops for an H100, with no GPU, and counts kernels and bytes. Nothing is timed.
 
 Counts of bytes say little of time, so they are only printed. It fails if an op waits for the host,
-or beyond the limits on launches, memory and products. It needs the `h100` extra:
+or beyond the limits on launches, memory, products and collectives. It needs the `h100` extra:
 
     python benchmarks/h100.py
 """
@@ -17,10 +17,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import layers
+import mesh_steps
 import models
 import numpy as np
+import optax
 import private
-from cards import compiled, cost, launched, product_seconds
+from cards import cards, collective_bytes, collectives, compiled, cost, launched, product_seconds
 from flax import linen
 from formulas import ROW_OPS, broadcast_distances, log_uniform, plain_bag, wide, with_vjp
 from timing import Row, table
@@ -43,6 +45,12 @@ SEARCHES = {
 }
 # The shapes of a table and of its ids.
 TABLE, IDS = (3_000_000, 96), (30_000, 50)
+SPLIT_LAYERS = [
+    layers.Case("LayerNorm", (32, 1024, 1024)),
+    layers.Case("RMSNorm", (32, 1024, 4096)),
+    layers.Case("BatchNorm", (256, 56, 56, 64)),
+    layers.Case("GroupNorm", (32, 64, 64, 320), 32),
+]
 
 
 def _drawn_retrievals() -> Iterator[tuple[str, tuple[Any, ...], Any]]:
@@ -175,6 +183,53 @@ def _programs() -> Iterator[Program]:
         yield f"clipped_grad of the {name}", *forms, [params, *batch]
 
 
+def _traffic(name: str, ours: Any, plain: Any) -> Row:
+    row: Row = {"on four cards": name, "our kernels": ours.as_text().count("xla.gpu.ptx")}
+    for side, program in {"ours": ours, "plain": plain}.items():
+        kinds = sorted(collectives(program.as_text()).items())
+        row[side] = ", ".join(f"{count} {kind}" for kind, count in kinds)
+        row[f"{side}, bytes"] = collective_bytes(program.as_text())
+    return row
+
+
+def _on_four_cards() -> Iterator[tuple[Row, list[str]]]:
+    """The collectives of each program beside plain JAX's, and where it falls short."""
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        mesh = jax.sharding.Mesh(cards(4).devices.reshape(2, 2), ("data", "model"), (kind,) * 2)
+        for plan in mesh_steps.PLANS:
+            sides = mesh_steps.OURS, mesh_steps.PLAIN
+            pair = [mesh_steps.Step(x, mesh_steps.LARGE, plan).compiled(mesh) for x in sides]
+            yield _traffic(f"{plan} step, {kind.name}", *pair), mesh_steps.shortfalls(*pair)
+
+        def array(shape: Any, dtype: Any, *spec: Any, mesh: Any = mesh) -> Any:
+            return jax.ShapeDtypeStruct(
+                shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*spec))
+            )
+
+        for case in SPLIT_LAYERS:
+            x, weight = (
+                array(case.shape, jnp.bfloat16, mesh.axis_names),
+                array(case.shape[-1:], "float32"),
+            )
+            forms = (
+                functools.partial(case.apply, m, jnp.bfloat16) for m in (jaxnorms.linen, linen)
+            )
+            pair = [
+                jax.jit(functools.partial(with_vjp, f)).lower(x, x, weight, weight).compile()
+                for f in forms
+            ]
+            row = _traffic(f"{case.layer} and VJP, {kind.name}", *pair)
+            fits = row["our kernels"] and collectives(pair[0].as_text()).keys() == {"all-reduce"}
+            yield row, [] if fits else ["it has a gather, or no kernel of ours"]
+
+        last = lambda shape: (*[None] * (len(shape) - 1), ("data", "model"))
+        tree = [array(shape, "float32", *last(shape)) for shape in models.gpt2_shapes()]
+        clips = jaxnorms.optim.clip_by_global_norm(1.0), optax.clip_by_global_norm(1.0)
+        pair = [jax.jit(x.update).lower(tree, optax.EmptyState()).compile() for x in clips]
+        row = _traffic(f"clip of GPT-2's tree, {kind.name}", *pair)
+        yield row, [] if row["ours"] == "1 all-reduce" else ["it has more than one all-reduce"]
+
+
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     rows: list[Row] = []
@@ -192,7 +247,9 @@ def main() -> None:
     ]
     dense = list(_table_gradients())
     missed += [str(row) for row in dense if row["MB"] > 100]
-    for found in (rows, [row for row, _ in searches], gradients, dense):
+    split = list(_on_four_cards())
+    missed += [f"{row['on four cards']}: {reason}" for row, reasons in split for reason in reasons]
+    for found in (rows, [row for row, _ in searches], gradients, dense, [row for row, _ in split]):
         print(table(found), end="\n\n")
     sys.exit("\n".join(missed) or None)
 

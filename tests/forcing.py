@@ -73,8 +73,8 @@ def triton_everywhere(monkeypatch):
 
         interpreter.install(monkeypatch)
 
-        def backends_of(platform, module):
-            return frozenset(_OF_A_GPU if kernels._is_local(module) else {Backend.XLA})
+        def backends_of(platform, module, local):
+            return frozenset(_OF_A_GPU if local else {Backend.XLA})
 
         monkeypatch.setattr(kernels, "backends_of", backends_of)
         plan_as_on_a_gpu(monkeypatch)

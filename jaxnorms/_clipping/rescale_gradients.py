@@ -16,7 +16,7 @@ from jaxnorms._clipping.rescale_kernels import (
     is_within,
     narrowed,
 )
-from jaxnorms._core import cpu_costs, floats, sums, vmaps
+from jaxnorms._core import cpu_costs, floats, partitioning, sums, vmaps
 from jaxnorms._core.axes import Axes, kept_shape, reduced_type, slice_length
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm
@@ -177,6 +177,7 @@ rescale_backward = Kernel(
     _backward,
     batch=vmaps.as_broadcast_axis,
     linear=True,
+    layout=partitioning.keeping_slices_whole,
     routes=[
         Route("float64", _in_float64, Backend.CPU, _fits_float64, _float64_pays),
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, sums, vmaps
+from jaxnorms._core import cpu_costs, floats, partitioning, sums, vmaps
 from jaxnorms._core.axes import Axes, are_last, is_static, reduced_type, slice_length
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm
@@ -279,6 +279,7 @@ rescaled = Kernel(
     _reference,
     _types,
     _batch,
+    layout=partitioning.keeping_slices_whole,
     routes=[
         Route("float64", _in_float64, Backend.CPU, fits_float64, _float64_pays),
         Route("native_rows", _native_rows, Backend.NATIVE, _fits_native_rows, _native_rows_pay),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal
 
+from jaxnorms._core import meshes
 from jaxnorms._core.checks import is_inexact, is_numeric_array
 from jaxnorms._core.jaxprs import bind, trace, walk
 from jaxnorms._core.kernel import Kernel
@@ -44,7 +45,7 @@ def unless(skip: Array, step: Callable[[Any], tuple[Any, Any]], state: Any) -> t
             settled.add(i)
 
     def choose(old: Any, new: Array) -> Array:
-        return jnp.where(skip, jnp.asarray(old).astype(new.dtype), new)
+        return jnp.where(skip, meshes.placed_like(jnp.asarray(old).astype(new.dtype), new), new)
 
     def apply(_: int, eqn: JaxprEqn, operands: list[Any]) -> list[Array]:
         if droppable.made(eqn):

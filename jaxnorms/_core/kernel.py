@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jaxnorms._core import partitioning
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.derivatives import jvp_at_finite, jvp_of_moving, transposed
 from jaxnorms._core.origins import Origin, is_borrowed, origin_of
@@ -29,6 +30,7 @@ P = ParamSpec("P")
 Result = TypeVar("Result")
 
 _NO_MESH = jax.sharding.AbstractMesh((), ())
+_OUR_CODE = Backend.NATIVE, Backend.TRITON
 
 
 def _is_local(module: mlir.ModuleContext) -> bool:
@@ -62,13 +64,22 @@ def needs_x64(ctx: Any) -> bool:
     return any(x.dtype.itemsize >= (16 if x.dtype.kind == "c" else 8) for x in arrays)
 
 
+def _has_auto_axes(ctx: Any) -> bool:
+    """Whether the types leave any of the operands' shardings to XLA."""
+    return not any(x.sharding.mesh.are_all_axes_explicit for x in (*ctx.avals_in, *ctx.avals_out))
+
+
+def _unplaced(types: Sequence[Any]) -> list[jax.core.ShapedArray]:
+    """The results' types are settled, so the routes can be written as if there were no mesh."""
+    return [jax.core.ShapedArray(x.shape, x.dtype) for x in types]
+
+
 def _on_leaves(fun: Form, /, *first: Any, tree: Any, **params: Any) -> Form:
     return lambda *leaves: fun(*first, *tree.unflatten(leaves), **params)
 
 
-def backends_of(platform: str, module: mlir.ModuleContext) -> frozenset[Backend]:
-    """XLA cannot partition or export a call of our own code, so that needs a local program."""
-    local = _is_local(module)
+def backends_of(platform: str, module: mlir.ModuleContext, local: bool) -> frozenset[Backend]:
+    """XLA cannot partition or export a call of our own code, so that needs a `local` call."""
     usable = {
         Backend.XLA: True,
         Backend.CPU: platform == "cpu",
@@ -94,8 +105,8 @@ class KernelPrimitive(Primitive):
 class Kernel(Generic[P, Result]):
     """A primitive that is called as its `reference` is: with trees of arrays, then static keywords.
 
-    Each function below also gets those keywords. `batch`, `transpose`, `on_mesh` and `mixes` see
-    only the trees' leaves.
+    Each function below also gets those keywords. `batch`, `transpose`, `layout`, `on_mesh` and
+    `mixes` see only the trees' leaves.
 
     Attributes:
         name: Shown in jaxprs, after `jaxnorms_`.
@@ -112,8 +123,10 @@ class Kernel(Generic[P, Result]):
             the others may be masked.
         linear: Whether it can be transposed, being linear in the operands that JAX would ask for.
         transpose: In place of that, maps the results' cotangents and the operands to theirs.
-        on_mesh: Maps the operands' types, in a program that XLA would partition, to a form that
-            sees their shardings, or to None.
+        layout: Maps the types of the operands and results to a `Layout`, by which our own code runs
+            on each device of a mesh, or to None.
+        on_mesh: For a kernel that moves data its own way. It maps the operands' types, in a
+            program that XLA would partition, to a form that sees their shardings, or to None.
         mixes: Maps the operands' shapes to the sizes of the axes along which it combines elements.
             By default, `optim.lazy` finds those out by reading `reference`.
         routes: Faster ways to compute what `reference` means, in their order of preference.
@@ -129,6 +142,7 @@ class Kernel(Generic[P, Result]):
     is_saved: bool = False
     linear: bool = False
     transpose: Form | None = None
+    layout: Callable[..., partitioning.Layout | None] | None = None
     on_mesh: Callable[..., Form | None] | None = None
     mixes: Callable[..., Iterable[int]] | None = None
     routes: Sequence[Route] = ()
@@ -160,6 +174,7 @@ class Kernel(Generic[P, Result]):
         )
         # JAX's cache would give every call with these types the route of the first.
         mlir.register_lowering(primitive, self._lower, cacheable=False)
+        partitioning.ask_for_devices(primitive)
         batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._differentiate
         if self.linear or self.transpose:
@@ -182,40 +197,62 @@ class Kernel(Generic[P, Result]):
         return _on_leaves(self.types or self.reference, **params)(*leaves)
 
     def _lower(self, ctx: Any, *values: Any, **params: Any) -> Any:
-        local = _is_local(ctx.module_context)
-        partitioned = not (local or ctx.module_context.lowering_parameters.for_export)
+        module = ctx.module_context
+        local = _is_local(module)
+        partitioned = not (local or module.lowering_parameters.for_export)
         if partitioned and self.on_mesh and (placed := self.on_mesh(*ctx.avals_in, **params)):
             return mlir.lower_fun(lambda *xs: jax.tree.leaves(placed(*xs)))(ctx, *values)
-        # The results' types are settled, so the forms can be written as if there were no mesh.
-        operands = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
-        spread = _may_be_replicated(ctx), 1 if local else _devices(ctx.module_context)
-
-        def form(platform: str) -> Form:
-            backends = backends_of(platform, ctx.module_context)
-            origins = [Origin.UNKNOWN] * len(values)
-            if self.routes and backends != {Backend.XLA}:
-                origins = [origin_of(value, ctx.module_context.symbol_table) for value in values]
-            borrowed = [Backend.NATIVE in backends and is_borrowed(value) for value in values]
-            call = Call(operands, origins, borrowed, params, platform, backends, local, *spread)
-            route = route_of(self, call)
-            chosen = route.form
-            # A CPU route may sum in float64, whatever the program's own setting. On other platforms
-            # that would make a float64 constant of every Python number in the route. And JAX cannot
-            # lower a symbolic size to both int32 and int64 in one program.
-            if needs_x64(ctx) or (platform == "cpu" and is_static(*operands)):
-                chosen = jax.enable_x64(True)(chosen)
-            extra = {"devices": call.devices} if route.takes_devices else {}
-            return lambda *xs: jax.tree.leaves(_on_leaves(chosen, **params, **extra)(*xs))
-
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to
         # a platform and not cacheable.
-        *others, last = ctx.platforms or ctx.module_context.platforms
+        *others, last = ctx.platforms or module.platforms
+        form = lambda name: self._form(ctx, self._call(ctx, values, params, name, local))
         fun = form(last)
         if others:
             forms = {name: form(name) for name in others}
             fun = functools.partial(lax.platform_dependent, **forms, default=fun)
+        elif partitioned and (layout := self._layout(ctx, values, params, last)):
+            kernel = functools.partial(self._primitive.bind, **params)
+            arguments = layout, ctx.avals_in, ctx.avals_out
+            if not _has_auto_axes(ctx):
+                if placed := partitioning.on_explicit_mesh(kernel, *arguments):
+                    return mlir.lower_fun(placed)(ctx, *values)
+            elif partitioning.can_call_back(module.axis_context):
+                fun = partitioning.on_auto_mesh(kernel, fun, *arguments)
         with jax.sharding.use_abstract_mesh(_NO_MESH):
-            return mlir.lower_fun(fun)(ctx.replace(avals_in=operands), *values)
+            return mlir.lower_fun(fun)(ctx.replace(avals_in=_unplaced(ctx.avals_in)), *values)
+
+    def _call(self, ctx: Any, values: Any, params: Any, platform: str, local: bool) -> Call:
+        module = ctx.module_context
+        backends, origins = backends_of(platform, module, local), [Origin.UNKNOWN] * len(values)
+        if self.routes and backends != {Backend.XLA}:
+            origins = [origin_of(value, module.symbol_table) for value in values]
+        borrowed = [Backend.NATIVE in backends and is_borrowed(value) for value in values]
+        spread = _may_be_replicated(ctx), 1 if local else _devices(module)
+        operands = _unplaced(ctx.avals_in)
+        return Call(operands, origins, borrowed, params, platform, backends, local, *spread)
+
+    def _form(self, ctx: Any, call: Call) -> Form:
+        """The route that `call` takes, as a function from leaves to leaves."""
+        route = route_of(self, call)
+        chosen = route.form
+        # A CPU route may sum in float64, whatever the program's own setting. On other platforms
+        # that would make a float64 constant of every Python number in the route. And JAX cannot
+        # lower a symbolic size to both int32 and int64 in one program.
+        if needs_x64(ctx) or (call.on_cpu and is_static(*call.operands)):
+            chosen = jax.enable_x64(True)(chosen)
+        extra = {"devices": call.devices} if route.takes_devices else {}
+        return lambda *xs: jax.tree.leaves(_on_leaves(chosen, **call.params, **extra)(*xs))
+
+    def _layout(self, ctx: Any, values: Any, params: Any, platform: str) -> Any:
+        """The kernel's layout, if the call is worth taking from XLA's partitioner."""
+        is_whole_mesh = isinstance(ctx.module_context.axis_context, mlir.ShardingContext)
+        if not (self.layout and is_whole_mesh and all(x.size for x in ctx.avals_in)):
+            return None
+        layout = self.layout([*ctx.avals_in, *ctx.avals_out], **params)
+        route = route_of(self, self._call(ctx, values, params, platform, local=True))
+        if not (layout and (layout.saves_traffic or route.backend in _OUR_CODE)):
+            return None
+        return layout._replace(on_shards=jax.enable_x64(needs_x64(ctx))(layout.on_shards))
 
     def _batch(self, vmap: Any, args: Sequence[Array], dims: BatchAxes, **params: Any) -> Any:
         bind = functools.partial(self._primitive.bind, **params)

@@ -50,7 +50,47 @@ def with_spec(x: Array, spec: tuple[Any, ...], like: Array) -> Array:
     """Reshards `x` to `spec` on the Explicit mesh of `like`, if it is not so already."""
     if spec_of(x) == spec:
         return x
-    return jax.reshard(x, NamedSharding(jax.typeof(like).sharding.mesh, PartitionSpec(*spec)))
+    # An array that was made outside the mesh, or by NumPy, has none in its type.
+    mesh = max((jax.typeof(v).sharding.mesh for v in (like, x)), key=lambda mesh: not mesh.empty)
+    if jax.typeof(x).sharding.mesh.empty:  # This step's transpose makes its gradient whole again.
+        x = jax.reshard(x, NamedSharding(mesh, PartitionSpec()))
+    return jax.reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def split_alike(arrays: T, leaders: Any = None) -> T:
+    """Splits each axis of arrays that broadcast together as the first of `leaders` that splits it.
+
+    Arithmetic takes a replicated operand beside a split one, but `select` does not. By default the
+    leaders are the arrays themselves. Scalars stay as they are.
+    """
+    leaders = jax.tree.leaves(arrays if leaders is None else leaders)
+    split = next((x for x in (*leaders, *jax.tree.leaves(arrays)) if any(spec_of(x))), None)
+    if split is None:
+        return arrays
+    joint: list[Any] = [None] * split.ndim
+    for axis, names in (pair for x in leaders for pair in enumerate(spec_of(x))):
+        if joint[axis] is None and _split_over(names).isdisjoint(_split_over(joint)):
+            joint[axis] = names
+
+    def placed(x: Array) -> Array:
+        pairs = zip(jnp.shape(x), joint, strict=False)
+        spec = (None if size == 1 else names for size, names in pairs)
+        return with_spec(x, tuple(spec), split)
+
+    return jax.tree.map(placed, arrays)
+
+
+def leading_alike(arrays: T) -> T:
+    """Splits the first axis of every array as that of the first one which is split there."""
+    lead = next((x for x in jax.tree.leaves(arrays) if spec_of(x)[0]), None)
+    if lead is None:
+        return arrays
+
+    def placed(x: Array) -> Array:
+        rest = spec_of(unsplit(x, _split_over(spec_of(lead)[0])))[1:]
+        return with_spec(x, spec_of(lead)[:1] + rest, lead)
+
+    return jax.tree.map(placed, arrays)
 
 
 def around_reduced(fun: Callable[..., T], *args: Any) -> T:

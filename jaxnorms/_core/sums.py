@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, vmaps
+from jaxnorms._core import cpu_costs, floats, partitioning, vmaps
 from jaxnorms._core.axes import Axes, is_static, reduced_type
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import sum_axis_by_axis
@@ -132,11 +132,17 @@ def _reference(*operands: Array, term: Term, axes: Axes, dtype: Any) -> Array:
     terms = term.of(*operands)
     if term != Term.LARGEST:
         return _rounded(terms.sum(axes), dtype)
-    # XLA's maximum of floats can drop a NaN, across devices and in some loops on the CPU. Floats
-    # with no sign are ordered as their bits are, with NaN above infinity.
-    word = np.dtype(f"i{terms.dtype.itemsize}")
-    bits = lax.bitcast_convert_type(terms, word) & word.type(np.iinfo(word).max)
-    return lax.bitcast_convert_type(bits.max(axes, initial=0), terms.dtype)
+    return _largest_by_bits(terms, lambda bits: bits.max(axes, initial=0))
+
+
+def _largest_by_bits(sizes: Array, largest: Callable[[Array], Array]) -> Array:
+    """XLA's maximum of floats can drop a NaN, across devices and in some loops on the CPU.
+
+    Floats with no sign are ordered as their bits are, with NaN above infinity.
+    """
+    word = np.dtype(f"i{sizes.dtype.itemsize}")
+    bits = lax.bitcast_convert_type(sizes, word) & word.type(np.iinfo(word).max)
+    return lax.bitcast_convert_type(largest(bits), sizes.dtype)
 
 
 def _jvp(operands: Any, result: Array, tangents: Any, *, term: Term, axes: Axes, dtype: Any) -> Any:
@@ -174,6 +180,19 @@ def _fused_largest(x: Array, axes: Axes) -> Array:
     return jnp.where(has_nan, np.nan, largest)
 
 
+def _layout(arrays: Any, *, term: Term, axes: Axes, dtype: Any, **_: Any) -> partitioning.Layout:
+    def on_shards(splits: partitioning.Splits, kernel: Any, *shards: Array) -> list[Array]:
+        part, names = (
+            _sum(*shards, term=term, axes=axes, dtype=None),
+            partitioning.names_along(splits, axes),
+        )
+        if term == Term.LARGEST:
+            return [_largest_by_bits(part, lambda bits: lax.pmax(bits, names))]
+        return [_rounded(lax.psum(part, names), dtype)]
+
+    return partitioning.summing_along(arrays, axes=axes)._replace(on_shards=on_shards)
+
+
 def _fits_native(call: Call, *xs: Any, term: Term, axes: Axes, dtype: Any) -> bool:
     return dtype in (None, *calls.DTYPES) and cpu_costs.can_reduce_natively(xs, axes, len(xs) == 2)
 
@@ -194,6 +213,7 @@ _sum = Kernel(
     _reference,
     batch=vmaps.as_kept_axis,
     jvp=_jvp,
+    layout=_layout,
     routes=[
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("fused", _fused, Backend.CPU, should=_fusing_pays),

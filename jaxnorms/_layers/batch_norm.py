@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._core import floats
+from jaxnorms._core import floats, meshes
 from jaxnorms._core.axes import Axes, kept_shape
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.rules import call, cotangent, defvjp
@@ -107,7 +107,7 @@ def by_running_statistics(
     operands, dtype = layer_operands(check, x, placed, placed["mean"].shape, eps, dtype)
     eps, x, mean, variance, scale, bias = operands
     gain = scale * inverse_root(variance + valid_eps(eps))
-    return call(_shift_and_scale, x, mean, gain, bias).astype(dtype)
+    return call(_shift_and_scale, *meshes.split_alike((x, mean, gain, bias))).astype(dtype)
 
 
 @jax.custom_vjp

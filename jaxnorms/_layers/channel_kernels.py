@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxnorms._core import cpu_costs, floats, vmaps
+from jaxnorms._core import cpu_costs, floats, partitioning, vmaps
 from jaxnorms._core.axes import Axes, is_static, reduced_type
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import sum_axis_by_axis
@@ -109,6 +109,10 @@ def _native_gradient(x: Array, dout: Array, moments: Moments, terms: Gradient) -
     return channels.call("gradient", x, x, dout, numbers, **attributes)
 
 
+def _by_element(arrays: Any, **_: Any) -> partitioning.Layout:
+    return partitioning.by_axis(arrays)
+
+
 def _has_native_channels(call: Call, x: Any, *numbers: Any) -> bool:
     return channels.has_native_channels(x, _channel_axes(numbers))
 
@@ -141,6 +145,7 @@ normalize = Kernel(
     "normalize",
     _normalize,
     batch=functools.partial(vmaps.as_more_slices, full=1),
+    layout=_by_element,
     routes=[
         Route(
             "native",
@@ -155,6 +160,7 @@ gradient_sums = Kernel(
     "gradient_sums",
     _sums,
     batch=functools.partial(vmaps.as_more_slices, full=2),
+    layout=partitioning.summing_along,
     linear=True,
     routes=[
         Route("native", _native_sums, Backend.NATIVE, _fits_native_sums, _native_pays),
@@ -165,6 +171,7 @@ gradient = Kernel(
     "gradient",
     _gradient,
     batch=functools.partial(vmaps.as_more_slices, full=2),
+    layout=_by_element,
     linear=True,
     routes=[Route("native", _native_gradient, Backend.NATIVE, _fits_native_gradient, _native_pays)],
 )

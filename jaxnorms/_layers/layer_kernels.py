@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._clipping.rescale_kernels import fits_one_gpu_kernel, has_triton_rows
-from jaxnorms._core import cpu_costs, floats, sums, vmaps
+from jaxnorms._core import cpu_costs, floats, partitioning, sums, vmaps
 from jaxnorms._core.axes import Axes, kept_shape, reduced_type, slice_length
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm
@@ -96,6 +96,15 @@ def _batch_backward(bind: Bind, args: Any, dims: BatchAxes, *, shared: Axes, **p
     """Each member of the batch gets its own gradients for the weights, even for shared ones."""
     bind = functools.partial(bind, shared=tuple(axis + 1 for axis in shared))
     return vmaps.as_more_slices(bind, args, dims, full=len(args) - 1, **params)
+
+
+def _backward_layout(arrays: Any, *, axes: Axes, shared: Axes, **_: Any) -> partitioning.Layout:
+    def on_shards(splits: partitioning.Splits, kernel: Any, *shards: Array) -> list[Array]:
+        dx, dot, *dweights = kernel(*shards)
+        names = partitioning.names_along(splits, shared)
+        return [dx, dot, *partitioning.summed_together(dweights, names)]
+
+    return partitioning.by_axis(arrays, axes)._replace(on_shards=on_shards)
 
 
 def _weight_groups(x: Any, shape: Sequence[int], axes: Axes) -> int:
@@ -354,6 +363,7 @@ forward = Kernel(
     "layer",
     _forward,
     batch=vmaps.as_more_slices_after_eps,
+    layout=partitioning.keeping_slices_whole,
     routes=_routes(
         _Layer.of_forward,
         (
@@ -385,6 +395,7 @@ backward = Kernel(
     "layer_backward",
     _backward,
     batch=_batch_backward,
+    layout=_backward_layout,
     linear=True,
     routes=_routes(
         _Layer.of_derivative,
@@ -424,6 +435,7 @@ tangent = Kernel(
     "layer_tangent",
     _tangent,
     batch=functools.partial(vmaps.as_more_slices, full=2),
+    layout=partitioning.keeping_slices_whole,
     linear=True,
     routes=_routes(
         _Layer.of_derivative,

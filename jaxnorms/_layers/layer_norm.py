@@ -190,7 +190,8 @@ def apply_groups(
     if (mask := check.where(where, x.shape)) is not None:
         mask = jnp.expand_dims(mask, axis) if mask.shape[axis] == 1 else _split(mask, axis, groups)
     out = _apply_rule(axes, check.mesh_axes(axis_name), mask, eps, grouped, *filled)
-    return meshes.placed_like(_reshaped(out, x.shape, axis, -1), x).astype(dtype)
+    out = _reshaped(out, x.shape, axis, -1)
+    return meshes.split_alike(out, leaders=(x, out)).astype(dtype)
 
 
 def _split(x: Array, axis: int, groups: int) -> Array:
@@ -214,7 +215,9 @@ def _apply_rule(
 ) -> Array:
     """Applies one of the two rules to what `layer_operands` gives."""
     if where is None and not names:
-        return _held(eps, x, *weights, rule=_layer, axes=axes)
+        # Split weights move to whole rows, which spares their sums a collective.
+        out = _held(*meshes.split_alike((eps, x, *weights), leaders=x), rule=_layer, axes=axes)
+        return meshes.split_alike(out, leaders=(x, weights))
     weight, bias = (*weights, jnp.zeros_like(weights[0]))[:2]
     steps = Steps(axes, names, centred=len(weights) == 2, gives_statistics=False)
     return in_steps(steps, eps, x, weight, bias, *jax.tree.leaves(where))[0]

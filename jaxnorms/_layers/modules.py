@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats
+from jaxnorms._core import floats, meshes
 from jaxnorms._core.axes import Axes
 from jaxnorms._core.checks import Checks, float_dtype
 from jaxnorms._layers import uncommon
@@ -202,6 +202,7 @@ def apply_batch_norm(
     def followed(old: Array, new: Array) -> Array:
         """In 16 bits, a step of `1 - momentum` would round away."""
         old, new = floats.widen(old), new if jnp.iscomplexobj(new) else new.astype(precision)
-        return jnp.where(usable, layer.momentum * old + (1 - layer.momentum) * new, old)
+        moved = layer.momentum * old + (1 - layer.momentum) * new
+        return jnp.where(*meshes.split_alike((usable, moved, old)))
 
     return out, list(map(followed, statistics, found))

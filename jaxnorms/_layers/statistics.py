@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, sums, vmaps
+from jaxnorms._core import cpu_costs, floats, partitioning, sums, vmaps
 from jaxnorms._core.axes import (
     Axes,
     float_length,
@@ -257,10 +257,7 @@ def across_shards(own: Statistics, eps: Array, axis_names: Names) -> Statistics:
         parts = lax.all_gather(parts, name, axis=1, tiled=True)
     variances, scales, pivots, means = parts
 
-    def rescaled(x: Array, scale: Array) -> Array:
-        # The ratio of two scales may not fit the dtype, but its root does.
-        root = scale_power(scale, 0.5) * scale_power(scales, -0.5)
-        return floats.times(x, root, root)
+    rescaled = lambda x, scale: _rescaled(x, scales, scale)
 
     def offsets(pivot: Array, scale: Array) -> Array:
         return scaled_difference(pivots, pivot, scale) + rescaled(means, scale)
@@ -276,6 +273,49 @@ def across_shards(own: Statistics, eps: Array, axis_names: Names) -> Statistics:
     mean = average(offsets(pivot, scale), (0,))
     variance = average(spreads(offsets(pivot, scale) - mean, scale), (0,))
     return with_inverse(variance[0], eps, scale[0], *((pivot[0], mean[0]) if centre else ()))
+
+
+def _summed_over_shards(own: Statistics, eps: Array, names: Names) -> Statistics:
+    """As `across_shards`, with two sums and no gather. Its derivative would meet infinities.
+
+    The pivot is the first shard's, and so is within `sqrt(n)` deviations of the mean of `n` shards.
+    """
+    (own_scale, _, own_pivot, own_mean), variance = own
+    scales = three_scales(variance.dtype)
+    spreads = [_rescaled(_rescaled(variance, own_scale, s), own_scale, s) for s in scales]
+    averages = lambda parts: partitioning.summed_together(
+        [floats.pin(part) / lax.axis_size(names) for part in parts], names
+    )
+    if own_pivot is None or own_mean is None:
+        return _at_best_scale(averages(spreads), eps)
+    pivot = lax.psum(jnp.where(lax.axis_index(names) == 0, own_pivot, 0), names)
+    offsets = [
+        floats.pin(scaled_difference(own_pivot, pivot, s) + _rescaled(own_mean, own_scale, s))
+        for s in scales
+    ]
+    found = averages(offsets + [v + d * d for v, d in zip(spreads, offsets, strict=True)])
+    return _at_best_scale(found[3:], eps, pivot, found[:3])
+
+
+def _rescaled(x: Array, old: Array, new: Array) -> Array:
+    """The ratio of two scales may not fit the dtype, but its root does."""
+    root = scale_power(new, 0.5) * scale_power(old, -0.5)
+    return floats.times(x, root, root)
+
+
+def _layout(arrays: Any, *, axes: Axes, centred: bool, **_: Any) -> partitioning.Layout:
+    """The pixels or the batch may be split. A row that is split is left to XLA."""
+
+    def on_shards(splits: partitioning.Splits, kernel: Any, *shards: Array) -> list[Array]:
+        results = kernel(*shards)
+        if not (names := partitioning.names_along(splits, axes)):
+            return results
+        *moments, variance = results
+        own = Moments(*moments), variance
+        return jax.tree.leaves(_summed_over_shards(own, shards[0], names))
+
+    last = {arrays[1].ndim - 1} & {*axes}
+    return partitioning.by_axis(arrays)._replace(whole=last, on_shards=on_shards)
 
 
 def with_inverse(
@@ -371,6 +411,7 @@ statistics = Kernel(
     _from_largest,
     batch=vmaps.as_more_slices_after_eps,
     is_saved=True,
+    layout=_layout,
     routes=[
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("float64", _in_float64, Backend.CPU, _fits_float64),

@@ -48,7 +48,11 @@ def in_steps(steps: Steps, *operands: Array) -> list[Array]:
     one, that is faster than a collective, and JAX forgets the name before it runs a backward rule.
     """
     needs_mesh = steps.names and _on_mesh(steps.names) == steps.names
-    return (_run if needs_mesh else held)(*operands, rule=_rule, **steps._asdict())
+    # On a mesh, the weights and the mask move to `x`, except where the mask splits the slices.
+    leaders = operands[1], [where.any(steps.axes, keepdims=True) for where in operands[4:]]
+    placed = meshes.split_alike(operands, leaders)
+    out, *found = (_run if needs_mesh else held)(*placed, rule=_rule, **steps._asdict())
+    return [meshes.split_alike(out, (out, operands[:4])), *found]
 
 
 def _on_mesh(names: Names) -> Names:

@@ -399,10 +399,7 @@ def _check_batch(positions: Positions, args: Any, where: Any) -> tuple[list[Arra
     shape = examples[0].shape[:1]
     mask = jnp.ones(shape, bool) if where is None else _check.mask("where", where)
     check_mask(_check, mask, shape)
-    # `vmap` needs all its arguments split alike.
-    lead = next((x for x in (*examples, mask) if meshes.spec_of(x)[0]), mask)
-    alike = lambda x: meshes.with_spec(x, meshes.spec_of(lead)[:1] + meshes.spec_of(x)[1:], lead)
-    return list(map(alike, examples)), alike(mask)
+    return meshes.leading_alike((examples, mask))  # `vmap` needs that.
 
 
 @jax.custom_jvp

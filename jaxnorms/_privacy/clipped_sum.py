@@ -84,6 +84,7 @@ def _sum_of_part(
 
     dense = [x for x in counted.leaves if not is_sparse(x)]
     sparse = [x.values for x in counted.leaves if is_sparse(x)]
+    dense, sparse, mask = meshes.leading_alike((dense, sparse, mask))
     sums, clipped, norms = call(
         _clipped_sum, shards, dense, sparse, bound, mask, except_along=shards.axis_names
     )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, meshes, vmaps
+from jaxnorms._core import cpu_costs, floats, meshes, partitioning, vmaps
 from jaxnorms._core.axes import Axes, reduced_type
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm, at_scale, scale_power, sum_at_three_scales
@@ -72,6 +72,7 @@ dot_with_direction = Kernel(
     _dot,
     batch=vmaps.as_broadcast_axis,
     linear=True,
+    layout=partitioning.summing_along,
     routes=[
         Route("native", _native_dot, Backend.NATIVE, _fits_native_dot, _native_dot_pays),
         Route("three_scales", dot_at_three_scales, should=on_accelerator),

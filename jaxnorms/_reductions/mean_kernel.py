@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, sums, vmaps
+from jaxnorms._core import cpu_costs, floats, partitioning, sums, vmaps
 from jaxnorms._core.axes import Axes, float_length, is_static, reduced_type, slice_length
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import scale_ratio
@@ -142,6 +142,7 @@ mean = Kernel(
     jvp=_jvp,
     batch=vmaps.as_kept_axis,
     linear=True,
+    layout=partitioning.keeping_slices_whole,
     routes=[
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("float64", _in_float64, Backend.CPU, is_below_float64, _float64_pays),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, meshes, sums, vmaps
+from jaxnorms._core import cpu_costs, floats, meshes, partitioning, sums, vmaps
 from jaxnorms._core.axes import Axes, is_static, reduced_type
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.kernel import Kernel
@@ -25,6 +25,7 @@ from jaxnorms._core.norm import (
     norm_from_three,
     squares_of,
     sum_at_three_scales,
+    three_scales,
 )
 from jaxnorms._core.older_jax import inline_jit, sum_axis_by_axis
 from jaxnorms._core.retry import retry_unless
@@ -80,6 +81,21 @@ def _reference(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
     """Each summand has axes of its own."""
     parts = map(_sum_at_three_scales, summands, axes)
     return norm_from_three(*map(_add_all, zip(*parts, strict=True)))
+
+
+def _in_separate_sums(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
+    """On a mesh, XLA would gather the parts of sums that are taken together."""
+
+    def total(scale: Array) -> Array:
+        return _add_all(
+            squares_of(xs, scale).sum(own) for xs, own in zip(summands, axes, strict=True)
+        )
+
+    return norm_from_three(*map(total, three_scales(summands[0][0].dtype)))
+
+
+def _is_partitioned(call: Call, *_: Any, **__: Any) -> bool:
+    return call.devices > 1
 
 
 def _types(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
@@ -140,10 +156,11 @@ def _in_float64(*summands: Summand, axes: tuple[Axes, ...]) -> Norm:
     return from_float64(squares_in_float64(*summands, axes=axes))
 
 
-def _checked(*summands: Summand, axes: tuple[Axes, ...]) -> Sequence[Array]:
+def _checked(*summands: Summand, axes: tuple[Axes, ...], devices: int) -> Sequence[Array]:
     """Sums plainly, and takes the safe form only for the slices that left the range."""
     small = [xs[0] for xs in summands if cpu_costs.is_tiny(xs)]
-    if len(small) > 2 and len(axes[0]) == summands[0][0].ndim:  # One sum is quicker to compile.
+    # One sum is quicker to compile, but on a mesh XLA would gather the leaves to join them.
+    if len(small) > 2 and len(axes[0]) == summands[0][0].ndim and devices == 1:
         joined = jnp.concatenate([floats.widen(x).ravel() for x in small])
         summands = (*(xs for xs in summands if not cpu_costs.is_tiny(xs)), [joined])
         axes = tuple(tuple(range(xs[0].ndim)) for xs in summands)
@@ -217,15 +234,53 @@ def _can_spell_out(call: Call, first: Any, *others: Any, axes: Sequence[Axes]) -
     return not others and all(sums.can_spell_out(x, axes[0]) for x in first)
 
 
+def _layout(arrays: Any, *, axes: tuple[Axes, ...], **_: Any) -> partitioning.Layout:
+    """Each device takes the norm of its own shards, and one sum of three numbers joins them."""
+    root = arrays[-1]
+    reduced: list[Any]
+    if len(axes) == 1:
+        labels, reduced = partitioning.by_axis(arrays, axes[0]).labels, [axes[0]]
+    else:
+        reduced = [tuple((i, axis) for axis in own) for i, own in enumerate(axes)]
+        labels = [[*range(root.ndim), *own] for own in [*reduced, (), ()]]
+
+    def on_shards(splits: partitioning.Splits, kernel: Any, *shards: Array) -> list[Array]:
+        groups: dict[Names, list[int]] = {}
+        for i, own in enumerate(reduced):
+            groups.setdefault(partitioning.names_along(splits, own), []).append(i)
+        if [*groups] == [()]:
+            return kernel(*shards)
+        summands = [shards] if len(axes) == 1 else [[x] for x in shards]
+        parts = [
+            _norm(*(summands[i] for i in group), axes=tuple(axes[i] for i in group))
+            for group in groups.values()
+        ]
+        names = tuple(dict.fromkeys(itertools.chain(*groups)))
+
+        def add(binned: list[Array]) -> Array:
+            copies = (tuple(name for name in names if name not in own) for own in groups)
+            return lax.psum(_add_all(map(_on_first_copy, binned, copies)), names)
+
+        return list(join(parts, add))
+
+    return partitioning.Layout(labels, (), on_shards, saves_traffic=True, is_tree=len(axes) > 1)
+
+
+def _on_first_copy(part: Array, names: Names) -> Array:
+    """Zeroes all copies but one of a `part` that is replicated along `names`."""
+    return jnp.where(lax.axis_index(names) == 0, part, 0) if names else part
+
+
 def _define(in_float64: Form) -> Kernel:
     routes = [
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("float64", in_float64, Backend.CPU, is_below_float64, _float64_pays),
-        Route("checked", _checked, Backend.CPU, has_static_shapes),
+        Route("checked", _checked, Backend.CPU, has_static_shapes, takes_devices=True),
         Route("few_kernels", _few_kernels, can=_is_whole_tree, should=on_one_accelerator),
         Route("short_rows", _of_short_rows, can=_can_spell_out, should=on_one_accelerator),
+        Route("separate_sums", _in_separate_sums, should=_is_partitioned),
     ]
-    return Kernel("norm", _reference, _types, _batch, _jvp, routes=routes)
+    return Kernel("norm", _reference, _types, _batch, _jvp, layout=_layout, routes=routes)
 
 
 _norm = _define(_in_float64)
@@ -266,7 +321,5 @@ class Shards(NamedTuple):
 
     def once(self, part: Array) -> Array:
         """Zeroes all copies of a replicated `part` but one."""
-        for name in self.axis_names:
-            if name not in meshes.varying_axes(part):
-                part = jnp.where(lax.axis_index(name) == 0, part, 0)
-        return part
+        varying = meshes.varying_axes(part)
+        return _on_first_copy(part, tuple(name for name in self.axis_names if name not in varying))

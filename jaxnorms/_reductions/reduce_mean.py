@@ -19,8 +19,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._core import floats
-from jaxnorms._core.axes import kept_shape
+from jaxnorms._core import floats, meshes
+from jaxnorms._core.axes import is_static, kept_shape
+from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis, Checks, describe, float_dtype, is_inexact
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, check_reduction
@@ -74,6 +75,9 @@ def reduce_mean(
     x, dtype = _check_dtypes(check, x if weights is None else check.floats("x", x), dtype)
     reduction = check_reduction(check, x.shape, axis, keepdims, dtype)
     names, mask = check.mesh_axes(axis_name), check.where(where, x.shape)
+    if weights is not None:
+        weights = _check_weights(check, weights, x.shape, axis, reduction, sharded=bool(names))
+    x, mask, weights = meshes.split_alike((x, mask, weights))
     empty = None if empty is None else _check_empty(check, empty, x.shape, reduction)
     if not is_inexact(dtype):
         if mask is not None and empty is None:
@@ -86,7 +90,6 @@ def reduce_mean(
         return call(_reduce_mean, reduction, reduction.operand(x), mask)
     counts = jnp.ones((1,) * x.ndim, bool) if mask is None else mask
     if weights is not None:
-        weights = _check_weights(check, weights, x.shape, axis, reduction, sharded=bool(names))
         counts = weights if mask is None else jnp.where(mask, weights, jnp.zeros((), weights.dtype))
     return weighted_mean(reduction, names, reduction.operand(x), counts, empty)
 
@@ -116,7 +119,15 @@ def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Non
     return dx if mask is None else jnp.where(mask, dx, 0), None
 
 
-defvjp(_reduce_mean, _forward, _backward, is_linear=True)
+def _tangent(reduction: Reduction, saved: Any, dx: Array) -> Array:
+    """A mean of nothing has a tangent of zero, as it has a gradient of zero."""
+    _, mask, count = saved
+    picked = dx if mask is None else jnp.where(mask, dx, 0)
+    divisor = () if mask is None and is_static(dx) and dx.size else (jnp.maximum(count, 1),)
+    return reduction.finish(mean(picked, *divisor, axes=reduction.axes, dtype=reduction.dtype))
+
+
+defvjp(_reduce_mean, _forward, _backward, Shortcut((0,), _tangent), is_linear=True)
 
 
 def _check_weights(

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, meshes, older_jax, vmaps
+from jaxnorms._core import cpu_costs, floats, meshes, partitioning, vmaps
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.routes import Backend, Call, Form, Route, on_accelerator
@@ -199,33 +199,22 @@ def _batch(bind: Bind, args: Sequence[Array], dims: BatchAxes, **_: Any) -> Any:
     return joined and ([bind(*joined, *others)[0].reshape(like.shape)], 0)
 
 
-def _on_mesh(like: Any, ids: Any, *others: Any, dtype: Any, **_: Any) -> Form | None:
-    """Of a table and the ids that outweigh it, it is cheaper to move the table.
-
-    Every device sums its own share of the ids, so no two compute the same sums.
-    """
-    mesh = max((x.sharding.mesh for x in (like, ids, *others)), key=lambda mesh: mesh.size)
-    is_uniform = mesh.size > 1 and (mesh.are_all_axes_auto or mesh.are_all_axes_explicit)
-    if not is_uniform or _outweighs(like, [ids, *others]) or ids.ndim < len(others):
+def _layout(arrays: Any, *, dtype: Any, **_: Any) -> partitioning.Layout | None:
+    """Each device sums its own bags. That pays if they outweigh the table, which then moves."""
+    like, ids, *others, _sums = arrays
+    if _outweighs(like, [ids, *others]) or ids.ndim < len(others):
         return None
-    wide, names = floats.widen(jnp.zeros((), dtype)).dtype, mesh.axis_names
+    table = ["row", *(("feature", i) for i in range(1, like.ndim))]
+    of_ids = [None if size == 1 else axis for axis, size in enumerate(ids.shape)]
+    of_values = of_ids[: others[0].ndim - like.ndim + 1] + table[1:]
 
-    def local(*shards: Array) -> Array:
-        zeros = meshes.vary_along(jnp.zeros(like.shape, wide), frozenset(names))
-        return lax.psum(row_sums(zeros, *shards, dtype=wide), names)
+    def on_shards(splits: partitioning.Splits, _: Any, *shards: Array) -> list[Array]:
+        wide = floats.widen(jnp.zeros((), dtype)).dtype
+        own = row_sums(jnp.zeros(shards[0].shape, wide), *shards[1:], dtype=wide)
+        return [lax.psum(own, partitioning.names_along(splits, of_ids)).astype(dtype)]
 
-    def share(x: Array, fill: int) -> Array:
-        if missing := -len(x) % mesh.size:
-            edges = [(0, missing)] + [(0, 0)] * (x.ndim - 1)
-            x = jnp.pad(meshes.unshard(x, 0), edges, constant_values=fill)
-        return jax.reshard(x, jax.NamedSharding(mesh, jax.P(names))) if mesh.explicit_axes else x
-
-    def form(like: Array, ids: Array, *others: Array) -> Array:
-        shares = share(ids, -1), *(share(x, 0) for x in others)
-        sums = older_jax.shard_map(local, mesh, [jax.P(names)] * len(shares), jax.P())(*shares)
-        return meshes.placed_like(sums.astype(dtype), like)
-
-    return form
+    labels = [table, of_ids, of_values, *[of_ids] * (len(others) - 1), table]
+    return partitioning.Layout(labels, ["row"], on_shards, saves_traffic=True)
 
 
 def _native(like: Array, ids: Array, values: Array, *weights: Array, dtype: Any) -> Array:
@@ -265,7 +254,7 @@ row_sums = Kernel(
     types=lambda like, *_, dtype: like.astype(dtype),
     batch=_batch,
     linear=True,
-    on_mesh=_on_mesh,
+    layout=_layout,
     routes=[
         Route("native", _native, Backend.NATIVE, _fits_native, _needs_care),
         Route("in_chunks", _in_chunks, can=_has_ids, should=_chunks_pay),

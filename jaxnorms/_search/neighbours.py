@@ -191,7 +191,7 @@ def _forward(search: Search, x: Array, points: Array, *pairs: Array) -> tuple[An
 
 
 def _in_steps(x: Array, points: Array, *arrays: Array) -> tuple[list[Array], list[Array]]:
-    """Cuts arrays of `k` places into a first step, and a stack of further ones.
+    """Cuts arrays of `k` places into a first step, and a stack of any further ones.
 
     A step takes a few of the places, whose rows are as large as the points or a block.
     """
@@ -199,6 +199,8 @@ def _in_steps(x: Array, points: Array, *arrays: Array) -> tuple[list[Array], lis
     if is_static(x, points):
         places = max(CPU_PLAN.length(2 * x.size), points.size // max(1, x.size))
     steps, last = divmod(k - 1, places)
+    if not steps:
+        return list(arrays), []
     shape = *x.shape[:-1], steps, places
     rest = [jnp.moveaxis(v[..., last + 1 :].reshape(shape), -2, 0) for v in arrays]
     return [v[..., : last + 1] for v in arrays], rest
@@ -218,7 +220,7 @@ def _backward(search: Search, saved: Any, cotangents: Any) -> tuple[Array | None
 
     first, rest = _in_steps(x, points, indices, cotangents[1])
     totals = gradients(*first)
-    if rest[0].shape[0]:
+    if rest:
         add = lambda totals, part: (list(map(jnp.add, totals, gradients(*part))), None)
         totals = lax.scan(add, totals, rest)[0]
     dpoints = cotangent(totals[1], points) if is_inexact(points.dtype) else None
@@ -236,9 +238,10 @@ def _tangent(search: Search, saved: Any, dx: Array | None, dpoints: Array | None
             indices < 0, 0, functools.reduce(jnp.add, (term.sum(-1) for term in terms))
         )
 
-    (first,), (rest,) = _in_steps(x, points, indices)
-    if not rest.shape[0]:
+    (first,), later = _in_steps(x, points, indices)
+    if not later:
         return tangents(first)
+    (rest,) = later
     # All the steps go in one loop, since XLA would hold the rows of two of them at once.
     short = rest.shape[-1] - first.shape[-1]
     first = jnp.pad(first, [(0, 0)] * (first.ndim - 1) + [(short, 0)], constant_values=-1)

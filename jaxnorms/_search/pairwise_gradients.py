@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, sums, vmaps
+from jaxnorms._core import floats, partitioning, sums, vmaps
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import (
     power_of_two,
@@ -40,7 +40,6 @@ from jaxnorms._search.pairwise_kernels import (
     native_term,
     split_batch,
 )
-from jaxnorms._search.splits import Split
 from jaxnorms._triton import pairs as triton_pairs
 
 # Each native task has its own share of the other set's gradient, and so takes at least this many
@@ -190,20 +189,16 @@ def _jvp(operands: Any, _: Any, tangents: Any, **params: Any) -> list[Array]:
     return jax.jvp(functools.partial(_by_feature, **params), operands, tangents)[1]
 
 
-def _on_mesh(
-    weights: Any, x: Any, y: Any, *distances: Any, metric: str, sides: Sides, **_: Any
-) -> Form | None:
-    """Both gradients are split as the distances were, so their weights stay where they are."""
-    if not (split := Split.of(x, y)):
-        return None
-    specs = split.x, split.y
+def _layout(arrays: Any, *, sides: Sides, **_: Any) -> partitioning.Layout:
+    """Each set's gradient is summed over the devices that share out the other set."""
 
-    def local(*shards: Array) -> list[Array]:
-        found = zip(sides, pulls(*shards, metric=metric, sides=sides), strict=True)
-        return [lax.psum(part, specs[1 - side][-2] or ()) for side, part in found]
+    def on_shards(splits: partitioning.Splits, kernel: Any, *shards: Array) -> list[Array]:
+        pairs = zip(sides, kernel(*shards), strict=True)
+        return [lax.psum(part, splits.get("mn"[side], ())) for side, part in pairs]
 
-    operands = [split.pairs, *specs, *[split.pairs] * len(distances)]
-    return split.map(local, operands, [specs[side] for side in sides])
+    distances = ["nm"] * (len(arrays) - 3 - len(sides))
+    kinds = ["nm", "nd", "md", *distances, *(["nd", "md"][side] for side in sides)]
+    return pairwise_kernels.layout_of(arrays, kinds)._replace(on_shards=on_shards)
 
 
 def _native_pays(
@@ -237,7 +232,7 @@ pulls = Kernel(
     batch=_batch,
     jvp=_jvp,
     linear=True,
-    on_mesh=_on_mesh,
+    layout=_layout,
     routes=[
         Route(
             "native", _unscaled_where_possible(_native), Backend.NATIVE, fits_native, _native_pays

@@ -13,14 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, meshes, vmaps
+from jaxnorms._core import cpu_costs, floats, meshes, partitioning, vmaps
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm, choose_scale, norm_from_three, squares_of, three_scales
 from jaxnorms._core.routes import (
     Backend,
     Call,
-    Form,
     Route,
     on_accelerator,
 )
@@ -29,7 +28,6 @@ from jaxnorms._core.sums import Term
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.norm_kernel import norm_value
-from jaxnorms._search.splits import Split
 from jaxnorms._triton import calls as triton_calls
 from jaxnorms._triton import pairs as triton_pairs
 
@@ -196,10 +194,11 @@ def _distances_jvp(operands: Any, result: Array, tangents: Any, *, metric: str) 
     return [jax.jvp(functools.partial(_distances_by_feature, metric=metric), operands, tangents)[1]]
 
 
-def _distances_on_mesh(x: Any, y: Any, *, metric: str, **_: Any) -> Form | None:
-    split = Split.of(x, y)
-    local = functools.partial(exact_distances, metric=metric)
-    return split and split.map(local, [split.x, split.y], [split.pairs])
+def layout_of(arrays: Any, kinds: Sequence[str]) -> partitioning.Layout:
+    """Each of `kinds` labels the last two axes of an array: "n" and "m" points, or "d" features."""
+    batch = partitioning.by_axis(arrays).labels
+    labels = [[*own[:-2], *kind] for own, kind in zip(batch, kinds, strict=True)]
+    return partitioning.Layout(labels, whole=["d"])
 
 
 def _at_own_scales(x: Array, y: Array, *, metric: str) -> Array:
@@ -270,7 +269,7 @@ exact_distances = Kernel(
     types=lambda x, y, metric: _differences(x, y).sum(-1),
     batch=lambda *args, **_: as_more_points(*args) or vmaps.as_leading_axis(*args),
     jvp=_distances_jvp,
-    on_mesh=_distances_on_mesh,
+    layout=lambda arrays, **_: layout_of(arrays, ["nd", "md", "nm"]),
     # One set's points stay apart, unless the other set is made of the same rows.
     mixes=lambda x, y, **_: [x[-1], *({x[-2]} & {y[-2]})],
     routes=[

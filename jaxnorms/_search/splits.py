@@ -1,4 +1,4 @@
-"""How the work on two sets of points is shared out over a mesh.
+"""How a search is shared out over a mesh.
 
 XLA's partitioner would move the pairs or gather a whole set, and could not use the native loops.
 """
@@ -47,10 +47,6 @@ class Split(NamedTuple):
             choices.insert(0, (x.shape[0], first(x, 0), first(y, 0)))
         fits = (Split(mesh, *specs) for size, *specs in choices if size and size % mesh.size == 0)
         return next(fits, None)
-
-    @property
-    def pairs(self) -> Spec:
-        return (*self.x[:-1], self.y[-2])
 
     def map(
         self, fun: Callable[..., Any], operands: Sequence[Spec], results: Sequence[Spec]

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.interpreters import ad
 from jax.typing import ArrayLike
 
-from jaxnorms._core import cpu_costs, floats, meshes, vmaps
+from jaxnorms._core import cpu_costs, floats, meshes, partitioning, vmaps
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks, is_inexact
@@ -301,7 +301,16 @@ def _triton_pays(call: Call, table: Any, ids: Any, weights: Any, *, shards: int)
     return segments.bags_pay(table, ids) and not _spares_table(call.origins[0], table, ids)
 
 
-def _define(name: str, reference: Form, by_slot: Form, *faster: Route) -> Kernel:
+def _layout(arrays: Any, *, shards: int, **_: Any) -> partitioning.Layout | None:
+    """The bags and the features may be split. A table that is split by rows stays where it is."""
+    table, ids, weights, _sums = arrays
+    bags, features = range(ids.ndim - 1), range(ids.ndim, ids.ndim + table.ndim - 1)
+    labels = ["row", *features], [*bags, "slot"], [*bags, "slot"], [*bags, *features]
+    fits = shards == 1 and weights.shape == ids.shape
+    return partitioning.Layout(labels, ("row", "slot")) if fits else None
+
+
+def _define(name: str, reference: Form, by_slot: Form, *faster: Route, **options: Any) -> Kernel:
     in_xla = Route("by_slot", functools.partial(_on_shards, by_slot), should=_slots_pay)
     return Kernel(
         name,
@@ -310,6 +319,7 @@ def _define(name: str, reference: Form, by_slot: Form, *faster: Route) -> Kernel
         linear=True,
         mixes=lambda table, ids, other, **_: (table[0], ids[-1]),
         routes=[*faster, in_xla],
+        **options,
     )
 
 
@@ -319,6 +329,7 @@ _sum_bags = _define(
     _sum_by_slot,
     Route("native", _native_sum, Backend.NATIVE, _fits_native, _slots_pay),
     Route("triton", _triton_sum, Backend.TRITON, _fits_triton, _triton_pays),
+    layout=_layout,
 )
 _dot_rows = _define("bag_dot", _dot, _dot_by_slot)
 

@@ -9,7 +9,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxnorms._core import floats
+from jaxnorms._core import floats, meshes
 from jaxnorms._core.checks import Checks, is_array
 from jaxnorms._core.norm import safe_sqrt
 from jaxnorms._rows.selected_rows import is_sparse, sparse_leaf_name, weakly_typed
@@ -95,9 +95,14 @@ def rowwise_adagrad(
     def mean_square(x: Array) -> Array:
         return floats.squared_abs(jnp.asarray(x)).mean(range(1, jnp.ndim(x)))
 
+    def added(g: Array, total: Array) -> Array:
+        return jnp.add(*meshes.split_alike((total, mean_square(g).astype(total.dtype))))
+
     def scaled(g: Array, total: Array) -> Array:
         inverse = floats.inverse_or_zero(safe_sqrt(total) + jnp.asarray(eps, total.dtype))
-        return floats.times(g, lax.expand_dims(inverse, range(1, jnp.ndim(g))))
+        return floats.times(
+            *meshes.split_alike((g, lax.expand_dims(inverse, range(1, jnp.ndim(g)))))
+        )
 
     def init(params: Any) -> optax.ScaleByRssState:
         def start(x: Array) -> Array:
@@ -110,8 +115,7 @@ def rowwise_adagrad(
         if any(map(is_sparse, jax.tree.leaves(updates, is_sparse))):
             raise check.type_error("a gradient is sparse. Wrap the optimizer in optim.lazy.")
         check_gradients(check, updates)
-        add = lambda g, total: total + mean_square(g).astype(total.dtype)
-        totals = jax.tree.map(add, updates, state.sum_of_squares)
+        totals = jax.tree.map(added, updates, state.sum_of_squares)
         return jax.tree.map(scaled, updates, totals), optax.ScaleByRssState(totals)
 
     rate = optax.scale_by_learning_rate(learning_rate)

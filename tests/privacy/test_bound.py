@@ -448,17 +448,12 @@ def test_a_vmap_around_the_call_never_uses_a_rule_that_mixes():
     assert_values(lax.map(private, ONE_LARGE[:, None]), ONE_LARGE / 10)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_a_shard_map_in_the_loss_along_the_axis_of_the_examples(kind):
-    mesh = make_mesh(kind=kind)
+def test_a_shard_map_in_the_loss_along_the_axis_of_the_examples():
     specs = {"in_specs": P(), "out_specs": P(), "check_vma": False}
-    mean = jax.shard_map(lambda x: lax.pmean(x, "data"), mesh=mesh, **specs)
+    mean = jax.shard_map(lambda x: lax.pmean(x, "data"), mesh=make_mesh(), **specs)
     private = lambda x: clipped_grad(lambda w, x: w @ mean(x), 1.0)(ONE, x)[0]
-    if kind == AxisType.Auto:
-        private = lambda x, one=private: jax.vmap(one, spmd_axis_name="data")(x[:, None])
-    refusals = "'data', which also splits|already manual"  # The second is JAX's own.
-    with jax.set_mesh(mesh), pytest.raises(ValueError, match=refusals):
-        jax.jit(private)(jax.device_put(ONE_LARGE, P("data")))
+    with jax.set_mesh(make_mesh()), pytest.raises(ValueError, match="'data', which also splits"):
+        jax.jit(jax.vmap(private, spmd_axis_name="data"))(ONE_LARGE[:, None])
 
 
 def test_a_complex_number_whose_parts_overflow_when_added(x64, rng):

@@ -210,7 +210,7 @@ def test_a_mean_over_uneven_shards(how, rng):
     def over_shards(**options):
         def local(x, w):
             found = {key: w if key == "weights" else w > 0 for key in options}
-            return jn.reduce_mean(x, axis_name="data", **found)
+            return jn.reduce_mean(x, axis_name="data", empty=0, **found)
 
         if how == "vmap":
             return lambda x, w: jax.vmap(local, axis_name="data")(x, w)[2]

@@ -230,7 +230,7 @@ def test_integer_means_are_exact(dtype, enable_x64, rng):
     where = rng.random(x.shape) < 0.5
     where[3] = False
     with jax.enable_x64(enable_x64 or info.bits == 64):
-        whole, masked = jaxnorms.reduce_mean(x, 1), jaxnorms.reduce_mean(x, 1, where=where)
+        whole, masked = jaxnorms.reduce_mean(x, 1), jaxnorms.reduce_mean(x, 1, where=where, empty=0)
         assert whole.dtype == dtype
         assert whole.tolist() == [int(Fraction(sum(row), 1128)) for row in x.tolist()]
         picked = [row[mask].tolist() for row, mask in zip(x, where, strict=True)]
