@@ -68,6 +68,19 @@ def compiled(fun: Callable[..., Any], *args: Any, count: int = 1, specs: Any = N
     return jax.jit(fun).lower(*map(placed, specs or [jax.P()] * len(args), args)).compile()
 
 
+def for_devices(fun: Callable[..., Any], *args: Any) -> Any:
+    """Compiles for the devices of the arguments' mesh, with no limit on what one all-reduce holds.
+
+    By default XLA packs gradients into buckets of 30 MB, whose number depends on their order.
+    """
+    traced = jax.jit(fun).trace(*args)
+    if jax.tree.leaves(args)[0].sharding.mesh.devices.flat[0].platform == "cpu":
+        return traced.lower().compile()
+    options = {"xla_gpu_all_reduce_combine_threshold_bytes": 1 << 31}
+    # On an Explicit mesh, JAX would otherwise look for a real GPU.
+    return traced.lower(lowering_platforms=("cuda",)).compile(options)
+
+
 def _collectives(module: str) -> Iterator[tuple[str, str]]:
     starts = re.compile(r"(all-\w+|all-to-all|collective-permute|reduce-scatter)(-start)?")
     for _, types, kind, *_ in _INSTRUCTION.findall(module):

@@ -22,7 +22,16 @@ import models
 import numpy as np
 import optax
 import private
-from cards import cards, collective_bytes, collectives, compiled, cost, launched, product_seconds
+from cards import (
+    cards,
+    collective_bytes,
+    collectives,
+    compiled,
+    cost,
+    for_devices,
+    launched,
+    product_seconds,
+)
 from flax import linen
 from formulas import ROW_OPS, broadcast_distances, log_uniform, plain_bag, wide, with_vjp
 from timing import Row, table
@@ -215,8 +224,7 @@ def _on_four_cards() -> Iterator[tuple[Row, list[str]]]:
                 functools.partial(case.apply, m, jnp.bfloat16) for m in (jaxnorms.linen, linen)
             )
             pair = [
-                jax.jit(functools.partial(with_vjp, f)).lower(x, x, weight, weight).compile()
-                for f in forms
+                for_devices(functools.partial(with_vjp, f), x, x, weight, weight) for f in forms
             ]
             row = _traffic(f"{case.layer} and VJP, {kind.name}", *pair)
             fits = row["our kernels"] and collectives(pair[0].as_text()).keys() == {"all-reduce"}
@@ -225,7 +233,7 @@ def _on_four_cards() -> Iterator[tuple[Row, list[str]]]:
         last = lambda shape: (*[None] * (len(shape) - 1), ("data", "model"))
         tree = [array(shape, "float32", *last(shape)) for shape in models.gpt2_shapes()]
         clips = jaxnorms.optim.clip_by_global_norm(1.0), optax.clip_by_global_norm(1.0)
-        pair = [jax.jit(x.update).lower(tree, optax.EmptyState()).compile() for x in clips]
+        pair = [for_devices(x.update, tree, optax.EmptyState()) for x in clips]
         row = _traffic(f"clip of GPT-2's tree, {kind.name}", *pair)
         yield row, [] if row["ours"] == "1 all-reduce" else ["it has more than one all-reduce"]
 

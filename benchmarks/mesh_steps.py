@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from cards import collective_bytes, collectives
+from cards import collective_bytes, collectives, for_devices
 from flax import linen
 from jax.sharding import PartitionSpec as P
 
@@ -127,7 +127,7 @@ class Step:
         """No sharding is asked of the results, so that the program shows where it leaves them."""
         types = self.types(mesh)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            return jax.jit(self).lower(*types).compile()
+            return for_devices(self, *types)
 
 
 def shortfalls(ours: Any, plain: Any) -> list[str]:

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxnorms._core import partitioning
+from jaxnorms._core import meshes, partitioning
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.derivatives import jvp_at_finite, jvp_of_moving, transposed
 from jaxnorms._core.origins import Origin, is_borrowed, origin_of
@@ -29,7 +29,6 @@ from jaxnorms._triton import support
 P = ParamSpec("P")
 Result = TypeVar("Result")
 
-_NO_MESH = jax.sharding.AbstractMesh((), ())
 _OUR_CODE = Backend.NATIVE, Backend.TRITON
 
 
@@ -217,8 +216,9 @@ class Kernel(Generic[P, Result]):
                 if placed := partitioning.on_explicit_mesh(kernel, *arguments):
                     return mlir.lower_fun(placed)(ctx, *values)
             elif partitioning.can_call_back(module.axis_context):
-                fun = partitioning.on_auto_mesh(kernel, fun, *arguments)
-        with jax.sharding.use_abstract_mesh(_NO_MESH):
+                mesh = module.axis_context.abstract_mesh
+                fun = partitioning.on_auto_mesh(kernel, fun, mesh, *arguments)
+        with jax.sharding.use_abstract_mesh(meshes.NO_MESH):
             return mlir.lower_fun(fun)(ctx.replace(avals_in=_unplaced(ctx.avals_in)), *values)
 
     def _call(self, ctx: Any, values: Any, params: Any, platform: str, local: bool) -> Call:

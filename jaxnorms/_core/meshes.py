@@ -17,6 +17,8 @@ T = TypeVar("T")
 # Axes of a mesh or of a `vmap`, by name.
 Names = tuple[Hashable, ...]
 
+NO_MESH = AbstractMesh((), ())
+
 
 def varying_axes(tree: Any) -> frozenset[Hashable]:
     """The `shard_map` axes along which any leaf differs from device to device."""

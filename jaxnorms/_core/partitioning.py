@@ -16,8 +16,9 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
 from jax.extend.core import Primitive
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
+from jaxnorms._core import meshes
 from jaxnorms._core.axes import Axes
 from jaxnorms._core.meshes import Names
 
@@ -72,7 +73,7 @@ def summing_along(arrays: Sequence[Any], *, axes: Axes, **_: Any) -> Layout:
     """The layout of a kernel whose results are sums over `axes`, and have one type."""
 
     def on_shards(splits: Splits, kernel: OfLeaves, *shards: Array) -> list[Array]:
-        return summed_together(kernel(*shards), names_along(splits, axes))
+        return lax.psum(kernel(*shards), names_along(splits, axes))
 
     # Over several axes, XLA would add up the devices' sums after the first of them.
     return Layout(by_axis(arrays, axes).labels, on_shards=on_shards, saves_traffic=len(axes) > 1)
@@ -80,11 +81,6 @@ def summing_along(arrays: Sequence[Any], *, axes: Axes, **_: Any) -> Layout:
 
 def names_along(splits: Splits, labels: Collection[Hashable]) -> Names:
     return tuple(name for label, names in splits.items() if label in labels for name in names)
-
-
-def summed_together(parts: Sequence[Array], names: Names) -> list[Array]:
-    """The sums over the devices of arrays of one type, in one collective."""
-    return list(jnp.unstack(lax.psum(jnp.stack(parts), names)) if names else parts)
 
 
 def _choose_splits(
@@ -139,6 +135,7 @@ def on_explicit_mesh(
 def on_auto_mesh(
     kernel: OfLeaves,
     in_xla: OfLeaves,
+    mesh: AbstractMesh,
     layout: Layout,
     operands: Sequence[Any],
     results: Sequence[Any],
@@ -160,8 +157,12 @@ def on_auto_mesh(
         if splits is None:
             return mesh, declined, [whole] * len(wanted), tuple(x.sharding for x in given)
         chosen = [NamedSharding(mesh, spec) for spec in _specs(layout, splits)]
-        local = functools.partial(layout.on_shards, splits, kernel)
-        taken = lambda *shards: [*local(*shards), jnp.array(True)]
+
+        def taken(*shards: Array) -> list[Array]:
+            # The caller's Explicit mesh would put annotations in the sums, on which XLA aborts.
+            with jax.sharding.use_abstract_mesh(meshes.NO_MESH):
+                return [*layout.on_shards(splits, kernel, *shards), jnp.array(True)]
+
         return mesh, taken, [*chosen[count:], whole], tuple(chosen[:count])
 
     # Each axis is a factor of its own, so that this call passes on no sharding.
@@ -172,9 +173,19 @@ def on_auto_mesh(
 
     def form(*xs: Array) -> list[Array]:
         *found, was_taken = call(*xs)
-        return [lax.select(was_taken, *pair) for pair in zip(found, in_xla(*xs), strict=True)]
+        plain = [_unsplit_where_broadcast(x, mesh) for x in in_xla(*xs)]
+        return [lax.select(was_taken, *pair) for pair in zip(found, plain, strict=True)]
 
     return form
+
+
+def _unsplit_where_broadcast(x: Array, mesh: AbstractMesh) -> Array:
+    """XLA leaves a slice of size 1 split, and would then work on what follows on one device."""
+    if 1 not in x.shape:
+        return x
+    spec = (None if size == 1 else PartitionSpec.UNCONSTRAINED for size in x.shape)
+    all_auto = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    return lax.with_sharding_constraint(x, NamedSharding(all_auto, PartitionSpec(*spec)))
 
 
 def _spec_of(sharding: Any, rank: int, mesh: Any) -> list[Names] | None:

@@ -102,7 +102,7 @@ def _backward_layout(arrays: Any, *, axes: Axes, shared: Axes, **_: Any) -> part
     def on_shards(splits: partitioning.Splits, kernel: Any, *shards: Array) -> list[Array]:
         dx, dot, *dweights = kernel(*shards)
         names = partitioning.names_along(splits, shared)
-        return [dx, dot, *partitioning.summed_together(dweights, names)]
+        return [dx, dot, *lax.psum(dweights, names)]
 
     return partitioning.by_axis(arrays, axes)._replace(on_shards=on_shards)
 

@@ -283,7 +283,7 @@ def _summed_over_shards(own: Statistics, eps: Array, names: Names) -> Statistics
     (own_scale, _, own_pivot, own_mean), variance = own
     scales = three_scales(variance.dtype)
     spreads = [_rescaled(_rescaled(variance, own_scale, s), own_scale, s) for s in scales]
-    averages = lambda parts: partitioning.summed_together(
+    averages = lambda parts: lax.psum(
         [floats.pin(part) / lax.axis_size(names) for part in parts], names
     )
     if own_pivot is None or own_mean is None:

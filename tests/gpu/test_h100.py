@@ -9,12 +9,14 @@ import re
 
 import jax
 import jax.numpy as jnp
+import mesh_steps
 import numpy as np
 import optax
 import pytest
 from cards import atomic_sums, cards, collective_bytes, compiled, cost
 from formulas import with_vjp
 from jax import lax
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxnorms as jn
@@ -126,10 +128,11 @@ def test_replicas_add_in_one_order(name):
     assert atomic_sums(program.as_text()) == 0
 
 
-def test_cards_that_add_by_atomics_have_ids_of_their_own():
+@pytest.mark.parametrize(("spec", "moved"), [(P(), 0), (P("cards"), 20 * 4 * 4)])
+def test_a_small_table_moves_in_place_of_its_ids(spec, moved):
     args = array(20, 4), array(256, 10, dtype=np.int32)
-    text = compiled(REPLICATED["bags"], *args, count=2).as_text()
-    assert atomic_sums(text) > 0 and collective_bytes(text) == 20 * 4 * 4
+    text = compiled(REPLICATED["bags"], *args, count=2, specs=[P(), spec]).as_text()
+    assert atomic_sums(text) == 0 and collective_bytes(text) == moved
 
 
 @pytest.mark.parametrize("spec", [P("cards"), P(None, "cards"), P(None, None, "cards")], ids=str)
@@ -170,3 +173,15 @@ def test_short_rows_take_as_few_kernels_as_the_plain_formula(name, length):
     dout = jax.eval_shape(SHORT_ROWS[name][1], x)
     counts = lambda f: (cost(f, x).kernels, cost(functools.partial(with_vjp, f), dout, x).kernels)
     assert np.all(np.less_equal(*map(counts, SHORT_ROWS[name])))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_a_step_on_four_cards_has_our_kernels(kind):
+    mesh = jax.sharding.Mesh(cards(4).devices.reshape(2, 2), ("data", "model"), (kind,) * 2)
+    sides, sizes = (
+        (mesh_steps.OURS, mesh_steps.PLAIN),
+        mesh_steps.SMALL._replace(layers=1, width=256),
+    )
+    pair = [mesh_steps.Step(x, sizes, "FSDP and tensor-parallel").compiled(mesh) for x in sides]
+    assert pair[0].as_text().count("xla.gpu.ptx") == 4
+    assert not mesh_steps.shortfalls(*pair)
