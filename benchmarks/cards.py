@@ -82,9 +82,10 @@ def for_devices(fun: Callable[..., Any], *args: Any) -> Any:
 
 
 def _collectives(module: str) -> Iterator[tuple[str, str]]:
-    starts = re.compile(r"(all-\w+|all-to-all|collective-permute|reduce-scatter)(-start)?")
+    """One that is asynchronous counts where it ends, since its start also lists its operands."""
+    ends = re.compile(r"(all-\w+|all-to-all|collective-permute|reduce-scatter)(-done)?")
     for _, types, kind, *_ in _INSTRUCTION.findall(module):
-        if found := starts.fullmatch(kind):
+        if found := ends.fullmatch(kind):
             yield found[1], types
 
 

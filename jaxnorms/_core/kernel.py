@@ -213,8 +213,8 @@ class Kernel(Generic[P, Result]):
             kernel = functools.partial(self._primitive.bind, **params)
             arguments = layout, ctx.avals_in, ctx.avals_out
             if not _has_auto_axes(ctx):
-                if placed := partitioning.on_explicit_mesh(kernel, *arguments):
-                    return mlir.lower_fun(placed)(ctx, *values)
+                if mapped := partitioning.on_explicit_mesh(kernel, *arguments):
+                    return mlir.lower_fun(mapped)(ctx, *values)
             elif partitioning.can_call_back(module.axis_context):
                 mesh = module.axis_context.abstract_mesh
                 fun = partitioning.on_auto_mesh(kernel, fun, mesh, *arguments)

@@ -166,7 +166,7 @@ def on_auto_mesh(
         return mesh, taken, [*chosen[count:], whole], tuple(chosen[:count])
 
     # Each axis is a factor of its own, so that this call passes on no sharding.
-    factors = [tuple(f"a{i}_{axis}" for axis in range(x.ndim)) for i, x in enumerate(arrays)]
+    factors: Any = [tuple(f"a{i}_{axis}" for axis in range(x.ndim)) for i, x in enumerate(arrays)]
     rule = SdyShardingRule(tuple(factors[:count]), (*factors[count:], ()))
     call = custom_partitioning(declined)
     call.def_partition(partition, decode_shardings=False, sharding_rule=rule)
@@ -221,4 +221,5 @@ def ask_for_devices(primitive: Primitive) -> None:
     The set is private. If JAX drops it, `can_call_back` is False and Auto meshes run in XLA.
     """
     dispatch = sys.modules.get("jax._src.dispatch")
-    getattr(dispatch, "prim_requires_devices_during_lowering", set()).add(primitive)
+    askers: set[Primitive] = getattr(dispatch, "prim_requires_devices_during_lowering", set())
+    askers.add(primitive)

@@ -204,8 +204,8 @@ def _layout(arrays: Any, *, dtype: Any, **_: Any) -> partitioning.Layout | None:
     like, ids, *others, _sums = arrays
     if _outweighs(like, [ids, *others]) or ids.ndim < len(others):
         return None
-    table = ["row", *(("feature", i) for i in range(1, like.ndim))]
-    of_ids = [None if size == 1 else axis for axis, size in enumerate(ids.shape)]
+    table: list[Any] = ["row", *(("feature", i) for i in range(1, like.ndim))]
+    of_ids: list[Any] = [None if size == 1 else axis for axis, size in enumerate(ids.shape)]
     of_values = of_ids[: others[0].ndim - like.ndim + 1] + table[1:]
 
     def on_shards(splits: partitioning.Splits, _: Any, *shards: Array) -> list[Array]:
