@@ -167,7 +167,8 @@ def on_auto_mesh(
 
     # Each axis is a factor of its own, so that this call passes on no sharding.
     factors: Any = [tuple(f"a{i}_{axis}" for axis in range(x.ndim)) for i, x in enumerate(arrays)]
-    rule = SdyShardingRule(tuple(factors[:count]), (*factors[count:], ()))
+    factors.append(())  # The flag is a scalar.
+    rule = SdyShardingRule(tuple(factors[:count]), tuple(factors[count:]))
     call = custom_partitioning(declined)
     call.def_partition(partition, decode_shardings=False, sharding_rule=rule)
 
