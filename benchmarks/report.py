@@ -19,6 +19,13 @@ from jaxnorms._native import library
 
 ROOT = Path(__file__).parent.parent
 PEERS = re.compile("faiss.*|fbgemm.*|flax|jax|numpy|opacus|optax|paddlepaddle|scipy|torch")
+# These repeat docs/gpu.md, in the order of the README's rows.
+GPU_HEADLINES = [
+    *["0.93 (0.44) for the four together"] + ["the same"] * 3,
+    "1.2 (0.98) on the tuned shapes, and 0.97 (0.50) on others",
+    "3.0 for the bags alone",
+    "3.4 (1.0)",
+]
 
 
 def machine() -> str:
@@ -74,20 +81,21 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
         "64 to 768 features": results["k_nearest"],
         "the same on the XLA backend": results["k_nearest on xla"],
         "64 to 768 features on a Zen 5, with VNNI": results["k_nearest with vnni"],
-        "few queries, or data that defeats the screen": results["hard_searches"],
+        "few queries, or data on which no work is skipped": results["hard_searches"],
         "those on the XLA backend": results["hard_searches on xla"],
         "2 to 6 features": results["few_features"],
     }
     headlines = {f"`{op}`": rows for op, rows in ops.items()} | {
+        "`rms_norm` and `layer_norm`, with the VJP": where(
+            "normalisation", lambda row: row["op"] in ("RMSNorm", "LayerNorm")
+        ),
         "a training step on bags of ids": results["bag_step"],
         "the 10 nearest points": results["k_nearest"],
-        "the same on a Zen 5, with VNNI": results["k_nearest with vnni"],
     }
     return results | {
         "headlines": [
-            {"work": work, "peers": ", ".join(peers), "over the fastest (worst)": _figure(rows)}
-            for work, rows in headlines.items()
-            for peers in [dict.fromkeys(k[5:] for row in rows for k in row if k[:5] == "over ")]
+            {"work": work, "CPU, over the fastest peer": _figure(rows), "GPU, over plain JAX": gpu}
+            for (work, rows), gpu in zip(headlines.items(), GPU_HEADLINES, strict=True)
         ],
         "source_ops": _over_each_peer(
             {

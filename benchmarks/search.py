@@ -73,12 +73,26 @@ def top_k(k: int, x: Any, points: Any) -> Any:
     return best[1], jnp.sum(x * x, 1, keepdims=True) - best[0]
 
 
+@functools.cache
+def _faiss_with_its_best_blas() -> Any:
+    """Its OpenBLAS takes a processor that it does not know for an older one."""
+    if "avx" in library.status:
+        os.environ.setdefault(
+            "OPENBLAS_CORETYPE", "SkylakeX" if "avx512" in library.status else "Haswell"
+        )
+    import faiss
+    import threadpoolctl
+
+    own = (x for x in threadpoolctl.threadpool_info() if "faiss" in x["filepath"])
+    print("FAISS's BLAS kernel:", *(x["architecture"] for x in own if "architecture" in x))
+    return faiss
+
+
 def _faiss(k: int, x: Any, points: Any) -> dict[str, Callable[[], Any]]:
     """Each gives squared distances second. Building an index is not timed."""
     if library.loaded is None or not installed("faiss"):
         return {}
-    import faiss
-
+    faiss = _faiss_with_its_best_blas()
     x, points = np.array(x), np.array(points)
     indices = {
         "FAISS": faiss.IndexFlatL2(x.shape[1]),

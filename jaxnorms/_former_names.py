@@ -1,4 +1,4 @@
-"""The private modules that pickles of 0.3.0 and earlier name. Later ones name only public ones."""
+"""The modules that pickles of 0.3.0 and earlier name, and that no longer exist."""
 
 import sys
 
@@ -12,7 +12,9 @@ _OPS = {
     "_search": "k_nearest nearest pairwise_distance pairwise_squared_l2_distance",
     "_sparse": "accumulate embedding_bag embedding_lookup",
 }
-_OTHERS = "_common _ops _private _transforms _transforms.sparse_grad _sparse.grad _sparse.lookup"
+_OTHERS = (
+    "forward _common _ops _private _transforms _transforms.sparse_grad _sparse.grad _sparse.lookup"
+)
 # These held the classes inside a pickle of what `clipped_grad` returns.
 _MOVED = {
     "_common.checks": "_core.checks",

@@ -28,7 +28,7 @@ FRAMEWORKS = ("jaxnorms.equinox", "jaxnorms.linen", "jaxnorms.nnx")
 
 def public(frameworks=FRAMEWORKS):
     """Every public function and class, by its name."""
-    modules = [jaxnorms, jaxnorms.forward, jaxnorms.optim, jaxnorms.paddle]
+    modules = [jaxnorms, jaxnorms.optim, jaxnorms.paddle]
     modules += map(importlib.import_module, frameworks)
     return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
 

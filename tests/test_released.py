@@ -41,6 +41,11 @@ def within(frameworks, stored):
     return {name: x for name, x in stored.items() if not name.startswith(others)}
 
 
+def today(name):
+    """`jaxnorms.forward` had a second name for each op."""
+    return name.replace("jaxnorms.forward.", "jaxnorms.")
+
+
 @each_release
 def test_functions_and_results_that_were_pickled_open(folder, frameworks):
     stored, now = (
@@ -49,7 +54,7 @@ def test_functions_and_results_that_were_pickled_open(folder, frameworks):
     )
     for name, found in within(frameworks, stored["names"]).items():
         found = pickle.loads(found) if isinstance(found, bytes) else found
-        assert found is now[name]
+        assert found is now[today(name)]
     if folder.name == "0.1.0":  # It had no `clipped_grad`.
         return
     assert type(stored["examples"]) is jaxnorms.PerExample
@@ -61,6 +66,7 @@ def test_functions_and_results_that_were_pickled_open(folder, frameworks):
 def test_signatures_only_grow(folder, frameworks):
     now, stored = released.signatures(frameworks), (folder / "signatures.json").read_text()
     for name, before in within(frameworks, json.loads(stored)).items():
+        name = today(name)
         assert (now[name] is None) == (before is None), name
         if before is None:
             continue

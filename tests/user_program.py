@@ -7,7 +7,7 @@ import optax
 from jax import Array
 
 import jaxnorms as jn
-from jaxnorms import forward, optim, paddle
+from jaxnorms import optim, paddle
 
 Params = dict[str, Array]
 
@@ -47,8 +47,6 @@ arrays: list[Array] = [
     jn.group_norm(x[None], 3),
     *jn.batch_norm(x),
     jn.k_nearest(x, x, 2, exclude=(ids, ids))[1],
-    forward.l1_norm(x, 0),
-    forward.clip_by_norm(x, 1.0),
     paddle.l1_norm(x),
     *paddle.squared_l2_distance(x, x),
     paddle.reduce_mean(x, [0], keep_dim=True),

@@ -138,7 +138,8 @@ def _in_float64(threshold: Array, *xs: Array, axes: Any, unit: bool, saved: bool
         wide, factor = x.astype(np.float64), lax.expand_dims(inverse, axes)
         if unit:
             return narrowed(wide * factor, x.dtype)
-        # Without these zeros, the test would become a branch for each row, and stop the vectors.
+        # `minimum(abs(x), 0)` is a zero that XLA cannot fold. It makes the comparison elementwise,
+        # so the loop vectorises.
         unclipped = is_within(factor + jnp.minimum(abs(wide), 0), threshold)
         return jnp.where(unclipped, x, narrowed(wide * (factor * threshold), x.dtype))
 

@@ -56,7 +56,7 @@ def all_gather_invariant(x: Array, names: tuple[Hashable, ...]) -> Array:
 
 
 def after_a_step(x: Array) -> Array:
-    """Until 0.12, XLA would without this take a gradient's last sum for an unreduced one."""
+    """Multiplies by 1. Until 0.12, XLA otherwise treats a gradient's last sum as `unreduced`."""
     return x * 1 if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
 

@@ -74,18 +74,18 @@ def cotangent(gradient: Array, x: Array) -> Array:
     return meshes.placed_like(gradient.astype(x.dtype), x)
 
 
-def foldable(name: str, batch: Form) -> Kernel:
+def _with_static(*arrays: Array, rule: jax.custom_vjp, **static: Any) -> Any:
+    return call(rule, *static.values(), *arrays)
+
+
+def foldable(name: str, batch: Form, run: Form = _with_static, types: Form | None = None) -> Kernel:
     """A kernel that calls a `rule`, but only once `batch` has taken each `vmap` into its shapes.
 
     `vmap` of a `custom_vjp` gives each member of the batch its own gradient for a shared argument,
     and then adds them up. The kernel's other keywords are the rule's static arguments.
     """
-
-    def run(*arrays: Array, rule: jax.custom_vjp, **static: Any) -> Any:
-        return call(rule, *static.values(), *arrays)
-
     on_mesh = lambda *_, tree, **params: functools.partial(run, **params)
-    return Kernel(name, run, batch=batch, on_mesh=on_mesh)
+    return Kernel(name, run, types, batch, on_mesh=on_mesh)
 
 
 def _linear_call(fun: Callable[..., Array], *args: Any) -> Array:

@@ -21,10 +21,9 @@ from jax.interpreters import batching
 from jaxnorms._core import floats, meshes, vmaps
 from jaxnorms._core.axes import Axes
 from jaxnorms._core.both_modes import Shortcut
-from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.meshes import Names
 from jaxnorms._core.norm import scale_power
-from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._core.rules import call, cotangent, defvjp, foldable
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._layers import channel_kernels
 from jaxnorms._layers.arguments import valid_eps
@@ -44,8 +43,9 @@ class Steps(NamedTuple):
 def in_steps(steps: Steps, *operands: Array) -> list[Array]:
     """The result, and perhaps the mean and variance, from `eps`, `x`, the weights and any mask.
 
-    The rule is held back until each `vmap` has made its batch one more axis of `x`. For a named
-    one, that is faster than a collective, and JAX forgets the name before it runs a backward rule.
+    The `custom_vjp` is wrapped in a primitive, so that `vmap` folds its axis into `x` before
+    differentiation. For a named `vmap` that is faster than a collective, and it is needed, since
+    JAX forgets the name before it runs a backward rule.
     """
     needs_mesh = steps.names and _on_mesh(steps.names) == steps.names
     # On a mesh, the weights and the mask move to `x`, except where the mask splits the slices.
@@ -84,13 +84,12 @@ def _fold(bind: Bind, args: Sequence[Array], dims: BatchAxes, *, vmap: Any, **pa
     return [out, *(v[0] for v in found)], [0, *[None] * len(found)]
 
 
-held = Kernel(
+held = foldable(
     "steps_rule",
+    _fold,
     _run,
     # A `vmap` changes no type, and JAX cannot gather along one inside a `shard_map`.
     types=lambda *operands, names, **params: _run(*operands, names=_on_mesh(names), **params),
-    batch=_fold,
-    on_mesh=lambda *_, tree, **params: functools.partial(_run, **params),
 )
 
 
