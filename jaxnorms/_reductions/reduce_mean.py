@@ -20,7 +20,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxnorms._core import floats, meshes
-from jaxnorms._core.axes import is_static, kept_shape
+from jaxnorms._core.axes import kept_shape
 from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis, Checks, describe, float_dtype, is_inexact
 from jaxnorms._core.rules import call, cotangent, defvjp
@@ -120,11 +120,10 @@ def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Non
 
 
 def _tangent(reduction: Reduction, saved: Any, dx: Array) -> Array:
-    """A mean of nothing has a tangent of zero, as it has a gradient of zero."""
+    """Where a mask picks nothing, the tangent is zero, as the gradient is."""
     _, mask, count = saved
-    picked = dx if mask is None else jnp.where(mask, dx, 0)
-    divisor = () if mask is None and is_static(dx) and dx.size else (jnp.maximum(count, 1),)
-    return reduction.finish(mean(picked, *divisor, axes=reduction.axes, dtype=reduction.dtype))
+    operands = [dx] if mask is None else [jnp.where(mask, dx, 0), jnp.maximum(count, 1)]
+    return reduction.finish(mean(*operands, axes=reduction.axes, dtype=reduction.dtype))
 
 
 defvjp(_reduce_mean, _forward, _backward, Shortcut((0,), _tangent), is_linear=True)
