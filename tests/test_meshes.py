@@ -306,3 +306,10 @@ jax.jit(lambda x: jaxnorms.rms_norm(x) / jaxnorms.l2_norm(x))(x)
 """
     counts = [(run_python(program), len([*tmp_path.iterdir()]))[1] for _ in range(2)]
     assert counts[0] == counts[1] > 0
+
+
+def test_the_gradient_of_a_sum_of_split_and_replicated_examples(rng):
+    args = normal(rng, (8, 3)), normal(rng, (8, 5))
+    gradient = jax.grad(loss_of(lambda *xs: jaxnorms.clipped_sum(xs, 1.0)), (0, 1))
+    found = compiled_on(make_mesh(kind=AxisType.Explicit), gradient, args, [P("data"), P()])[1]
+    assert_close(found, gradient(*args), 1e-5)

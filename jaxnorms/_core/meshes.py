@@ -75,6 +75,8 @@ def split_alike(arrays: T, leaders: Any = None) -> T:
             joint[axis] = names
 
     def placed(x: Array) -> Array:
+        if jax.typeof(x).sharding.mesh.empty and jax.sharding.get_abstract_mesh().empty:
+            return x  # Outside `jit`, JAX would have no devices to put it on.
         pairs = zip(jnp.shape(x), joint, strict=False)
         spec = (None if size == 1 else names for size, names in pairs)
         return with_spec(x, tuple(spec), split)

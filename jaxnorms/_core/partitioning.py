@@ -26,6 +26,8 @@ from jaxnorms._core.meshes import Names
 Labels = Sequence[Hashable | None]
 # The mesh axes that split each label.
 Splits = Mapping[Hashable, Names]
+# The mesh axes that split no label are under this one. Devices along those repeat the same work.
+REPLICAS = object()
 OfLeaves = Callable[..., list[Array]]
 
 
@@ -103,7 +105,9 @@ def _choose_splits(
                 splits[label] = names
             elif arrays[i].size == largest:
                 return None
-    return splits
+    used = names_along(splits, splits)
+    idle = tuple(name for name, size in mesh.shape.items() if size > 1 and name not in used)
+    return splits | {REPLICAS: idle}
 
 
 def _specs(layout: Layout, splits: Splits) -> list[PartitionSpec]:

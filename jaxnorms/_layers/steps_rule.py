@@ -49,7 +49,7 @@ def in_steps(steps: Steps, *operands: Array) -> list[Array]:
     """
     needs_mesh = steps.names and _on_mesh(steps.names) == steps.names
     # On a mesh, the weights and the mask move to `x`, except where the mask splits the slices.
-    leaders = operands[1], [where.any(steps.axes, keepdims=True) for where in operands[4:]]
+    leaders = operands[1], [meshes.unshard(where, *steps.axes) for where in operands[4:]]
     placed = meshes.split_alike(operands, leaders)
     out, *found = (_run if needs_mesh else held)(*placed, rule=_rule, **steps._asdict())
     return [meshes.split_alike(out, (out, operands[:4])), *found]

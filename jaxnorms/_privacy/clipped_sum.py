@@ -84,7 +84,6 @@ def _sum_of_part(
 
     dense = [x for x in counted.leaves if not is_sparse(x)]
     sparse = [x.values for x in counted.leaves if is_sparse(x)]
-    dense, sparse, mask = meshes.leading_alike((dense, sparse, mask))
     sums, clipped, norms = call(
         _clipped_sum, shards, dense, sparse, bound, mask, except_along=shards.axis_names
     )
@@ -183,7 +182,9 @@ def _backward(
     xs = dense + sparse
     douts = [jnp.zeros_like(x, g.dtype) + g[None] for x, g in zip(dense, dsums, strict=True)]
     example = functools.partial(_example_backward, shards, bound)
-    dxs, dbound = jax.vmap(example)(xs, norm, counts, douts + dclipped, dnorms)
+    dxs, dbound = jax.vmap(example)(
+        *meshes.leading_alike((xs, norm, counts, douts + dclipped, dnorms))
+    )
     dxs = list(map(cotangent, dxs, xs))
     return dxs[: len(dense)], dxs[len(dense) :], dbound.sum(), None
 
@@ -219,7 +220,7 @@ def _tangents(shards: Shards, saved: Any, ddense: Any, dsparse: Any) -> Results:
             jnp.isfinite(norm.root), dnorm, 0
         )
 
-    parts, dnorms = jax.vmap(example)(dense + sparse, dxs, norm, counts)
+    parts, dnorms = jax.vmap(example)(*meshes.leading_alike((dense + sparse, dxs, norm, counts)))
     return [part.sum(0) for part in parts[: len(dense)]], parts[len(dense) :], dnorms
 
 

@@ -5,6 +5,7 @@ table is padding, and its weight must be finite. With no weights, as for a looku
 axis `L`.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -210,7 +211,8 @@ def _layout(arrays: Any, *, dtype: Any, **_: Any) -> partitioning.Layout | None:
 
     def on_shards(splits: partitioning.Splits, _: Any, *shards: Array) -> list[Array]:
         wide = floats.widen(jnp.zeros((), dtype)).dtype
-        own = row_sums(jnp.zeros(shards[0].shape, wide), *shards[1:], dtype=wide)
+        kernel = row_sums if splits[partitioning.REPLICAS] else _of_own_ids
+        own = kernel(jnp.zeros(shards[0].shape, wide), *shards[1:], dtype=wide)
         return [lax.psum(own, partitioning.names_along(splits, of_ids)).astype(dtype)]
 
     labels = [table, of_ids, of_values, *[of_ids] * (len(others) - 1), table]
@@ -261,4 +263,10 @@ row_sums = Kernel(
         Route("in_blocks", _summed_by(_add_in_blocks), can=_has_ids, should=on_accelerator),
         Route("in_blocks_by_slot", _by_slot, should=_needs_care),
     ],
+)
+
+
+# No other device takes these sums, so a GPU may add them in any order.
+_of_own_ids = dataclasses.replace(
+    row_sums, routes=[route for route in row_sums.routes if route.form is not _in_chunks]
 )

@@ -132,7 +132,8 @@ def test_replicas_add_in_one_order(name):
 def test_a_small_table_moves_in_place_of_its_ids(spec, moved):
     args = array(20, 4), array(256, 10, dtype=np.int32)
     text = compiled(REPLICATED["bags"], *args, count=2, specs=[P(), spec]).as_text()
-    assert atomic_sums(text) == 0 and collective_bytes(text) == moved
+    # Cards may add by atomics only if they have ids of their own.
+    assert bool(atomic_sums(text)) == bool(moved) and collective_bytes(text) == moved
 
 
 @pytest.mark.parametrize("spec", [P("cards"), P(None, "cards"), P(None, None, "cards")], ids=str)

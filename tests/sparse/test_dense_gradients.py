@@ -89,8 +89,9 @@ def test_on_a_mesh(op, spec, height, kind, routes, rng):
     with jax.set_mesh(make_mesh(kind=kind)):
         args = jax.device_put(table, spec), *jax.device_put(others, P("data"))
         assert_close(jax.jit(gradient(op))(*args), right)
-    # For a small table, each device takes a share of the ids. Otherwise all take the same sums.
-    assert set(routes) == {"in_chunks" if height > 8 else "in_blocks"}
+    # For a small table, each device takes its own ids, and that call is the last to be planned.
+    # Otherwise all take the same sums.
+    assert routes[-1] == "in_blocks" if height == 8 else set(routes) == {"in_chunks"}
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
