@@ -224,6 +224,8 @@ def _define(name: str, transpose: Callable[..., list[Array]]) -> Primitive:
     ad.primitive_transposes[primitive] = functools.partial(_transpose, transpose)
     ad.primitive_jvps[primitive] = functools.partial(_differentiate, primitive)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    # Under JAX's upgrade flags the jaxpr holds high-level primitives, which JAX must expand first.
+    primitive.to_lojax = _run  # type: ignore[method-assign]
     return primitive
 
 
