@@ -478,6 +478,7 @@ def test_a_microbatch_keeps_its_size(size, rng):
     params, x = [normal(rng, (64, 64)), normal(rng, (4, 64))], normal(rng, (49, 500, 4))
     private = jax.jit(clipped_grad(loss, 1.0, microbatch_size=size))
     assert distance(private(params, x)[0], private(params, x[1:])[0]) <= BOUND
+    assert f"f32[{size},500,4]" in str(private.trace(params, x).jaxpr)
 
 
 @pytest.mark.parametrize("how", ["checked", "unchecked", "pmap"])
@@ -525,12 +526,13 @@ def test_a_model_that_changes_its_own_state():
 
     names = {"jax": jax, "jaxnorms": jaxnorms, "nnx": nnx}
     names |= {"model": model, "key": jax.random.key(0)}
-    sums = []
+    sums, records = [], normal(seeded("records"), (1024, 4, 8))
     for ids in (np.arange(1024), np.arange(1, 1024)):
-        exec(nnx_recipe("private.md"), found := names | {"ids": ids, "x": x[ids % 3]})
-        assert len({*found["examples"].values[:3].tolist()}) == 3
+        exec(nnx_recipe("private.md"), found := names | {"ids": ids, "x": records[ids]})
         sums.append(jax.tree.leaves(found["sums"]))
     assert distance(*sums) <= BOUND + 1e-3  # Each sum is of a thousand terms, and is rounded.
+    exec(nnx_recipe("private.md"), found := names | {"ids": np.arange(3), "x": x})
+    assert len({*found["examples"].values.tolist()}) == 3
 
     with pytest.raises(ValueError, match=r"changes .*mean.* in place.*nnx.split"):
         clipped_grad(lambda model, x: model(x).sum(), 1.0)(nnx.BatchNorm(8, rngs=rngs), x)
