@@ -5,6 +5,7 @@ import dataclasses
 import jax
 
 from jaxnorms._core import kernel as kernels
+from jaxnorms._core import partitioning
 from jaxnorms._core.routes import Backend, Route
 
 
@@ -77,6 +78,8 @@ def triton_everywhere(monkeypatch):
             return frozenset(_OF_A_GPU if local else {Backend.XLA})
 
         monkeypatch.setattr(kernels, "backends_of", backends_of)
+        # The interpreter is a host callback, which cannot run in what the partitioner compiles.
+        monkeypatch.setattr(partitioning, "can_call_back", lambda context: False)
         plan_as_on_a_gpu(monkeypatch)
     planned = kernels.route_of
 

@@ -280,18 +280,16 @@ def test_groups_that_straddle_devices(rng):
     assert_close(compiled_on(make_mesh(), layer, [x], [P(None, None, "data")])[1], layer(x), 1e-5)
 
 
-def test_jax_still_has_the_private_set(monkeypatch, rng):
-    x, split = normal(rng, (64, 32)), jax.NamedSharding(make_mesh(), P("data"))
-    calls_back = lambda: (
-        "CustomSPMD"
-        in jax.jit(lambda x: jaxnorms.l2_norm(x)).lower(jax.device_put(x, split)).as_text()
-    )
-    assert calls_back()
-    jax.clear_caches()
-    monkeypatch.setattr("jax._src.dispatch.prim_requires_devices_during_lowering", set())
-    assert not calls_back()
-    assert_close(jaxnorms.l2_norm(jax.device_put(x, split)), np.linalg.norm(x))
-    jax.clear_caches()
+def test_a_mesh_with_no_devices_or_with_shuffled_ones(rng):
+    x, fun = normal(rng, (64, 32)), jax.jit(lambda x: jaxnorms.rms_norm(x) / jaxnorms.l2_norm(x))
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu"))[[2, 0, 3, 1]], "data")
+    split = jax.device_put(x, jax.NamedSharding(mesh, P("data")))
+    assert "CustomSPMDPartitioning" in fun.lower(split).as_text()
+    assert_close(fun(split), fun(x))
+    abstract = jax.NamedSharding(mesh.abstract_mesh, P("data"))
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=abstract)
+    fun.trace(shape).lower(lowering_platforms=("cpu",))
+    assert_close(jax.export.export(fun, platforms=["cpu"])(shape).call(split), fun(x))
 
 
 def test_a_persistent_cache_still_finds_a_program(tmp_path):

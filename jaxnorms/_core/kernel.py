@@ -173,7 +173,6 @@ class Kernel(Generic[P, Result]):
         )
         # JAX's cache would give every call with these types the route of the first.
         mlir.register_lowering(primitive, self._lower, cacheable=False)
-        partitioning.ask_for_devices(primitive)
         batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._differentiate
         if self.linear or self.transpose:
@@ -199,6 +198,9 @@ class Kernel(Generic[P, Result]):
         module = ctx.module_context
         local = _is_local(module)
         partitioned = not (local or module.lowering_parameters.for_export)
+        if partitioned:
+            module = partitioning.with_mesh(module, ctx.avals_in)
+            ctx = ctx.replace(module_context=module)
         if partitioned and self.on_mesh and (placed := self.on_mesh(*ctx.avals_in, **params)):
             return mlir.lower_fun(lambda *xs: jax.tree.leaves(placed(*xs)))(ctx, *values)
         # One rule serves all platforms, because JAX cannot export a rule that is both specific to

@@ -17,7 +17,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun, unmapped_aval
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxnorms._core import floats, partitioning
+from jaxnorms._core import floats
 from jaxnorms._core.derivatives import jvp_at_finite
 from jaxnorms._core.kernel import needs_x64
 from jaxnorms._core.vmaps import BatchAxes
@@ -216,7 +216,6 @@ def _define(name: str, transpose: Callable[..., list[Array]]) -> Primitive:
     primitive = Primitive(name)
     primitive.multiple_results = True
     primitive.def_impl(_run)
-    partitioning.ask_for_devices(primitive)  # Its map may hold a kernel.
     primitive.def_abstract_eval(
         lambda *_, of, jaxpr=None: of.result_types if jaxpr is None else jaxpr.out_avals
     )

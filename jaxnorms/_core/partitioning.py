@@ -4,9 +4,9 @@ A kernel gives its arrays' axes labels, as in an einsum. If the mesh splits only
 kernel keeps apart, each device calls it on its own shards. Otherwise XLA partitions its plain form.
 """
 
+import dataclasses
 import functools
 import math
-import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
-from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxnorms._core import meshes
@@ -208,6 +208,24 @@ def _spec_of(sharding: Any, rank: int, mesh: Any) -> list[Names] | None:
     return spec if NamedSharding(mesh, jax.P(*spec)).is_equivalent_to(sharding, rank) else None
 
 
+def with_mesh(module: Any, operands: Sequence[Any]) -> Any:
+    """A module's context with the mesh and devices that JAX needs to lower a callback.
+
+    JAX gives those to its own primitives alone, and then refuses to export for an abstract mesh.
+    The callback only numbers the devices, so any will do. Kernels inside this one inherit them.
+    """
+    context = module.axis_context
+    mesh = max((x.sharding.mesh for x in operands), key=lambda mesh: mesh.size)
+    if not (isinstance(context, mlir.ShardingContext) and mesh.size == context.num_devices):
+        return module
+    devices = tuple(module.backend.devices()[: mesh.size] if module.backend else ())
+    if len(devices) < mesh.size:
+        return module
+    return module.replace(
+        axis_context=dataclasses.replace(context, device_assignment=devices, abstract_mesh=mesh)
+    )
+
+
 def can_call_back(context: Any) -> bool:
     """Whether `on_auto_mesh` can serve the program that has this axis context.
 
@@ -218,13 +236,3 @@ def can_call_back(context: Any) -> bool:
     spoils_cache = is_cached and not options["jax_remove_custom_partitioning_ptr_from_cache_key"]
     has_devices = context.abstract_mesh is not None and context.device_assignment is not None
     return has_devices and options.get("jax_use_shardy_partitioner", True) and not spoils_cache
-
-
-def ask_for_devices(primitive: Primitive) -> None:
-    """A callback needs the program's devices, which JAX gives only to the primitives in this set.
-
-    The set is private. If JAX drops it, `can_call_back` is False and Auto meshes run in XLA.
-    """
-    dispatch = sys.modules.get("jax._src.dispatch")
-    askers: set[Primitive] = getattr(dispatch, "prim_requires_devices_during_lowering", set())
-    askers.add(primitive)
