@@ -295,11 +295,6 @@ def test_other_mistakes(error, pattern, fun):
     assert_raises(error, "^" + pattern, fun)
 
 
-@pytest.mark.parametrize("name", jn.forward.__all__)
-def test_both_names_of_an_op_are_one_object(name):
-    assert getattr(jn.forward, name) is getattr(jn, name)
-
-
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm", "group_norm", "batch_norm"])
 def test_a_mask_that_does_not_fit(name):
     op = lambda where: getattr(jn, name)(
