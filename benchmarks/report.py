@@ -80,7 +80,6 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
     searches = {
         "64 to 768 features": results["k_nearest"],
         "the same on the XLA backend": results["k_nearest on xla"],
-        "64 to 768 features on a Zen 5, with VNNI": results["k_nearest with vnni"],
         "few queries, or data on which no work is skipped": results["hard_searches"],
         "those on the XLA backend": results["hard_searches on xla"],
         "2 to 6 features": results["few_features"],
