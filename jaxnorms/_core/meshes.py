@@ -43,6 +43,13 @@ def vary_along(tree: T, axes: frozenset[Hashable]) -> T:
     )
 
 
+def on_first_shard(tree: T, names: Names) -> T:
+    """Zeroes all copies along `names` but one. A `psum` of these is exact, as a `pmean` is not."""
+    if not names:
+        return tree
+    return jax.tree.map(lambda x: jnp.where(lax.axis_index(names) == 0, x, 0), tree)
+
+
 def spec_of(x: Array) -> tuple[Any, ...]:
     """For each axis of `x`, the Explicit mesh axes that it is split over, or None."""
     return tuple(jax.typeof(x).sharding.spec.partitions)

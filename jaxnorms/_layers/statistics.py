@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import cpu_costs, floats, partitioning, sums, vmaps
+from jaxnorms._core import cpu_costs, floats, meshes, partitioning, sums, vmaps
 from jaxnorms._core.axes import (
     Axes,
     float_length,
@@ -288,7 +288,7 @@ def _summed_over_shards(own: Statistics, eps: Array, names: Names) -> Statistics
     )
     if own_pivot is None or own_mean is None:
         return _at_best_scale(averages(spreads), eps)
-    pivot = lax.psum(jnp.where(lax.axis_index(names) == 0, own_pivot, 0), names)
+    pivot = lax.psum(meshes.on_first_shard(own_pivot, names), names)
     offsets = [
         floats.pin(scaled_difference(own_pivot, pivot, s) + _rescaled(own_mean, own_scale, s))
         for s in scales

@@ -93,11 +93,6 @@ held = foldable(
 )
 
 
-def _on_first_shard(xs: Sequence[Array], names: Names) -> list[Array]:
-    """Zeroes all copies of each but one. A `psum` of these is exact, as a `pmean` is not."""
-    return [jnp.where(lax.axis_index(names) == 0, x, 0) if names else x for x in xs]
-
-
 def _share(steps: Steps, x: Array, of_picked: Array | None) -> Array:
     """One over the number of elements that a mean is over."""
     if of_picked is None:
@@ -124,7 +119,7 @@ def _forward(
     both = [*mean_and_variance(found)] if gives_statistics else []
     if where is None:
         both = [floats.nan_unless(inverse_length(x, axes) > 0, v) for v in both]
-    return [out, *_on_first_shard(both, names)], (x, weight, bias, moments, where, share)
+    return [out, *meshes.on_first_shard(both, names)], (x, weight, bias, moments, where, share)
 
 
 def _backward(steps: Steps, saved: Any, cotangents: list[Array]) -> tuple[Array | None, ...]:
@@ -134,7 +129,7 @@ def _backward(steps: Steps, saved: Any, cotangents: list[Array]) -> tuple[Array 
     dweight, dbias = channel_kernels.gradient_sums(x, dout, moments, axes=shared)
     dot, total = (cotangent(floats.masked(weight, v) * v, moments.scale) for v in (dweight, dbias))
     total = total if steps.centred else jnp.zeros_like(total)
-    totals = lax.psum([dot, total, *_on_first_shard(dstatistics, steps.names)], steps.names)
+    totals = lax.psum([dot, total, *meshes.on_first_shard(dstatistics, steps.names)], steps.names)
     along, common, *dstatistics = (part * _share(steps, x, share) for part in totals)
     terms = channel_kernels.Gradient(weight, along, common)
     if dstatistics:
@@ -160,7 +155,7 @@ def _tangents(steps: Steps, saved: Any, dx: Array) -> list[Array]:
         return [dout]
     unscale = scale_power(moments.scale, -1)
     dvariance = floats.times(2 * along, floats.inverse_or_zero(moments.inverse), unscale)
-    return [dout, *_on_first_shard([common, dvariance], steps.names)]
+    return [dout, *meshes.on_first_shard([common, dvariance], steps.names)]
 
 
 defvjp(_rule, _forward, _backward, Shortcut((1,), _tangents))

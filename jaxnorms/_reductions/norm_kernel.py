@@ -259,16 +259,11 @@ def _layout(arrays: Any, *, axes: tuple[Axes, ...], **_: Any) -> partitioning.La
 
         def add(binned: list[Array]) -> Array:
             copies = (tuple(name for name in names if name not in own) for own in groups)
-            return lax.psum(_add_all(map(_on_first_copy, binned, copies)), names)
+            return lax.psum(_add_all(map(meshes.on_first_shard, binned, copies)), names)
 
         return list(join(parts, add))
 
     return partitioning.Layout(labels, (), on_shards, saves_traffic=True, is_tree=len(axes) > 1)
-
-
-def _on_first_copy(part: Array, names: Names) -> Array:
-    """Zeroes all copies but one of a `part` that is replicated along `names`."""
-    return jnp.where(lax.axis_index(names) == 0, part, 0) if names else part
 
 
 def _define(in_float64: Form) -> Kernel:
@@ -322,4 +317,6 @@ class Shards(NamedTuple):
     def once(self, part: Array) -> Array:
         """Zeroes all copies of a replicated `part` but one."""
         varying = meshes.varying_axes(part)
-        return _on_first_copy(part, tuple(name for name in self.axis_names if name not in varying))
+        return meshes.on_first_shard(
+            part, tuple(name for name in self.axis_names if name not in varying)
+        )
