@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -35,20 +35,47 @@ from jaxnorms._reductions.norm_kernel import (
 from jaxnorms._triton import rows as triton_rows
 
 
-def across_direction(
-    x: Array, dout: Array, inverse: Sequence[Array], dot: Array, linear: Array
-) -> Array:
-    """`dout` less its part along `x`, except where the result was `linear` in `x`."""
-    dout = floats.widen(dout, dot.dtype)
-    return jnp.where(linear, dout, dout - floats.times(x.conj(), *inverse, dot))
+class Derivative(NamedTuple):
+    """That of a rescaling: `dx = (dout - u * dot(u, dout)) * factor`, where `u = x / norm`.
 
+    It is symmetric, so for a real `x` it maps tangents as it does cotangents.
 
-def _derivative(norm: Norm, threshold: Array, unit: bool) -> tuple[Norm, Array, Sequence[Array]]:
-    """The length of a slice's direction, where its result was linear, and its two factors."""
-    if not unit:
-        return norm, norm.at_most(threshold), norm.clip_factors(threshold)
-    divisor = norm.at_least(threshold)
-    return divisor, norm.at_most(threshold), divisor.reciprocal()
+    Attributes:
+        norm: The norm of each slice, which for a unit vector is at least the threshold.
+        linear: Where the result was `x` times a constant, and so `dx` is `dout * factor`.
+        factors: Two numbers to multiply by in turn, whose product may not fit the dtype.
+    """
+
+    norm: Norm
+    linear: Array
+    factors: Sequence[Array]
+
+    @staticmethod
+    def at(norm: Norm, threshold: Array, unit: bool) -> "Derivative":
+        if not unit:
+            return Derivative(norm, norm.at_most(threshold), norm.clip_factors(threshold))
+        divisor = norm.at_least(threshold)
+        return Derivative(divisor, norm.at_most(threshold), divisor.reciprocal())
+
+    def apply(
+        self, xs: Sequence[Array], douts: Sequence[Array], dot: Array, fused: bool = False
+    ) -> list[Array]:
+        """The wide gradients of arrays that share the norm, given `dot(u, dout)` over them all.
+
+        With `fused`, XLA may work out each slice's numbers again for each of its elements.
+        """
+        # If a slice is not finite, `dot` is zero only where it is masked. `x` is then not read.
+        masked = (dot == 0) & ~jnp.isfinite(self.norm.root)
+        factors = [jnp.where(masked, 0, factor) for factor in self.factors]
+        numbers = self.norm.inverse(), self.linear | masked, factors
+        inverse, linear, factors = numbers if fused else unfused(numbers, sum(x.size for x in xs))
+
+        def gradient(x: Array, dout: Array) -> Array:
+            dout = floats.widen(dout, dot.dtype)
+            across = jnp.where(linear, dout, dout - floats.times(x.conj(), *inverse, dot))
+            return floats.times(across, *factors)
+
+        return list(map(gradient, xs, douts))
 
 
 def _to_threshold(dot: Array, linear: Array, factors: Sequence[Array], unit: bool) -> Array:
@@ -58,31 +85,20 @@ def _to_threshold(dot: Array, linear: Array, factors: Sequence[Array], unit: boo
     return jnp.where(linear, 0, dot)
 
 
-def _unless_masked(
-    norm: Norm, dot: Array, linear: Array, factors: Sequence[Array]
-) -> tuple[Array, list[Array]]:
-    """Of a slice that is not finite, `dot` is zero only if it is masked. `x` is then not read."""
-    gone = (dot == 0) & ~jnp.isfinite(norm.root)
-    return linear | gone, [jnp.where(gone, 0, factor) for factor in factors]
-
-
 def _backward(
     x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
 ) -> tuple[Array, Array]:
     """The gradient of `x`, and each slice's for the threshold. All have the rank of `x`."""
-    norm, linear, factors = _derivative(norm, threshold, unit)
+    norm, linear, factors = derivative = Derivative.at(norm, threshold, unit)
     dot = dot_with_direction(x, dout, norm, axes=axes)
-    dthreshold = _to_threshold(dot, linear, factors, unit)
-    linear, factors = _unless_masked(norm, dot, linear, factors)
-    inverse, linear, factors = unfused((norm.inverse(), linear, factors), x.size)
-    dx = floats.times(across_direction(x, dout, inverse, dot, linear), *factors)
-    return dx.astype(x.dtype), dthreshold
+    (dx,) = derivative.apply([x], [dout], dot)
+    return dx.astype(x.dtype), _to_threshold(dot, linear, factors, unit)
 
 
 def _native(
     x: Array, dout: Array, norm: Norm, threshold: Array, *, axes: Axes, unit: bool
 ) -> tuple[Array, Array]:
-    norm, linear, factors = _derivative(norm, threshold, unit)
+    norm, linear, factors = Derivative.at(norm, threshold, unit)
     dot, columns = reduced_type(x, axes, keepdims=True), slice_length(x, axes)
     numbers = *norm.inverse(), (~linear).astype(dot.dtype), *factors
     rows = [jnp.broadcast_to(v, dot.shape) for v in numbers]
@@ -118,13 +134,12 @@ def _of_short_rows(
     # Every element adds the squares in one order, after a zero that XLA cannot fold. So they round
     # alike, and agree on whether a row at the threshold was clipped.
     terms = [jnp.fmin(abs(x), 0), *map(shifted, range(length - 1, -length, -1))]
-    norm, linear, factors = _derivative(norm_of_terms([[v] for v in terms]), threshold, unit)
+    derivative = Derivative.at(norm_of_terms([[v] for v in terms]), threshold, unit)
+    norm, linear, factors = derivative
     xs, douts = ([jnp.roll(v, by, -1) for by in range(length)] for v in (x, dout))
     dot = functools.reduce(lax.add, map(functools.partial(part_along, norm=norm), xs, douts))
-    dthreshold = _to_threshold(dot, linear, factors, unit)
-    linear, factors = _unless_masked(norm, dot, linear, factors)
-    dx = floats.times(across_direction(x, dout, norm.inverse(), dot, linear), *factors)
-    return dx.astype(x.dtype), dthreshold[..., :1]
+    (dx,) = derivative.apply([x], [dout], dot, fused=True)
+    return dx.astype(x.dtype), _to_threshold(dot, linear, factors, unit)[..., :1]
 
 
 def _triton(

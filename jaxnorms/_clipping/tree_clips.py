@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxnorms._clipping.rescale_gradients import across_direction
+from jaxnorms._clipping.rescale_gradients import Derivative
 from jaxnorms._clipping.rescale_kernels import (
     rescaled,
     times_factors,
@@ -19,9 +19,9 @@ from jaxnorms._core import floats, meshes
 from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.norm import Norm
-from jaxnorms._core.older_jax import unfused
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.direction_kernel import dot_with_direction, norm_tangent
+from jaxnorms._reductions.l2_norm import norm_gradients
 from jaxnorms._reductions.norm_kernel import Shards
 from jaxnorms._rows.trees import Counted, check_tree, for_each_part, is_prefix
 
@@ -131,17 +131,12 @@ def clip_backward(
     """`counts` is False where only the norm was used. The arrays' cotangents are then ignored."""
     (xs, bound, norm), (douts, dnorm) = saved, cotangents
     used = lambda dout: dout if counts is None else jnp.where(counts, dout, 0)
+    derivative = Derivative.at(norm, bound, unit=False)
     dot = used(_joint_dot(shards, xs, douts, norm))
-    scalars = norm.at_most(bound), norm.clip_factors(bound), norm.inverse()
-    unclipped, factors, inverse = unfused(scalars, sum(x.size for x in xs))
-
-    def gradient(x: Array, dout: Array) -> Array:
-        across = across_direction(x, used(dout), inverse, dot, unclipped)
-        through_norm = floats.times(x.conj(), *inverse, dnorm)
-        dx = floats.masked(floats.times(across, *factors) + through_norm, used(dout), dot, dnorm)
-        return cotangent(dx, x)
-
-    return list(map(gradient, xs, douts)), jnp.where(unclipped, 0, dot)
+    through_clip = derivative.apply(xs, list(map(used, douts)), dot)
+    through_norm = norm_gradients(xs, norm, dnorm)
+    dxs = [cotangent(a + b, x) for a, b, x in zip(through_clip, through_norm, xs, strict=True)]
+    return dxs, jnp.where(derivative.linear, 0, dot)
 
 
 def clip_tangents(shards: Shards, saved: Saved, dxs: list[Array]) -> Results:
@@ -149,10 +144,8 @@ def clip_tangents(shards: Shards, saved: Saved, dxs: list[Array]) -> Results:
     xs, bound, norm = saved
     pairs = list(zip(xs, dxs, strict=True))
     dot = shards.add([norm_tangent(x, dx, norm, tuple(range(x.ndim))) for x, dx in pairs])
-    scalars = norm.at_most(bound), norm.clip_factors(bound), norm.inverse()
-    unclipped, factors, inverse = unfused(scalars, sum(x.size for x in xs))
-    across = (across_direction(x.conj(), dx, inverse, dot, unclipped) for x, dx in pairs)
-    return [floats.times(part, *factors) for part in across], dot
+    conjugates = [x.conj() for x in xs]
+    return Derivative.at(norm, bound, unit=False).apply(conjugates, dxs, dot), dot
 
 
 def _tangents(shards: Shards, saved: Saved, dxs: list[Array]) -> Results:

@@ -20,8 +20,8 @@ from jaxnorms._layers.arguments import (
     layer_operands,
     valid_eps,
 )
+from jaxnorms._layers.rule import Layer, normalize
 from jaxnorms._layers.statistics import Moments, inverse_root
-from jaxnorms._layers.steps_rule import Steps, in_steps
 
 # `clipped_grad` knows a batch's statistics by this name, which profiles show too.
 SCOPE = "jaxnorms.batch_norm"
@@ -86,12 +86,12 @@ def over_the_batch(
     axis_name: Any,
 ) -> tuple[Array, Array, Array]:
     """As `batch_norm`, over any `axes`. The weights have the rank of `x`."""
-    steps = Steps(axes, check.mesh_axes(axis_name), centred=True, gives_statistics=True)
+    layer = Layer(axes, check.mesh_axes(axis_name), centred=True, gives_statistics=True)
     shape = kept_shape(x.shape, axes, keepdims=True)
     operands, dtype = layer_operands(check, x, weights, shape, eps, dtype)
     with jax.named_scope(SCOPE):
-        out, mean, variance = in_steps(
-            steps, *operands, *jax.tree.leaves(check.where(where, x.shape))
+        out, mean, variance = normalize(
+            layer, *operands, *jax.tree.leaves(check.where(where, x.shape))
         )
     return out.astype(dtype), lax.squeeze(mean, axes), lax.squeeze(variance, axes)
 

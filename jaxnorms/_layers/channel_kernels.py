@@ -1,11 +1,10 @@
-"""The steps that follow the statistics, for a normalisation that is taken in steps.
+"""The passes over `x` that follow its statistics, where no one kernel takes the whole layer.
 
 A channel is a set of elements that share their moments and their weights. Apart from `x` and
 `dout`, every operand is wide, has the rank of `x`, and holds one number for each channel.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -57,21 +56,12 @@ class Gradient(NamedTuple):
 def _gradient(x: Array, dout: Array, moments: Moments, terms: Gradient) -> Array:
     # An element that a mask left out may overflow here, and a second derivative must not meet that.
     normalized = floats.finite_part(moments.normalize(x))
-    across = floats.widen(dout) * terms.weight - normalized * terms.along - terms.common
+    scaled = floats.widen(dout) * floats.masked(terms.weight, dout)
+    across = scaled - normalized * terms.along - terms.common
     dx = floats.times(across, *moments.reciprocal())
     if terms.slope is not None and terms.shift is not None:
         dx += floats.times(moments.deviations(x), terms.slope) + terms.shift
     return floats.masked(dx, dout, *jax.tree.leaves(terms[1:])).astype(x.dtype)
-
-
-def tangent(x: Array, dx: Array, moments: Moments, weight: Array, means: Sequence[Array]) -> Array:
-    """That of `normalize`, from the `gradient_sums` of `dx` as means over each slice.
-
-    The derivative of what comes before the weight is symmetric, so this is a `gradient` too.
-    """
-    along, common = (mean * weight for mean in means)
-    common = jnp.zeros_like(common) if moments.mean is None else common
-    return gradient(x, dx, moments, Gradient(weight, along, common))
 
 
 def _channel_axes(*numbers: Any) -> Axes:

@@ -19,12 +19,12 @@ from jaxnorms._core import cpu_costs, floats, partitioning, sums, vmaps
 from jaxnorms._core.axes import Axes, kept_shape, reduced_type, slice_length
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm
-from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._core.origins import Origin
 from jaxnorms._core.routes import Backend, Call, Route
 from jaxnorms._core.vmaps import BatchAxes, Bind
-from jaxnorms._layers import channel_kernels, channels
-from jaxnorms._layers.statistics import Moments, average, inverse_length, statistics
+from jaxnorms._layers import channel_kernels, channels, derivatives
+from jaxnorms._layers.derivatives import Population
+from jaxnorms._layers.statistics import Moments, inverse_length, statistics
 from jaxnorms._native import calls
 from jaxnorms._reductions.direction_kernel import dot_at_three_scales
 from jaxnorms._triton import rows as triton_rows
@@ -51,41 +51,22 @@ def _backward(
     *,
     axes: Axes,
     shared: Axes,
-    dot: Any = None,
+    dot: Array | None = None,
 ) -> list[Array]:
     """The gradient of `x`, each slice's mean of `normalized * dout * weight`, and the weights'.
 
     `shared` are the axes that the weights are broadcast along.
     """
-    dout = floats.widen(dout)
-    out, scaled = floats.masked(moments.normalize(x), dout), floats.masked(weight, dout) * dout
-    dot = average(out * scaled, axes) if dot is None else dot
-    across = scaled - out * dot - (0 if moments.mean is None else average(scaled, axes))
-    dx = floats.masked(floats.times(across, *moments.reciprocal()), dout, dot)
-    terms = [dout * out] if moments.mean is None else [dout * out, dout]
-    return [dx.astype(x.dtype), dot, *(sum_axis_by_axis(v, shared, keepdims=True) for v in terms)]
-
-
-def _image_backward(
-    x: Array, dout: Array, moments: Moments, weight: Array, *, axes: Axes, shared: Axes
-) -> list[Array]:
-    """Two sums over each channel give both the slices' means and the weights' gradients."""
-    pixels = channels.pixels_of(x, weight, axes)
-    parts = channel_kernels.gradient_sums(x, dout, moments, axes=pixels)
-    along, common = (
-        _total(floats.masked(weight, part) * part, axes) * inverse_length(x, axes) for part in parts
+    pixels = channels.pixels_of(x, weight, axes, channels.XLA_SHORTEST_CHANNEL)
+    dx, dot, *parts = derivatives.gradients(
+        x, dout, moments, weight, Population(axes), pixels, dot=dot
     )
-    if moments.mean is None:
-        parts, common = parts[:1], jnp.zeros_like(common)
-    dx = channel_kernels.gradient(x, dout, moments, channel_kernels.Gradient(weight, along, common))
-    return [dx, along, *(_total(part, shared) for part in parts)]
+    return [dx, dot, *(_total(part, shared) for part in parts)]
 
 
 def _tangent(x: Array, dx: Array, moments: Moments, weight: Array, *, axes: Axes) -> Array:
-    """That of the result, from that of `x`."""
-    totals = channel_kernels.gradient_sums(x, dx, moments, axes=axes)
-    means = [total * inverse_length(x, axes) for total in totals]
-    return channel_kernels.tangent(x, dx, moments, weight, means)
+    """The tangent of the result, from that of `x`."""
+    return derivatives.tangents(x, dx, moments, weight, Population(axes))[0]
 
 
 def _total(x: Array, axes: Axes) -> Array:
@@ -231,7 +212,7 @@ def _rms_backward(
     dot = dot_at_three_scales(
         x, scaled, Norm(jnp.ones_like(moments.scale), moments.scale), axes=axes
     )
-    dot *= floats.masked(moments.inverse, dot) * inverse_length(x, axes)
+    dot *= floats.masked(moments.inverse, dot)
     return _backward(x, dout, moments, weight, axes=axes, shared=shared, dot=dot)
 
 
@@ -341,16 +322,13 @@ class _Layer(NamedTuple):
     def one_kernel_pays(self) -> bool:
         return not self.call.on_cpu and self.x.shape[-1] <= GPU_ONE_KERNEL_ROW
 
-    def is_image(self) -> bool:
-        return bool(
-            channels.pixels_of(self.x, self.weight, self.axes, channels.XLA_SHORTEST_CHANNEL)
-        )
-
     def is_rms(self) -> bool:
         return not self.centred
 
-    def is_on_accelerator(self) -> bool:
-        return not self.call.on_cpu
+    def three_scales_pay(self) -> bool:
+        """The sums over an image's channels give each slice's sum too, with no further read."""
+        pixels = channels.pixels_of(self.x, self.weight, self.axes, channels.XLA_SHORTEST_CHANNEL)
+        return not self.call.on_cpu and not pixels
 
 
 def _routes(describe: Callable[..., _Layer], *rows: tuple[Any, ...]) -> list[Route]:
@@ -427,8 +405,7 @@ backward = Kernel(
             _Layer.has_triton_rows,
             _Layer.triton_pays_backward,
         ),
-        ("by_channel", _image_backward, Backend.XLA, _Layer.is_image),
-        ("three_scales", _rms_backward, Backend.XLA, _Layer.is_rms, _Layer.is_on_accelerator),
+        ("three_scales", _rms_backward, Backend.XLA, _Layer.is_rms, _Layer.three_scales_pay),
     ),
 )
 tangent = Kernel(

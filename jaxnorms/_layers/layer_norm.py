@@ -1,6 +1,5 @@
 """RMS, layer and group normalisation. The last is the second, on a channel axis that is split."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,17 +7,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxnorms._core import floats, meshes, vmaps
+from jaxnorms._core import meshes
 from jaxnorms._core.axes import Axes
-from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis, Checks
 from jaxnorms._core.meshes import Names
-from jaxnorms._core.rules import cotangent, defvjp, foldable
-from jaxnorms._core.sums import total
-from jaxnorms._layers import layer_kernels
-from jaxnorms._layers.arguments import channel_axis_of, channel_weights, layer_operands, valid_eps
-from jaxnorms._layers.statistics import inverse_length
-from jaxnorms._layers.steps_rule import Steps, in_steps
+from jaxnorms._layers.arguments import channel_axis_of, channel_weights, layer_operands
+from jaxnorms._layers.rule import Layer, normalize
 
 
 def rms_norm(
@@ -213,14 +207,8 @@ def _reshaped(x: Array, shape: tuple[Any, ...], axis: int, added: int) -> Array:
 def _apply_rule(
     axes: Axes, names: Names, where: Array | None, eps: Array, x: Array, *weights: Array
 ) -> Array:
-    """Applies one of the two rules to what `layer_operands` gives."""
-    if where is None and not names:
-        # Split weights move to whole rows, which spares their sums a collective.
-        out = _held(*meshes.split_alike((eps, x, *weights), leaders=x), rule=_layer, axes=axes)
-        return meshes.split_alike(out, leaders=(x, weights))
-    weight, bias = (*weights, jnp.zeros_like(weights[0]))[:2]
-    steps = Steps(axes, names, centred=len(weights) == 2, gives_statistics=False)
-    return in_steps(steps, eps, x, weight, bias, *jax.tree.leaves(where))[0]
+    layer = Layer(axes, names, centred=len(weights) == 2, gives_statistics=False)
+    return normalize(layer, eps, x, *weights, *jax.tree.leaves(where))[0]
 
 
 def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: Axes) -> Array:
@@ -236,34 +224,3 @@ def _weight(check: Checks, name: str, value: Any, shape: tuple[int, ...], axes: 
             f"{own} of the normalised axes, or the rank of `x` and a shape that broadcasts to it."
         )
     return value
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _layer(axes: Axes, eps: Array, x: Array, *weights: Array) -> Array:
-    return layer_kernels.forward(valid_eps(eps), x, *weights, axes=axes, saved=False)
-
-
-def _forward(axes: Axes, eps: Array, x: Array, *weights: Array) -> tuple[Array, Any]:
-    out, moments = layer_kernels.forward(valid_eps(eps), x, *weights, axes=axes, saved=True)
-    return out, (x, weights, moments)
-
-
-def _backward(axes: Axes, saved: Any, dout: Array) -> tuple[Array, ...]:
-    x, weights, moments = saved
-    shared = tuple(axis for axis in range(x.ndim) if weights[0].shape[axis] != x.shape[axis])
-    dx, dot, *dweights = layer_kernels.backward(
-        x, dout, moments, weights[0], axes=axes, shared=shared
-    )
-    # The gradient of `eps` is `-sum(normalized * dout * weight) / (2 * deviation**2)`.
-    deps = moments.over_variance(dot)
-    deps *= floats.inverse_or_zero(-2 * inverse_length(x, axes))
-    return total(deps, tuple(range(x.ndim))), *map(cotangent, [dx, *dweights], [x, *weights])
-
-
-def _tangent(axes: Axes, saved: Any, dx: Array) -> Array:
-    x, (weight, *_), moments = saved
-    return layer_kernels.tangent(x, dx, moments, weight, axes=axes)
-
-
-defvjp(_layer, _forward, _backward, Shortcut((1,), _tangent))
-_held = foldable("layer_rule", vmaps.as_more_slices_after_eps)

@@ -26,7 +26,7 @@ from jaxnorms._core.jaxprs import (
     params_of,
 )
 from jaxnorms._core.kernel import KernelPrimitive
-from jaxnorms._layers import batch_norm, picking, steps_rule
+from jaxnorms._layers import batch_norm, picking, rule
 from jaxnorms._layers.statistics import statistics
 
 # Under `vmap`, each of these gives a member of the batch the same result whatever the others hold:
@@ -194,7 +194,7 @@ def refuse_batch_norm(check: Checks, uses: Sequence[Use]) -> None:
 def _finds_batch_statistics(use: Use) -> bool:
     """A layer with a mask has the same kernels, but not the scope."""
     scopes = "/".join(str(eqn.source_info.name_stack) for eqn in (use.eqn, *use.within))
-    kernels = statistics, picking.kernel, steps_rule.held
+    kernels = statistics, picking.kernel, rule.held
     return batch_norm.SCOPE in scopes and any(kernel.made(use.eqn) for kernel in kernels)
 
 

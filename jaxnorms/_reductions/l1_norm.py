@@ -58,9 +58,12 @@ def _forward(reduction: Reduction, x: Array) -> tuple[Array, Array]:
 
 
 def _backward(reduction: Reduction, x: Array, dout: Array) -> tuple[Array]:
+    return (cotangent(l1_gradient(x, reduction.expand(dout)), x),)
+
+
+def l1_gradient(x: Array, dout: Array) -> Array:
     # The conjugate is JAX's convention for the gradient of a complex argument.
-    dx = chain(sign(widen(x)).conj(), reduction.expand(dout))
-    return (cotangent(dx, x),)
+    return chain(sign(widen(x)).conj(), dout)
 
 
 defvjp(_l1_norm, _forward, _backward)

@@ -1,6 +1,7 @@
 """The L2 norm, its square, and the L2 distance."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -10,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Axis
 from jaxnorms._core.floats import chain, rounded, times
-from jaxnorms._core.norm import scaled_difference
+from jaxnorms._core.norm import Norm, scaled_difference
 from jaxnorms._core.older_jax import unfused
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.arguments import Reduction, distance_arguments, norm_arguments
@@ -110,13 +111,18 @@ def _forward(reduction: Reduction, x: Array, y: Array | None) -> tuple[Array, An
     return reduction.finish(norm.value()), (x, y, norm)
 
 
+def norm_gradients(xs: Sequence[Array], norm: Norm, dout: Array) -> list[Array]:
+    """`dout * x / norm`, wide, for each of the arrays that share the norm."""
+    inverse, dout = unfused((norm.masked(dout).inverse(), dout), sum(x.size for x in xs))
+    return [chain(times(x.conj(), *inverse), dout) for x in xs]
+
+
 def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Array | None]:
     x, y, norm = saved
-    dout = reduction.expand(dout)
-    inverse = norm.expand(reduction.axes).masked(dout).inverse()
-    (first, second), dout = unfused((inverse, dout), x.size)
+    norm, dout = norm.expand(reduction.axes), reduction.expand(dout)
     if y is None:
-        return cotangent(chain(times(x.conj(), first, second), dout), x), None
+        return cotangent(norm_gradients([x], norm, dout)[0], x), None
+    (first, second), dout = unfused((norm.masked(dout).inverse(), dout), x.size)
     # The gradient jumps where the points are equal, so a 16-bit one must not skip its rounding.
     dx = chain(times(scaled_difference(rounded(x), rounded(y), first), second).conj(), dout)
     return cotangent(dx, x), -cotangent(dx, y)

@@ -73,8 +73,12 @@ def _forward(reduction: Reduction, x: Array, y: Array | None) -> tuple[Array, An
 
 def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Array | None]:
     x, y = saved
-    dx = chain(difference(x, y).conj(), 2 * reduction.expand(dout))
+    dx = squares_gradient(difference(x, y), reduction.expand(dout))
     return cotangent(dx, x), None if y is None else -cotangent(dx, y)
+
+
+def squares_gradient(x: Array, dout: Array) -> Array:
+    return chain(x.conj(), 2 * dout)
 
 
 def _tangent(reduction: Reduction, saved: Any, dx: Array | None, dy: Array | None) -> Array:

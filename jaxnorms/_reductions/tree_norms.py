@@ -1,8 +1,9 @@
 """The norm of a whole tree, or of each of its leaves."""
 
 import functools
+import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,6 @@ from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import Norm, join
-from jaxnorms._core.older_jax import unfused
 from jaxnorms._core.routes import Backend, Call, Route
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
@@ -23,8 +23,10 @@ from jaxnorms._core.sums import Term
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 from jaxnorms._reductions.direction_kernel import norm_tangent
-from jaxnorms._reductions.l2_norm import squared_l2_norm
+from jaxnorms._reductions.l1_norm import l1_gradient
+from jaxnorms._reductions.l2_norm import norm_gradients, squared_l2_norm
 from jaxnorms._reductions.norm_kernel import Shards, joint_norm, norm_value
+from jaxnorms._reductions.squared_l2_distance import squares_gradient
 from jaxnorms._rows.trees import Counted, check_tree
 
 
@@ -161,27 +163,19 @@ def _forward(request: _Request, xs: list[Array]) -> tuple[list[Array], Any]:
 
 
 def _backward(request: _Request, saved: Any, douts: list[Array]) -> tuple[list[Array]]:
-    def gradient_of_norm(x: Array, inverse: tuple[Array, Array], dout: Array) -> Array:
-        return floats.chain(floats.times(x.conj(), *inverse), dout)
-
-    def gradient_of_sum(x: Array, dout: Array) -> Array:
-        if request.term == Term.SQUARE:
-            return floats.chain(x.conj(), 2 * dout)
-        return floats.chain(floats.sign(floats.widen(x)).conj(), dout)
-
     xs, results = saved
     repeats = len(xs) if request.joint else 1
+    dxs: Iterable[Array]
     if request.root:
-        inverses = [norm.masked(dout).inverse() for norm, dout in zip(results, douts, strict=True)]
-        if request.joint:
-            inverses, douts = unfused((inverses, douts), sum(x.size for x in xs))
-        dxs = map(gradient_of_norm, xs, inverses * repeats, douts * repeats)
+        groups = [xs] if request.joint else [[x] for x in xs]
+        dxs = itertools.chain(*map(norm_gradients, groups, results, douts))
     elif request.term == Term.LARGEST:
         tied = list(map(sums.ties, xs, results * repeats))
         counts = request.combine([t.sum() for t in tied], Term.ABS)
         dxs = map(sums.largest_gradient, xs, tied, counts * repeats, douts * repeats)
     else:
-        dxs = map(gradient_of_sum, xs, douts * repeats)
+        gradient = squares_gradient if request.term == Term.SQUARE else l1_gradient
+        dxs = map(gradient, xs, douts * repeats)
     return (list(map(cotangent, dxs, xs)),)
 
 
