@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from formulas import OPS, Case, Shape, log_uniform, wide
+from formulas import OPS, Case, Shape, draw_shape, log_uniform, wide
 from timing import Row, check_relative, keep_freed_memory, native_scratch, race, summary, table
 
 import jaxnorms
@@ -36,6 +36,10 @@ PRODUCERS: dict[str, Callable[[Shape], tuple[list[Shape], Callable[..., Any]]]] 
     "broadcast": lambda s: ([(*s[:-1], 1), s[-1:]], lambda a, b: abs(a - b)),
     "product": lambda s: ([(*s[:-1], DEPTH), (DEPTH, s[-1])], lambda a, b: a @ b),
 }
+# Only `fusible_operands` has the last, which needs a shape of rank 3.
+ALL_PRODUCERS = PRODUCERS | {
+    "outer difference": lambda s: ([(s[0], s[2]), s[1:]], lambda a, b: a[:, None] - b)
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,12 +52,12 @@ class Program:
     batch: tuple[int, ...]
 
     def shapes(self) -> tuple[list[Shape], list[Shape]]:
-        made_from = PRODUCERS[self.producer](self.case.shape)[0]
+        made_from = ALL_PRODUCERS[self.producer](self.case.shape)[0]
         return [self.batch + shape for shape in made_from], list(self.case.others)
 
     def around(self, op: Callable[..., Any]) -> Callable[..., Any]:
         """The whole program. A batch shares the other operands."""
-        produce = PRODUCERS[self.producer](self.case.shape)[1]
+        produce = ALL_PRODUCERS[self.producer](self.case.shape)[1]
         op = jax.jit(op) if self.setting == "helper" else op
         one = lambda parts, others: op(produce(*parts), *others)
 
@@ -178,6 +182,26 @@ def small_steps(seed: int = 1) -> Iterator[Row]:
         rows, features = log_uniform(rng, 1, 300), log_uniform(rng, 2, 12)
         size = (rows, features) if op in along_rows else (rows, log_uniform(rng, 2, 30), features)
         yield measure(Program(op, OPS[op](rng, size), jnp.float32, "nothing", "scan", (500,)), 11)
+
+
+def fusible_programs(seed: int) -> Iterator[Program]:
+    rng = np.random.default_rng(seed)
+    ops = ["l1_norm", "squared_l2_norm", "l2_norm", "lp_norm", "l2_distance", "reduce_mean"]
+    for op in [*ops, "masked mean", "weighted mean"] * 3:
+        for producer in ("transpose", "broadcast", "outer difference"):
+            size: Any = log_uniform(rng, 3e5, 2e7)
+            if producer == "outer difference":
+                features = log_uniform(rng, 2, 256)
+                size = *draw_shape(rng, size // features, 2), features
+            dtype, setting = DTYPES[rng.integers(9)], str(rng.choice(["alone", "grad", "helper"]))
+            yield Program(op, OPS[op](rng, size), dtype, producer, setting, ())
+
+
+def fusible_operands(seed: int = SEEDS[0]) -> Iterator[Row]:
+    """Reductions of operands that plain JAX never writes out, of 3e5 to 2e7 values."""
+    for program in fusible_programs(seed):
+        yield measure(program)
+        jax.clear_caches()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from timing import keep_freed_memory, summary, table
 
 # The benchmarks of each file.
 FILES = {
-    "drawn": ["drawn", "small_steps"],
+    "drawn": ["drawn", "small_steps", "fusible_operands"],
     "peers": ["source_ops"],
     "whole_steps": ["whole_step", "converted_step", "clipped_update"],
     "layers": ["normalisation", "forward_mode", "masks_and_evaluation"],

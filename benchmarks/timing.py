@@ -17,6 +17,8 @@ Row = dict[str, Any]
 
 ROUNDS = 21
 BURST_SECONDS = 0.006
+# PyTorch's idle threads spin for about 7 ms, which would take a core from the next contender.
+REST_SECONDS = 0.012
 
 
 def keep_freed_memory() -> None:
@@ -34,7 +36,7 @@ def keep_freed_memory() -> None:
 def race(contenders: Mapping[Any, Callable[[], Any]], rounds: int = ROUNDS) -> dict[Any, float]:
     """Median seconds a call. The contenders take turns, so that noise falls on all alike.
 
-    A turn is one untimed call, which gives each the same warm caches, and then a burst of calls.
+    A turn is a rest, one untimed call that gives each the same warm caches, and a burst of calls.
     """
 
     def seconds(fun: Callable[[], Any]) -> float:
@@ -48,6 +50,7 @@ def race(contenders: Mapping[Any, Callable[[], Any]], rounds: int = ROUNDS) -> d
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds):
         for name, fun in list(contenders.items())[:: 1 if turn % 2 else -1]:
+            time.sleep(REST_SECONDS)
             if first[name] < 0.1:
                 seconds(fun)
             calls = min(100, math.ceil(burst / first[name]))

@@ -29,6 +29,10 @@ SCALING_OPERATIONS = 4
 # An operand of up to this many bytes costs little to write out, since it stays in cache.
 CACHED_BYTES = 1 << 19
 
+# An operand that cannot be seen is most often stored. Up to this many bytes, it is taken to be so
+# where the other choice is a sum in float64. A larger one might cost too much memory to write out.
+UNSEEN_BYTES = 1 << 24
+
 # A row of up to this many bytes is still in cache when a native call reads it a second time.
 ROW_BYTES = 1 << 17
 
@@ -37,7 +41,8 @@ ROW_BYTES = 1 << 17
 FRESH_BYTES = 1 << 25
 
 # A sum of up to this many terms is spelled out, since a reduction costs more for each result.
-UNROLLED_TERMS = 16
+# At 16 terms, XLA's loop takes two to four times as long.
+UNROLLED_TERMS = 15
 
 
 def total_bytes(xs: Sequence[Any]) -> int:
@@ -70,6 +75,13 @@ def can_reduce_natively(xs: Sequence[Any], axes: Axes, paired: bool = False) -> 
 def native_sum_pays(call: Call) -> bool:
     """Whether a native sum gains more than the call costs, and than writing out its operands."""
     return not is_tiny(call.operands) and _origin(call) == Origin.STORED
+
+
+def native_safe_sum_pays(call: Call) -> bool:
+    """The same for a sum that must stay in range, which XLA is slower at."""
+    if _origin(call) == Origin.UNKNOWN:
+        return max(total_bytes([x]) for x in call.operands) <= UNSEEN_BYTES
+    return native_sum_pays(call)
 
 
 def is_worth_scaling(xs: Sequence[Any]) -> bool:
@@ -122,8 +134,11 @@ def prefers_float64(call: Call) -> bool:
 def _origin(call: Call) -> Origin:
     """The origin of the operands that are too large to write out for nothing."""
     nbytes = dict.fromkeys(Origin, 0)
-    for x, origin in zip(call.operands, call.origins, strict=True):
-        nbytes[origin] += total_bytes([x])
+    # XLA copies a slice before it sums, and also a transpose that it pairs with another array.
+    is_pair = len(call.operands) == 2
+    for x, origin, order in zip(call.operands, call.origins, call.orders, strict=True):
+        is_copied = origin == Origin.SLICED or (is_pair and order is not None)
+        nbytes[Origin.STORED if is_copied else origin] += total_bytes([x])
     not_stored = nbytes[Origin.COMPUTED] + nbytes[Origin.UNKNOWN]
     if not_stored <= max(CACHED_BYTES, nbytes[Origin.STORED] / 4):
         return Origin.STORED

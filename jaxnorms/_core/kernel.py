@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxnorms._core import meshes, partitioning
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.derivatives import jvp_at_finite, jvp_of_moving, transposed
-from jaxnorms._core.origins import Origin, is_borrowed, origin_of
+from jaxnorms._core.origins import Origin, is_borrowed, order_of, origin_of
 from jaxnorms._core.routes import Backend, Call, Form, Route
 from jaxnorms._core.vmaps import BatchAxes
 from jaxnorms._native import library
@@ -228,10 +228,19 @@ class Kernel(Generic[P, Result]):
         backends, origins = backends_of(platform, module, local), [Origin.UNKNOWN] * len(values)
         if self.routes and backends != {Backend.XLA}:
             origins = [origin_of(value, module.symbol_table) for value in values]
-        borrowed = [Backend.NATIVE in backends and is_borrowed(value) for value in values]
-        spread = _may_be_replicated(ctx), 1 if local else _devices(module)
-        operands = _unplaced(ctx.avals_in)
-        return Call(operands, origins, borrowed, params, platform, backends, local, *spread)
+        native = Backend.NATIVE in backends
+        return Call(
+            operands=_unplaced(ctx.avals_in),
+            origins=origins,
+            orders=[order_of(value, module.symbol_table) if native else None for value in values],
+            borrowed=[native and is_borrowed(value) for value in values],
+            params=params,
+            platform=platform,
+            backends=backends,
+            local=local,
+            replicated=_may_be_replicated(ctx),
+            devices=1 if local else _devices(module),
+        )
 
     def _form(self, ctx: Any, call: Call) -> Form:
         """The route that `call` takes, as a function from leaves to leaves."""
@@ -242,7 +251,7 @@ class Kernel(Generic[P, Result]):
         # lower a symbolic size to both int32 and int64 in one program.
         if needs_x64(ctx) or (call.on_cpu and is_static(*call.operands)):
             chosen = jax.enable_x64(True)(chosen)
-        extra = {"devices": call.devices} if route.takes_devices else {}
+        extra = {name: getattr(call, name) for name in route.takes}
         return lambda *xs: jax.tree.leaves(_on_leaves(chosen, **call.params, **extra)(*xs))
 
     def _layout(self, ctx: Any, values: Any, params: Any, platform: str) -> Any:

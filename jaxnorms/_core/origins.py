@@ -19,6 +19,7 @@ class Origin(enum.Enum):
 
     STORED = enum.auto()  # It is in memory whatever we do.
     COMPUTED = enum.auto()  # XLA could fuse what makes it into a sum, and never write it out.
+    SLICED = enum.auto()  # It is part of a stored array. XLA copies that out before it sums.
     UNKNOWN = enum.auto()  # It may be either, as the argument of an inner `jit` may.
 
 
@@ -80,19 +81,42 @@ def or_else(default: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 @or_else(Origin.UNKNOWN)
 def origin_of(value: ir.Value, functions: ir.SymbolTable) -> Origin:
-    value = _viewed(value)
+    source, order = _before_transposes(value)
+    value = _viewed(value if order else source)
     if (op := maker(value)) is None:
         holder = _holder(value)
         if holder.name != "func.func":  # It is a loop or a `shard_map`.
             return Origin.STORED
         stored = _STORED_ARGUMENTS.fullmatch(ir.StringAttr(holder.attributes["sym_name"]).value)
         return Origin.STORED if stored else Origin.UNKNOWN
+    if op.name == "stablehlo.slice" and _is_in_memory(op.operands[0], functions):
+        return Origin.SLICED
     if fuses(op, functions):
         return Origin.COMPUTED
     if op.name == "func.call":
         returned = _called(op, functions)[-1].operands[ir.OpResult(value).result_number]
-        return Origin.STORED if origin_of(returned, functions) == Origin.STORED else Origin.UNKNOWN
+        return Origin.STORED if _is_in_memory(returned, functions) else Origin.UNKNOWN
     return Origin.STORED
+
+
+def _is_in_memory(value: ir.Value, functions: ir.SymbolTable) -> bool:
+    return origin_of(value, functions) == Origin.STORED
+
+
+@or_else(None)
+def order_of(value: ir.Value, functions: ir.SymbolTable) -> tuple[int, ...] | None:
+    """If `value` is `stored.transpose(order)`, that order."""
+    source, order = _before_transposes(value)
+    return order if order and _is_in_memory(source, functions) else None
+
+
+def _before_transposes(value: ir.Value) -> tuple[ir.Value, tuple[int, ...] | None]:
+    """What `value` is a transpose of, and in which order, or None if the transposes cancel."""
+    same = order = tuple(range(ir.ShapedType(value.type).rank))
+    while (op := maker(value)) is not None and op.name == "stablehlo.transpose":
+        step = list(ir.DenseI64ArrayAttr(op.attributes["permutation"]))
+        value, order = op.operands[0], tuple(step[axis] for axis in order)
+    return value, None if order == same else order
 
 
 def fuses(op: Any, functions: ir.SymbolTable) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxnorms._core import floats
-from jaxnorms._core.axes import is_static
+from jaxnorms._core.axes import Axes, is_static
 from jaxnorms._core.origins import Origin
 
 Form = Callable[..., Any]
@@ -30,6 +30,7 @@ class Call:
     Attributes:
         operands: The shapes and dtypes of the operands' leaves.
         origins: One for each leaf.
+        orders: For each leaf that is a stored array transposed, the order of its axes, or None.
         borrowed: For each leaf, whether it is an argument of the program and is not donated.
         params: The static parameters, with the structure of the operands as `tree`.
         platform: JAX's name for it, such as "cpu", "cuda", "rocm" or "tpu".
@@ -41,6 +42,7 @@ class Call:
 
     operands: Sequence[jax.core.ShapedArray]
     origins: Sequence[Origin]
+    orders: Sequence[Axes | None]
     borrowed: Sequence[bool]
     params: Mapping[str, Any]
     platform: str
@@ -102,7 +104,7 @@ class Route:
         can: Whether the form is right for a call. The tests force it wherever this holds.
         should: Whether the form beats the kernel's later routes, and its reference. It is asked
             only where `can` holds.
-        takes_devices: Whether the form also takes the `devices` of its call, as a keyword.
+        takes: The fields of its `Call` that the form also takes, as keywords.
     """
 
     name: str
@@ -110,7 +112,7 @@ class Route:
     backend: Backend = Backend.XLA
     can: Callable[..., Any] = always
     should: Callable[..., Any] = always
-    takes_devices: bool = False
+    takes: tuple[str, ...] = ()
 
     def can_take(self, call: Call) -> bool:
         return self.backend in call.backends and call.meets(self.can)

@@ -20,6 +20,7 @@ from jaxnorms._core.axes import Axes, is_static, reduced_type
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import sum_axis_by_axis
 from jaxnorms._core.routes import Backend, Call, Route
+from jaxnorms._core.transposes import untransposed
 from jaxnorms._native import calls
 
 # On a GPU, a sum over a row of up to this many values is spelled out, so that XLA fuses what
@@ -208,13 +209,14 @@ def _fusing_pays(call: Call, *xs: Any, term: Term, axes: Axes, dtype: Any) -> bo
     return call.local and xs[0].ndim - 1 in axes
 
 
-_sum = Kernel(
+_sum: Kernel = Kernel(
     "sum",
     _reference,
     batch=vmaps.as_kept_axis,
     jvp=_jvp,
     layout=_layout,
     routes=[
+        untransposed(lambda *xs, **params: _sum(*xs, **params)),
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("fused", _fused, Backend.CPU, should=_fusing_pays),
     ],

@@ -294,7 +294,8 @@ class _Layer(NamedTuple):
 
     def native_rows_pay(self) -> bool:
         """Weights that the program makes, if only by a cast, would be written out for the call."""
-        costly = self.has_few_long_rows() and Origin.COMPUTED in self.call.origins[2:]
+        is_made = {Origin.COMPUTED, Origin.SLICED} & {*self.call.origins[2:]}
+        costly = self.has_few_long_rows() and is_made
         return self.pays_for_a_call() and not costly
 
     def native_rows_pay_backward(self) -> bool:

@@ -416,7 +416,7 @@ statistics = Kernel(
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("float64", _in_float64, Backend.CPU, _fits_float64),
         Route("triton", _triton, Backend.TRITON, _fits_triton, _triton_pays),
-        Route("one_read", _in_one_read, can=_is_image, should=on_accelerator, takes_devices=True),
+        Route("one_read", _in_one_read, can=_is_image, should=on_accelerator, takes=("devices",)),
         Route("three_scales", _at_three_scales, should=on_accelerator),
     ],
 )

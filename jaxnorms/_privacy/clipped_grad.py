@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxnorms._core import cpu_costs, meshes
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.checks import Checks, describe, is_array
-from jaxnorms._core.jaxprs import trace
+from jaxnorms._core.jaxprs import name_of, trace
 from jaxnorms._core.retry import never_remade
 from jaxnorms._privacy import across_devices, isolation
 from jaxnorms._privacy.clipped_sum import check_mask
@@ -43,8 +43,8 @@ from jaxnorms._sparse.arguments import (
 
 _check = Checks("clipped_grad")
 
-# By default, the gradients of a microbatch on a CPU hold up to this much.
-CPU_MICROBATCH_BYTES = 1 << 27
+# By default, a microbatch on a CPU holds up to this much in gradients and convolved images.
+CPU_MICROBATCH_BYTES = 1 << 24
 
 _RANDOM_ADVICE = (
     " For dropout, give each example a key of its own, by folding its record's id into the step's "
@@ -242,6 +242,7 @@ class _Call:
         self.reasons: list[str] = []  # Why each leaf is materialised, once it has been traced.
         self.unbatched_by: str | None = None  # What makes the examples run one at a time.
         self.held = 0  # The bytes of one example's gradient.
+        self.images: list[Any] = []  # The types of what its convolutions give.
         self.has_effects = False
 
     def results(self) -> tuple[list[Any], Any]:
@@ -260,10 +261,13 @@ class _Call:
         found = jax.tree.leaves(whole)
         staged = isinstance(found[0], jax.core.Tracer) and not self.has_effects
         on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-        if not (staged and on_one_cpu and is_static(self.mask, *found)) or any(self.tables):
+        if not (staged and on_one_cpu and is_static(self.mask, *found, *self.images)) or any(
+            self.tables
+        ):
             return None
         room = max(CPU_MICROBATCH_BYTES, 2 * cpu_costs.total_bytes(self.leaves))
-        size = 1 << max(1, room // max(1, self.held)).bit_length() - 1
+        held = self.held + cpu_costs.total_bytes(self.images)
+        size = 1 << max(1, room // max(1, held)).bit_length() - 1
         steps = -(-len(self.mask) // size)
         return -(-len(self.mask) // steps) if steps > 2 else None  # Even shares need least padding.
 
@@ -331,6 +335,8 @@ class _Call:
         uses = isolation.dependent_uses(jaxpr, [False] * count + [True] * len(example))
         isolation.refuse_effects(_check, jaxpr)
         self.has_effects = bool(jaxpr.effects)
+        convolutions = (use for use in uses if name_of(use.eqn) == "conv_general_dilated")
+        self.images = [use.eqn.outvars[0].aval for use in convolutions if not all(use.operands)]
         isolation.refuse_batch_norm(_check, uses)
         if batched and (reason := isolation.why_not_batched(uses)):
             raise NotImplementedError(reason)

@@ -180,11 +180,9 @@ def _backward(
 ) -> tuple[list[Array], list[Array], Array, None]:
     (dense, sparse, bound, norm, counts), (dsums, dclipped, dnorms) = saved, cotangents
     xs = dense + sparse
-    douts = [jnp.zeros_like(x, g.dtype) + g[None] for x, g in zip(dense, dsums, strict=True)]
-    example = functools.partial(_example_backward, shards, bound)
-    dxs, dbound = jax.vmap(example)(
-        *meshes.leading_alike((xs, norm, counts, douts + dclipped, dnorms))
-    )
+    # Every example has the cotangent of the sum, which is not copied for each.
+    example = functools.partial(_example_backward, shards, bound, dsums)
+    dxs, dbound = jax.vmap(example)(*meshes.leading_alike((xs, norm, counts, dclipped, dnorms)))
     dxs = list(map(cotangent, dxs, xs))
     return dxs[: len(dense)], dxs[len(dense) :], dbound.sum(), None
 
@@ -192,10 +190,11 @@ def _backward(
 def _example_backward(
     shards: Shards,
     bound: Array,
+    dsums: list[Array],
     xs: list[Array],
     norm: Norm,
     counts: Array,
-    douts: list[Array],
+    dclipped: list[Array],
     dnorm: Array,
 ) -> tuple[list[Array], Array]:
     """The backward rule of a clip. An example that is not finite is taken to be zero."""
@@ -203,7 +202,7 @@ def _example_backward(
     # This does not wait for the norm, so a GPU can read `x` once for that and for `along`.
     xs = [floats.finite_part(floats.widen(x)) for x in xs]
     norm = Norm(jnp.where(finite, norm.root, 0), norm.scale)
-    return clip_backward(shards, (xs, bound, norm), (douts, dnorm), counts)
+    return clip_backward(shards, (xs, bound, norm), (dsums + dclipped, dnorm), counts)
 
 
 def _tangents(shards: Shards, saved: Any, ddense: Any, dsparse: Any) -> Results:

@@ -45,6 +45,13 @@ def _is_real(var: Any) -> bool:
     return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and var.aval.size > 0
 
 
+def _convolves(eqn: JaxprEqn) -> bool:
+    """Whether this is a convolution, or a call that holds one."""
+    if name_of(eqn) in CALLS:
+        return any(map(_convolves, jaxprs.body_of(eqn).eqns))
+    return name_of(eqn) == "conv_general_dilated"
+
+
 def _linear_operands(eqn: Any) -> list[bool] | None:
     """Which operands lead to the results by a linear step. For a call, its body says."""
     name = name_of(eqn)
@@ -76,18 +83,20 @@ class _Factoring:
             return results
 
         def evaluate(eqn: JaxprEqn, operands: list[Any], flags: list[bool]) -> Sequence[Any]:
-            if any(flags) or id(eqn) in self.grouped:
-                if name_of(eqn) in CALLS:
-                    return self._call(eqn, operands, flags)
-                if name_of(eqn) == "scan":
-                    return self._scan(eqn, operands, flags)
+            must_enter = any(flags) or id(eqn) in self.grouped
+            if name_of(eqn) in CALLS and (must_enter or _convolves(eqn)):
+                return self._call(eqn, operands, flags)
+            if name_of(eqn) == "scan" and must_enter:
+                return self._scan(eqn, operands, flags)
             if any(flags):
                 if name_of(eqn) in MOVED_OPERANDS and (parts := moved_blocks(eqn, operands)):
                     return self._dense_unless(flags, parts, eqn.outvars)
                 if len(flags) == 1 and (result := self._step(eqn, operands)) is not None:
                     return [result]
             arrays = list(map(self.dense, operands, eqn.invars))
-            return (isolation.convolve_apart if id(eqn) in self.grouped else bind)(eqn, arrays)
+            if id(eqn) in self.grouped:
+                return isolation.convolve_apart(eqn, arrays)
+            return (products.convolve if _convolves(eqn) else bind)(eqn, arrays)
 
         return self._dense_unless(outputs, jaxprs.walk(jaxpr, args, apply), jaxpr.outvars)
 

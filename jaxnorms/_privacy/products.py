@@ -1,6 +1,7 @@
 """Recognises the equations that make a weight's gradient, and gives their results as factors."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxnorms._core import meshes
+from jaxnorms._core.jaxprs import bind
 from jaxnorms._privacy.factors import Outer, Rows, pays, rows, tidy, whole
 from jaxnorms._privacy.few_at_a_time import few_at_a_time
 from jaxnorms._privacy.isolation import convolve_apart
@@ -31,6 +33,27 @@ def of_dot(eqn: Any, lhs: Array, rhs: Array) -> Outer | None:
     a, b = factor(0, whole(lhs)), factor(1, whole(rhs))
     term = Outer(a, b, tidy([("g", len(a)), ("i", a.shape[2]), ("j", b.shape[2])]))
     return term if term.pays else None
+
+
+def convolve(eqn: Any, operands: Sequence[Array]) -> list[Array]:
+    """Any other convolution of the model. On a CPU, its operands get their channels last.
+
+    XLA moves them there itself, but not inside a loop, such as that over microbatches. It then
+    takes a naive kernel, which makes the whole gradient up to nine times slower.
+    """
+    lhs_axes, rhs_axes, out_axes = numbers = eqn.params["dimension_numbers"]
+    *spatial, last = range(1, len(lhs_axes))
+    image, kernel = (0, last, *spatial), (last, last - 1, *range(last - 1))
+    usual = lax.ConvDimensionNumbers(image, kernel, image)
+    if numbers == usual or eqn.params["out_sharding"] is not None:
+        return bind(eqn, operands)
+
+    def channels_last(lhs: Array, rhs: Array) -> list[Array]:
+        moved = jnp.moveaxis(lhs, lhs_axes, image), jnp.moveaxis(rhs, rhs_axes, kernel)
+        (out,) = bind(eqn.replace(params=eqn.params | {"dimension_numbers": usual}), moved)
+        return [jnp.moveaxis(out, image, out_axes)]
+
+    return lax.platform_dependent(*operands, cpu=channels_last, default=lambda *xs: bind(eqn, xs))
 
 
 def of_convolution(eqn: Any, lhs: Array, rhs: Array) -> Outer | Array | None:
@@ -58,8 +81,8 @@ def of_convolution(eqn: Any, lhs: Array, rhs: Array) -> Outer | Array | None:
         gradient = few_at_a_time(multiply, 2 * patch_values, *map(whole, operands))
         return meshes.typed_like(gradient.astype(out.dtype), out)
 
-    convolve = lambda *operands: convolve_apart(eqn, operands)[0]
-    return lax.platform_dependent(lhs, rhs, cpu=by_patches, default=convolve)
+    apart = lambda *operands: convolve_apart(eqn, operands)[0]
+    return lax.platform_dependent(lhs, rhs, cpu=by_patches, default=apart)
 
 
 def _patches_by_cotangent(eqn: Any, lhs: Array, rhs: Array) -> Any:

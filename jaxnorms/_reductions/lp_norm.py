@@ -26,6 +26,7 @@ from jaxnorms._core.routes import (
 )
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._core.stored import stored
+from jaxnorms._core.transposes import untransposed
 from jaxnorms._native import calls
 from jaxnorms._reductions.arguments import Reduction, norm_arguments
 from jaxnorms._reductions.l1_norm import l1_norm
@@ -248,12 +249,13 @@ def _branch_pays(call: Call, x: Any, *, order: float, axes: Axes) -> bool:
     return not (cpu_costs.has_short_sums([x], axes) or cpu_costs.prefers_float64(call))
 
 
-_power_sum = Kernel(
+_power_sum: Kernel = Kernel(
     "power_sum",
     _sum,
     batch=vmaps.as_kept_axis,
     is_saved=True,
     routes=[
+        untransposed(lambda x, **params: _power_sum(x, **params)),
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("checked", _checked, Backend.CPU, _powers_fit_float64, _branch_pays),
         Route("one_read", _in_one_read, can=_is_real_float32, should=on_one_accelerator),

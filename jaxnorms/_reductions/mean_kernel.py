@@ -24,6 +24,7 @@ from jaxnorms._core.routes import (
     is_below_float64,
     on_one_accelerator,
 )
+from jaxnorms._core.transposes import untransposed
 from jaxnorms._native import calls
 
 
@@ -124,7 +125,7 @@ def _fits_native(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> bo
 
 
 def _native_pays(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> bool:
-    return not cpu_costs.has_short_sums([x], axes) and cpu_costs.native_sum_pays(call)
+    return not cpu_costs.has_short_sums([x], axes) and cpu_costs.native_safe_sum_pays(call)
 
 
 def _float64_pays(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> bool:
@@ -135,7 +136,7 @@ def _can_spell_out(call: Call, x: Any, *_: Any, axes: Axes, dtype: np.dtype) -> 
     return sums.can_spell_out(x, axes)
 
 
-mean = Kernel(
+mean: Kernel = Kernel(
     "mean",
     _reference,
     _plain,
@@ -144,6 +145,7 @@ mean = Kernel(
     linear=True,
     layout=partitioning.keeping_slices_whole,
     routes=[
+        untransposed(lambda *xs, **params: mean(*xs, **params)),
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("float64", _in_float64, Backend.CPU, is_below_float64, _float64_pays),
         Route("checked", _checked, Backend.CPU, has_static_shapes),

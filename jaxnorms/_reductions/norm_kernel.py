@@ -38,6 +38,7 @@ from jaxnorms._core.routes import (
     is_below_float64,
     on_one_accelerator,
 )
+from jaxnorms._core.transposes import untransposed
 from jaxnorms._core.vmaps import BatchAxes, Bind
 from jaxnorms._native import calls
 
@@ -219,7 +220,7 @@ def _fits_native(call: Call, first: Any, *_: Any, axes: Sequence[Axes]) -> bool:
 
 
 def _native_pays(call: Call, *summands: Any, axes: Sequence[Axes]) -> bool:
-    return not _has_short_sums(*summands, axes=axes) and cpu_costs.native_sum_pays(call)
+    return not _has_short_sums(*summands, axes=axes) and cpu_costs.native_safe_sum_pays(call)
 
 
 def _float64_pays(call: Call, *summands: Any, axes: Sequence[Axes]) -> bool:
@@ -268,9 +269,10 @@ def _layout(arrays: Any, *, axes: tuple[Axes, ...], **_: Any) -> partitioning.La
 
 def _define(in_float64: Form) -> Kernel:
     routes = [
+        untransposed(lambda *summands, axes: _norm(*summands, axes=axes)),
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("float64", in_float64, Backend.CPU, is_below_float64, _float64_pays),
-        Route("checked", _checked, Backend.CPU, has_static_shapes, takes_devices=True),
+        Route("checked", _checked, Backend.CPU, has_static_shapes, takes=("devices",)),
         Route("few_kernels", _few_kernels, can=_is_whole_tree, should=on_one_accelerator),
         Route("short_rows", _of_short_rows, can=_can_spell_out, should=on_one_accelerator),
         Route("separate_sums", _in_separate_sums, should=_is_partitioned),
@@ -278,7 +280,7 @@ def _define(in_float64: Form) -> Kernel:
     return Kernel("norm", _reference, _types, _batch, _jvp, layout=_layout, routes=routes)
 
 
-_norm = _define(_in_float64)
+_norm: Kernel = _define(_in_float64)
 # A variant for callers that need only the value. In float64 it skips the scale, so `root` overflows
 # only when the norm does.
 _for_its_value = _define(_value_in_float64)

@@ -26,6 +26,7 @@ from jaxnorms._core.routes import (
     on_one_accelerator,
 )
 from jaxnorms._core.rules import call, cotangent, defvjp
+from jaxnorms._core.transposes import untransposed
 from jaxnorms._native import calls
 from jaxnorms._reductions.arguments import Reduction
 from jaxnorms._reductions.mean_kernel import mean
@@ -238,19 +239,18 @@ def _fits_native(call: Call, x: Any, weights: Any, *, axes: Axes) -> bool:
 
 
 def _native_pays(call: Call, x: Any, weights: Any, *, axes: Axes) -> bool:
-    # What the branch cannot make again is kept in any case. So are computed 16-bit weights, which
-    # XLA would write out in float32 for its two sums.
-    x_fuses, weights_fuse = (origin == Origin.COMPUTED for origin in call.origins)
-    fuses = x_fuses or (weights_fuse and weights.dtype == np.float32)
-    return not fuses or cpu_costs.native_sum_pays(call)
+    # What the branch cannot make again is kept in any case. So are computed weights, which XLA
+    # would write out for its two sums.
+    return call.origins[0] != Origin.COMPUTED or cpu_costs.native_sum_pays(call)
 
 
-_mean_and_weight = Kernel(
+_mean_and_weight: Kernel = Kernel(
     "weighted_mean",
     _reference,
     batch=vmaps.as_kept_axis,
     is_saved=True,
     routes=[
+        untransposed(lambda *xs, axes: _mean_and_weight(*xs, axes=axes)),
         Route("float64", _in_float64, Backend.CPU, _is_real_float32, _float64_pays),
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("checked", _checked, Backend.CPU, _is_real_float32, is_local),

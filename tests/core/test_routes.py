@@ -54,6 +54,20 @@ MORE = [
         ((N, 3), (N, 3)),
     ),
     Op(
+        "reductions_of_a_transpose",
+        lambda m, x: (
+            m.l1_norm(x.T, 0)
+            + m.l2_norm(x.T, 0)
+            + m.lp_norm(x.T, 3, 0)
+            + m.reduce_mean(x.T, 0)
+            + m.reduce_mean(x.T, 0, weights=np.ones(x.shape[1], np.float32))
+        ),
+        lambda x: (
+            abs(x).sum(1) + (x**2).sum(1) ** 0.5 + (abs(x) ** 3).sum(1) ** (1 / 3) + 2 * x.mean(1)
+        ),
+        ((N, 3),),
+    ),
+    Op(
         "sparse_bags",
         lambda m, x: jn.sparse_grad(_of_bags(m.embedding_bag), True, max_rows=4)(x).to_dense(),
         jax.grad(_of_bags(lambda x, ids: jn.embedding_lookup(x, ids).sum(1))),
@@ -140,6 +154,7 @@ CORNERS = {
         BIG,
         BIG,
     ),
+    "transpose": (lambda a: jn.l2_norm(a.T, 1), lambda a: _norm(a, 0), BIG),
     "outer": (
         lambda x, y: jn.l2_norm(x[:, None] - y[None], -1),
         lambda x, y: _norm(x[:, None] - y[None], -1),
@@ -173,12 +188,37 @@ CORNERS = {
 @pytest.mark.parametrize("name", CORNERS)
 def test_an_operand_is_not_written_out(name, backend, on_cpu, fused):
     ours, plain, *shapes = CORNERS[name]
+    if name == "transpose" and backend != "native":
+        pytest.skip("XLA copies a transpose before it sums")
     # A few arrays the size of the result are allowed for, such as a norm's root and scale.
     result = jax.eval_shape(ours, *(np.empty(shape, np.float32) for shape in shapes))
     allowed = 1e6 + 5 * sum(4 * x.size for x in jax.tree.leaves(result))
     if backend == "xla" and "shared" in name:  # its search and its loops hold the distances
         allowed += 4 * POINTS[0] * CODES[0]
     assert temporaries(ours, *shapes) <= temporaries(plain, *shapes) + allowed
+
+
+@pytest.mark.parametrize("axes", [(), (0,), (2,), (3, 1), (0, 1, 2, 3)], ids=str)
+@pytest.mark.parametrize("order", [(3, 2, 1, 0), (1, 2, 3, 0), (2, 0, 3, 1)], ids=str)
+def test_reductions_of_a_transpose_in_any_order(order, axes, rng):
+    stored = normal(rng, (7, 8, 9, 17)) * np.float32(1e25)
+    x = wide(stored).transpose(order)
+    y = normal(rng, (1, 1, 1, x.shape[3])) * np.float32(1e25)
+    mask = y > 0
+
+    @jax.jit
+    def ours(stored, y):
+        x = stored.transpose(order)
+        norms = [jn.lp_norm(x, p, axes) for p in (1, 2, 3, np.inf)]
+        means = [jn.reduce_mean(x, axes, weights=w) for w in (None, 1 + mask.astype(np.float32))]
+        return norms, means, jn.l2_distance(x, y, axes), jn.global_norm([x, y])
+
+    norm = lambda v, p=2: np.sum(abs(v) ** p, axes) ** (1 / p)
+    norms = [norm(x, 1), norm(x), norm(x, 3), abs(x).max(axes)]
+    weights = np.broadcast_to(1.0 + mask, x.shape)
+    means = [x.mean(axes), np.sum(x * weights, axes) / weights.sum(axes)]
+    whole = np.hypot(np.linalg.norm(x), np.linalg.norm(wide(y)))
+    assert_close(ours(stored, y), (norms, means, norm(x - y), whole), 1e-5)
 
 
 def test_a_route_does_not_depend_on_earlier_calls(backend, rng):

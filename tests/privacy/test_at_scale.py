@@ -226,6 +226,36 @@ def test_convolutions_a_few_examples_at_a_time(groups, rng, monkeypatch):
     assert_close(jax.jit(clipped_grad(loss, 1.0))(w, x)[0], right, 1e-5)
 
 
+@pytest.mark.parametrize(
+    "layout", [("NCHW", "OIHW", "NCHW"), ("NHWC", "HWIO", "NHWC"), ("WCNH", "IWOH", "CHWN")]
+)
+def test_convolutions_in_microbatches_have_their_channels_last(layout, rng, on_cpu):
+    """Inside a loop, XLA's CPU backend takes a naive kernel for any other layout."""
+    sized = lambda names, **sizes: tuple(sizes[name] for name in names)
+    shapes = [sized(layout[1], H=3, W=2, I=2, O=4)] * 2
+    ws, x = (
+        [normal(rng, s) for s in shapes],
+        normal(rng, (5, *sized(layout[0], N=1, C=4, H=7, W=6))),
+    )
+
+    @jax.jit
+    def layer(x, w):
+        numbers = (*layout[:2], layout[0])
+        return jnp.sin(lax.conv_general_dilated(x, w, (2, 1), "SAME", None, None, numbers, 2))
+
+    def loss(ws, x):
+        out = lax.conv_general_dilated(
+            layer(x, ws[0]), ws[1], (1, 1), "SAME", None, None, layout, 2
+        )
+        return jnp.sin(out).sum()
+
+    program = jax.jit(clipped_grad(loss, np.inf, microbatch_size=2))
+    right = jax.jit(jax.grad(lambda ws: sum(loss(ws, one) for one in x)))(ws)
+    assert_close(program(ws, x)[0], right, 1e-5)
+    layouts = set(re.findall(r"dim_numbers = (.*?\]->\[.*?\])", program.lower(ws, x).as_text()))
+    assert layouts == {"[b, 0, 1, f]x[0, 1, i, o]->[b, 0, 1, f]"}
+
+
 def test_a_reshaped_box_has_the_same_elements():
     shapes = [(24,), (4, 6), (6, 4), (2, 1, 12), (2, 3, 4), (1, 24, 1)]
     for old, new in itertools.product(shapes, repeat=2):

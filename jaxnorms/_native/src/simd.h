@@ -248,12 +248,10 @@ struct Plus {
 struct Larger {
   template <class V>
   static JAXNORMS_INLINE V Of(V a, V b) {
-    if constexpr (std::is_floating_point_v<V>) {
-      return BitCast<Bits<V>>(a) < BitCast<Bits<V>>(b) ? b : a;
-    } else {
-      const auto i = BitCast<decltype(a < b)>(a), j = BitCast<decltype(a < b)>(b);
-      return BitCast<V>(i < j ? j : i);
-    }
+    // The choice is between the integers. Between two floats it would be a branch, often missed.
+    using Word = std::conditional_t<std::is_floating_point_v<V>, Bits<V>, decltype(a < b)>;
+    const auto i = BitCast<Word>(a), j = BitCast<Word>(b);
+    return BitCast<V>(i < j ? j : i);
   }
 };
 
