@@ -23,7 +23,7 @@ from jaxnorms._search.pairwise import pairwise_distance, pairwise_squared_l2_dis
 from jaxnorms._sparse.embeddings import embedding_bag, embedding_lookup
 from jaxnorms._sparse.sparse_grad import accumulate, sparse_grad, sparse_value_and_grad
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "PerExample",

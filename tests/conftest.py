@@ -47,6 +47,11 @@ def pytest_addoption(parser):
         action="store_true",
         help="take the Triton kernels wherever they can run: on the card, or in the interpreter",
     )
+    parser.addoption(
+        "--native",
+        action="store_true",
+        help="of the forced routes, run only the native ones, as under emulation",
+    )
 
 
 def pytest_configure(config):

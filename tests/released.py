@@ -68,7 +68,13 @@ _WIDE_STATE = jaxnorms.optim.guard(
     optax.chain(jaxnorms.optim.lazy(optax.adam(0.1)), jaxnorms.optim.stochastic_rounding(0)), 1.0
 )
 # What each release stored. Together they have every state that jaxnorms defines.
-OPTIMIZERS = {"0.1.0": _CLIPS_AND_ADAM, "0.2.0": _GUARDED, "0.3.0": _ROUNDED, "0.4.0": _WIDE_STATE}
+OPTIMIZERS = {
+    "0.1.0": _CLIPS_AND_ADAM,
+    "0.2.0": _GUARDED,
+    "0.3.0": _ROUNDED,
+    "0.4.0": _WIDE_STATE,
+    "0.5.0": _WIDE_STATE,
+}
 
 
 def _gradient(params, step):

@@ -36,7 +36,7 @@ from jaxnorms._triton import rows as triton_rows
 
 
 class Derivative(NamedTuple):
-    """That of a rescaling: `dx = (dout - u * dot(u, dout)) * factor`, where `u = x / norm`.
+    """The map `dx = (dout - u * dot(u, dout)) * factor` of a rescaling, where `u = x / norm`.
 
     It is symmetric, so for a real `x` it maps tangents as it does cotangents.
 

@@ -128,7 +128,7 @@ def narrowed(x: Array, dtype: np.dtype) -> Array:
 
 
 def _in_float64(threshold: Array, *xs: Array, axes: Any, unit: bool, saved: bool) -> Any:
-    """Here one factor has the range of two. XLA gives its one `rsqrt` the kernel of the sum."""
+    """Float64 holds the whole factor in one number, and XLA fuses its `rsqrt` with the sum."""
     reduced = tuple(_reduced_axes(x, axes) for x in xs)
     squares = squares_in_float64(*([x] for x in xs), axes=reduced)
     threshold = threshold.astype(np.float64)

@@ -140,7 +140,7 @@ def clip_backward(
 
 
 def clip_tangents(shards: Shards, saved: Saved, dxs: list[Array]) -> Results:
-    """Those of the clipped arrays, which are wide, and of their norm."""
+    """The wide tangents of the clipped arrays, and the tangent of their norm."""
     xs, bound, norm = saved
     pairs = list(zip(xs, dxs, strict=True))
     dot = shards.add([norm_tangent(x, dx, norm, tuple(range(x.ndim))) for x, dx in pairs])

@@ -56,7 +56,8 @@ def in_both_modes(rule: Any, *static: Any) -> Callable[..., Any]:
         out, args, saved = operands
         if saved is None:
             out, saved = rule.fwd(*static, *args)
-        # So an outer derivative of the result takes these rules too, and not that of `rule.fwd`.
+        # Calling `result` again makes a higher derivative use these rules too. JAX would otherwise
+        # differentiate the body of `rule.fwd`.
         return result(out, args, saved), _tangent(rule, static, out, saved, tangents[1])
 
     def op(*args: Any) -> Any:

@@ -78,7 +78,7 @@ def native_sum_pays(call: Call) -> bool:
 
 
 def native_safe_sum_pays(call: Call) -> bool:
-    """The same for a sum that must stay in range, which XLA is slower at."""
+    """`native_sum_pays` for a sum that must stay in range, which XLA may take in float64."""
     if _origin(call) == Origin.UNKNOWN:
         return max(total_bytes([x]) for x in call.operands) <= UNSEEN_BYTES
     return native_sum_pays(call)

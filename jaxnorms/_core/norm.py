@@ -118,7 +118,7 @@ class Norm(NamedTuple):
         return jnp.maximum(self.scale, shift), floats.inverse_or_zero(self.root) * shift
 
     def reciprocal(self) -> tuple[Array, Array]:
-        """As `inverse`, for multiplying what may be of any size."""
+        """Two factors of `1 / norm`. Unlike `inverse`, they can multiply a value of any size."""
         # With half of the scale in each, both factors move it the same way, so neither overshoots.
         half = scale_power(self.scale, 0.5)
         return floats.inverse_or_zero(self.root) * half, half

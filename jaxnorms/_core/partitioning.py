@@ -117,7 +117,7 @@ def _specs(layout: Layout, splits: Splits) -> list[PartitionSpec]:
 def on_explicit_mesh(
     kernel: OfLeaves, layout: Layout, operands: Sequence[Any], results: Sequence[Any]
 ) -> OfLeaves | None:
-    """Here the types say what is split. It gives None to leave the call to XLA."""
+    """A `shard_map` that follows the operands' types, or None to leave the call to XLA."""
     arrays = [*operands, *results]
     mesh = max((x.sharding.mesh for x in arrays), key=lambda mesh: mesh.size)
     specs = [[tuple(jax.tree.leaves(part)) for part in x.sharding.spec.partitions] for x in arrays]
@@ -144,7 +144,7 @@ def on_auto_mesh(
     operands: Sequence[Any],
     results: Sequence[Any],
 ) -> OfLeaves:
-    """Here only the partitioner knows what is split, and it cannot hand a call back to XLA.
+    """On an Auto mesh only the partitioner knows what is split, and it cannot decline a call.
 
     So the program holds both forms, and the partitioner's callback gives the flag that chooses. By
     then that is a constant, and XLA drops the other form. Until then, the plain form carries the

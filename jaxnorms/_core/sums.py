@@ -75,7 +75,7 @@ def ties(x: Array, largest: Array) -> Array:
 
 
 def largest_gradient(x: Array, tied: Array, count: Array, dout: Array) -> Array:
-    """That of the largest `abs(x)`, which the `count` elements that are `tied` share equally."""
+    """The gradient of the largest `abs(x)`. The `count` elements that are `tied` share it."""
     slope = floats.masked(floats.sign(floats.widen(x)).conj(), dout)
     return floats.times(slope, tied * (dout / jnp.maximum(count, 1)))
 
@@ -114,7 +114,7 @@ def can_spell_out(x: Any, axes: Axes) -> bool:
 
 
 def columns_of(x: Array) -> list[Array]:
-    """They keep their last axis, since a GPU's fusion would end where that is dropped."""
+    """The columns of `x`. Each keeps a last axis of size 1, or a GPU's fusion would end there."""
     return [x[..., i : i + 1] for i in range(x.shape[-1])]
 
 
@@ -150,7 +150,8 @@ def _jvp(operands: Any, result: Array, tangents: Any, *, term: Term, axes: Axes,
     x, dx = difference(*operands), difference(*tangents)
     if term != Term.IDENTITY:
         slope = 2 * x if term == Term.SQUARE else floats.sign(x)
-        # Only a second derivative comes here, and transposes this, perhaps for a masked slice.
+        # This rule runs only in a second derivative. Its transpose may multiply `slope` by the zero
+        # cotangent of a masked slice, so `slope` must be finite.
         dx = floats.real_product(jnp.conj(floats.finite_part(slope)), dx)
     if term == Term.LARGEST:
         tied = ties(x, lax.expand_dims(result, axes))

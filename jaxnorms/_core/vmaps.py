@@ -57,7 +57,7 @@ def as_kept_axis(
 def as_broadcast_axis(
     bind: Bind, args: Sequence[Array], dims: BatchAxes, *, axes: Axes, **_: Any
 ) -> Any:
-    """The same, where the results have the operands' rank."""
+    """The batching rule of a reduction over `axes` whose results keep the operands' rank."""
     size = next(x.shape[dim] for x, dim in zip(args, dims, strict=True) if dim is not None)
     args, axes, at = batch_in_place(args, dims, axes)
     # A result of size 1 there, in a larger batch, depends on no batched operand.
@@ -98,7 +98,7 @@ def as_more_slices(
 def as_more_slices_after_eps(
     bind: Bind, args: Sequence[Array], dims: BatchAxes, **params: Any
 ) -> Any:
-    """The same for operands that start with `eps` and `x`, unless each member has its own `eps`."""
+    """`as_more_slices` for operands that start with `eps` and `x`. It declines a batched `eps`."""
     if dims[0] is not None:
         return None
     full = 1 if all(d is None for d in dims[2:]) else len(args)

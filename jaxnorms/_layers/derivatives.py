@@ -95,7 +95,7 @@ def gradients(
 def tangents(
     x: Array, dx: Array, moments: Moments, weight: Array, population: Population
 ) -> list[Array]:
-    """Those of the result, the mean and the variance, from that of `x`."""
+    """The tangents of the result, the mean and the variance, given the tangent `dx`."""
     counted = dx if population.where is None else jnp.where(population.where, dx, 0)
     totals = channel_kernels.gradient_sums(x, counted, moments, axes=population.axes)
     along, dmean = population.means(x, totals)

@@ -185,7 +185,10 @@ def _native_groups_backward(
 
 
 def _one_kernel(eps: Array, x: Array, *weights: Array, axes: Axes, saved: bool) -> Array:
-    """As in rescale_kernels.py. `eps` is scaled with the row, and added to each of its squares."""
+    """A form that XLA fuses into one GPU kernel, as it does `_scaled_in_one_kernel` for a clip.
+
+    The row is scaled by its maximum. `eps` is scaled with it, and added to each of its squares.
+    """
     v, info, root = floats.pin(floats.widen(x)), jnp.finfo(eps.dtype), jnp.sqrt(eps)
     mean = lambda terms: terms.sum(axes, keepdims=True) * inverse_length(x, axes)
     centred = len(weights) == 2

@@ -88,7 +88,7 @@ Statistics = tuple[Moments, Array]
 
 
 def mean_and_variance(statistics: Statistics) -> tuple[Array, Array]:
-    """Those of a centred slice, in the units of `x`."""
+    """The mean and the variance of a centred slice, in the units of `x`."""
     (scale, _, pivot, mean), variance = statistics
     assert pivot is not None and mean is not None, "the slice is centred"
     unscale = scale_power(scale, -1)
@@ -164,7 +164,7 @@ def _at_three_scales(eps: Array, x: Array, *, axes: Axes, centred: bool) -> Stat
 
 
 def _pixel_axes(x: Any, axes: Axes) -> Axes:
-    """Those of `axes` that each channel is summed over. A group's channels are joined later."""
+    """The axes that each channel is summed over. A group's channels are added up later."""
     return axes[:-1] if axes[-1] == x.ndim - 1 and x.ndim - 2 not in axes else axes
 
 
@@ -276,8 +276,9 @@ def across_shards(own: Statistics, eps: Array, axis_names: Names) -> Statistics:
 
 
 def _summed_over_shards(own: Statistics, eps: Array, names: Names) -> Statistics:
-    """As `across_shards`, with two sums and no gather. Its derivative would meet infinities.
+    """Joins the shards' statistics with two all-reduces, where `across_shards` would gather.
 
+    The sums at the unused scales may be infinite, so this form must not be differentiated.
     The pivot is the first shard's, and so is within `sqrt(n)` deviations of the mean of `n` shards.
     """
     (own_scale, _, own_pivot, own_mean), variance = own

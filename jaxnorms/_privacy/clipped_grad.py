@@ -250,7 +250,8 @@ class _Call:
         whole = run(self.owner.microbatch_size)
         if self.owner.microbatch_size or not (size := self._cpu_microbatch(whole)):
             return whole
-        # Only a trace shows how much an example holds. On a CPU, that first one is then dead code.
+        # Tracing the whole batch showed how much an example holds. A CPU drops that trace as dead
+        # code, and runs the microbatches.
         return lax.platform_dependent(cpu=lambda: run(size), default=lambda: whole)
 
     def _cpu_microbatch(self, whole: Any) -> int | None:

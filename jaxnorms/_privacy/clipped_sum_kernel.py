@@ -95,7 +95,7 @@ def _native(*operands: Any, mapped: BatchAxes) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _sum_in_pieces(members: int, *arrays: Array) -> Array:
-    """As `_sum_weighted`, for which XLA's CPU backend writes out a clipped copy of the batch."""
+    """`_sum_weighted` in 16 steps. In one, XLA's CPU backend materialises the clipped batch."""
     examples = len(arrays[0])
     if members * arrays[0].nbytes <= cpu_costs.CACHED_BYTES or examples == 1:
         return _sum_weighted(*arrays)

@@ -105,7 +105,7 @@ def _dots(x: Array, y: Array) -> tuple[Array, int]:
 
 
 def _a_dots(x: Factored, y: Factored) -> tuple[Array, int]:
-    """As `_dots`. The first factor of `Rows` is one-hot, over the rows of all the groups."""
+    """`_dots` of the terms' first factors. For `Rows` that is one-hot, over all groups' rows."""
     if isinstance(x, Outer) and isinstance(y, Outer):
         return _dots(x.a, y.a)
     if isinstance(x, Outer) and isinstance(y, Rows):

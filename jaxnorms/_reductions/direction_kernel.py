@@ -83,6 +83,6 @@ _of_tangent = dataclasses.replace(dot_with_direction, routes=dot_with_direction.
 
 
 def norm_tangent(x: Array, dx: Array, norm: Norm, axes: Axes) -> Array:
-    """That of `norm`, which is the norm over `axes` of `x`, or of a tree that has `x`."""
+    """What `dx` adds to the tangent of `norm`, which is over `axes` of `x` or of a whole tree."""
     operands = meshes.vary_together((x.conj(), dx, norm.expand(axes)))
     return lax.squeeze(_of_tangent(*operands, axes=axes), axes)

@@ -122,7 +122,7 @@ defvjp(_lp_norm, _forward, _backward)
 
 
 def _power(x: Array, exponent: float) -> Array:
-    """It is 0 at 0, and so are its derivatives."""
+    """`x**exponent`, whose value and derivatives are all 0 at 0."""
     takes_only_products = exponent.is_integer() and 1 <= exponent <= 16
     return x ** int(exponent) if takes_only_products else _real_power(x, exponent)
 

@@ -122,7 +122,8 @@ def _batch(bind: Bind, args: Any, dims: BatchAxes, *, axes: tuple[Axes, ...], **
 
 def _jvp(summands: Any, norm: Norm, tangents: Any, *, axes: tuple[Axes, ...]) -> list[Array | None]:
     def tangent(xs: Summand, dxs: Summand, axes: Axes) -> Array:
-        # Only a second derivative comes here, and transposes this, perhaps for a masked slice.
+        # This rule runs only in a second derivative. Its transpose may multiply `x` by the zero
+        # cotangent of a masked slice, so `x` must be finite.
         x = floats.finite_part(sums.difference(*xs))
         direction = norm.finite_part().expand(axes).direction(x.conj())
         return sum_axis_by_axis(floats.real_product(direction, sums.difference(*dxs)), axes)

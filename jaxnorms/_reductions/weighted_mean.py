@@ -64,7 +64,7 @@ def _mean(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _weighted_mean(axes: Axes, x: Array, weights: Array) -> tuple[Array, Array]:
-    """As `_reference`, with the sum of the weights as one number."""
+    """The wide weighted mean, and the sum of the weights."""
     return _forward(axes, x, weights)[0]
 
 

@@ -12,7 +12,7 @@ from jaxnorms._core import floats, meshes, vmaps
 from jaxnorms._core.axes import is_static
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.older_jax import inline_jit
-from jaxnorms._core.routes import Backend, Call, Route
+from jaxnorms._core.routes import Backend, Call, Form, Route
 from jaxnorms._native import calls
 from jaxnorms._rows.row_sums import fits_native, row_sums
 from jaxnorms._rows.runs import (
@@ -60,13 +60,22 @@ def resized(rows: Array, values: Array, height: int, size: int) -> tuple[Array, 
     return fit(rows, height), mark(fits, fit(values, 0))
 
 
+def _for_each_list(merge: Form) -> Form:
+    """Maps a merge of one list over any leading axes."""
+
+    def mapped(ids: Array, values: Array, *weights: Array, **params: Any) -> Any:
+        if ids.ndim > 1 + len(weights):
+            return jax.vmap(lambda *lists: mapped(*lists, **params))(ids, values, *weights)
+        return merge(ids, values, *weights, **params)
+
+    return mapped
+
+
+@_for_each_list
 def _reference(
     ids: Array, values: Array, *weights: Array, height: int, size: int | None
 ) -> tuple[Array, Array]:
     """Bags come with `weights` and a `size`, and their ids have one more axis."""
-    if ids.ndim > 1 + len(weights):
-        one = functools.partial(_reference, height=height, size=size)
-        return jax.vmap(one)(ids, values, *weights)
     length, (ordered, order) = size or ids.size, sorted_ids(ids, height)
     runs = numbered_runs(ordered, height)
     rows = jnp.full_like(ordered, height, shape=length).at[runs].min(ordered, **SKIP_PADDING)
@@ -99,12 +108,10 @@ def _native(*operands: Array, height: int, size: int | None) -> Any:
     return calls.call("merge", types, *operands, height=height)
 
 
+@_for_each_list
 def _in_order(
     ids: Array, values: Array, *weights: Array, height: int, size: int | None
 ) -> tuple[Array, Array]:
-    if ids.ndim > 1 + len(weights):
-        one = functools.partial(_in_order, height=height, size=size)
-        return jax.vmap(one)(ids, values, *weights)
     length, (ordered, order) = size or ids.size, sorted_ids(ids, height)
     runs = numbered_runs(ordered, height)
     sources = order // ids.shape[-1] if weights else order
@@ -123,7 +130,7 @@ def _order_pays(call: Call, ids: Any, values: Any, *weights: Any, **_: Any) -> b
     )
 
 
-_merge = Kernel(
+_merge: Kernel = Kernel(
     "merge",
     _reference,
     _types,

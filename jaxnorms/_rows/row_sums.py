@@ -63,7 +63,7 @@ def _add(total: Array, ids: Array, values: Array, weights: Array) -> Array:
 
 
 def _add_by_slot(total: Array, ids: Array, values: Array, weights: Array) -> Array:
-    """As `_add`, where XLA would write out the term of every id."""
+    """A variant of `_add` for bags, for which XLA would materialise one row for every id."""
     step = lambda total, slot: (_add(total, slot[0], values, slot[1]), None)
     return lax.scan(step, total, bag_slots(ids, weights))[0]
 

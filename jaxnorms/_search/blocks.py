@@ -65,7 +65,7 @@ Solver = Callable[[Array], Sequence[Array]]
 
 
 def take(arrays: Any, rows: Array) -> Any:
-    """Those rows of each array in a tree. The row of an empty place is any row."""
+    """Gathers rows from each array of a tree. An empty place gets an arbitrary row."""
     return jax.tree.map(lambda v: v.at[rows].get(mode="clip"), arrays)
 
 
@@ -165,7 +165,7 @@ def _top(scores: Array, k: Any) -> Sequence[Array]:
 
 
 def top_by_groups(scores: Array, k: int) -> Sequence[Array]:
-    """As `_top`. The best `k` lie in the `k` groups with the largest maxima, which are cheap."""
+    """A faster `_top`, which looks only in the `k` groups whose maxima are the largest."""
     rows, size = scores.shape
     if k == 1 or not isinstance(size, int) or size < 4 * k * GROUP:
         return _top(scores, jax.core.min_dim(k, size))

@@ -51,7 +51,7 @@ def _term(offsets: Array, metric: str) -> Array:
 
 
 def _distances(x: Array, y: Array, *, metric: str) -> Array:
-    """They have the wide dtype of both sets."""
+    """The distances have the wide dtype of both sets."""
     if metric == "l2":
         x, y = floats.widen(x, y.dtype), floats.widen(y, x.dtype)
         return norm_value(x[..., :, None, :], y[..., None, :, :], (x.ndim,))

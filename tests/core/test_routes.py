@@ -106,7 +106,8 @@ def test_every_route_that_an_op_can_take(op, shape, pytestconfig, monkeypatch):
         right = jax.device_get(jax.jit(lambda *args: results(op.plain, *args))(*exact))
     lower = lambda: jax.jit(lambda *args: results(op, *args)).lower(*args)
     for lowered, routes in untried_routes(lower, monkeypatch):
-        if pytestconfig.getoption("triton") and not any(name == "triton" for _, name in routes):
+        wanted = [backend for backend in ("triton", "native") if pytestconfig.getoption(backend)]
+        if not all(any(backend in name for _, name in routes) for backend in wanted):
             continue  # A run without that option has these.
         print(sorted(routes))
         program = lowered.compile()

@@ -12,6 +12,7 @@ from scipy.spatial.distance import cdist
 from searches import HARD_DATA, METRICS, assert_nearest, hard_data, searcher
 
 import jaxnorms as jn
+from jaxnorms._core import older_jax, stored
 from jaxnorms._search import pairwise_kernels, search_kernel, xla_search
 from jaxnorms._search.blocks import ACCELERATOR_PLAN
 from jaxnorms._search.matmul_forms import centre_of, lower_bounds
@@ -63,7 +64,10 @@ def test_hard_data_gives_the_plain_result(shape, metric, rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
-def test_hard_data_in_the_accelerator_form(metric, rng):
+def test_hard_data_in_the_accelerator_form(metric, rng, monkeypatch):
+    if jax.default_backend() == "cpu" and older_jax.FUSES_ACROSS_BARRIERS:
+        # A GPU respects a barrier. The CPU that stands in for it here needs a branch for that.
+        monkeypatch.setattr(xla_search, "stored", stored._through_a_branch)
     for kind in HARD_DATA:
         assert_as_plain(*hard_data(kind, rng, *SHAPES["screen"]), metric, accelerator=True)
 
