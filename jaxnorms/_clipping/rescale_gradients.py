@@ -29,6 +29,7 @@ from jaxnorms._core.routes import (
 )
 from jaxnorms._native import calls
 from jaxnorms._reductions.direction_kernel import all_broadcast_to, dot_with_direction, part_along
+from jaxnorms._reductions.l2_norm import along_direction
 from jaxnorms._reductions.norm_kernel import (
     norm_of_terms,
 )
@@ -58,11 +59,17 @@ class Derivative(NamedTuple):
         return Derivative(divisor, norm.at_most(threshold), divisor.reciprocal())
 
     def apply(
-        self, xs: Sequence[Array], douts: Sequence[Array], dot: Array, fused: bool = False
+        self,
+        xs: Sequence[Array],
+        douts: Sequence[Array],
+        dot: Array,
+        dnorm: Array | None = None,
+        fused: bool = False,
     ) -> list[Array]:
         """The wide gradients of arrays that share the norm, given `dot(u, dout)` over them all.
 
-        With `fused`, XLA may work out each slice's numbers again for each of its elements.
+        `dnorm` is the cotangent of the norm, if that was a result too. With `fused`, XLA may work
+        out each slice's numbers again for each of its elements.
         """
         # If a slice is not finite, `dot` is zero only where it is masked. `x` is then not read.
         masked = (dot == 0) & ~jnp.isfinite(self.norm.root)
@@ -73,7 +80,8 @@ class Derivative(NamedTuple):
         def gradient(x: Array, dout: Array) -> Array:
             dout = floats.widen(dout, dot.dtype)
             across = jnp.where(linear, dout, dout - floats.times(x.conj(), *inverse, dot))
-            return floats.times(across, *factors)
+            dx = floats.times(across, *factors)
+            return dx if dnorm is None else dx + along_direction(x, inverse, dnorm)
 
         return list(map(gradient, xs, douts))
 

@@ -21,7 +21,6 @@ from jaxnorms._core.checks import Checks
 from jaxnorms._core.norm import Norm
 from jaxnorms._core.rules import call, cotangent, defvjp
 from jaxnorms._reductions.direction_kernel import dot_with_direction, norm_tangent
-from jaxnorms._reductions.l2_norm import norm_gradients
 from jaxnorms._reductions.norm_kernel import Shards
 from jaxnorms._rows.trees import Counted, check_tree, for_each_part, is_prefix
 
@@ -133,10 +132,8 @@ def clip_backward(
     used = lambda dout: dout if counts is None else jnp.where(counts, dout, 0)
     derivative = Derivative.at(norm, bound, unit=False)
     dot = used(_joint_dot(shards, xs, douts, norm))
-    through_clip = derivative.apply(xs, list(map(used, douts)), dot)
-    through_norm = norm_gradients(xs, norm, dnorm)
-    dxs = [cotangent(a + b, x) for a, b, x in zip(through_clip, through_norm, xs, strict=True)]
-    return dxs, jnp.where(derivative.linear, 0, dot)
+    dxs = derivative.apply(xs, list(map(used, douts)), dot, dnorm)
+    return list(map(cotangent, dxs, xs)), jnp.where(derivative.linear, 0, dot)
 
 
 def clip_tangents(shards: Shards, saved: Saved, dxs: list[Array]) -> Results:

@@ -56,8 +56,7 @@ class Gradient(NamedTuple):
 def _gradient(x: Array, dout: Array, moments: Moments, terms: Gradient) -> Array:
     # An element that a mask left out may overflow here, and a second derivative must not meet that.
     normalized = floats.finite_part(moments.normalize(x))
-    scaled = floats.widen(dout) * floats.masked(terms.weight, dout)
-    across = scaled - normalized * terms.along - terms.common
+    across = floats.widen(dout) * terms.weight - normalized * terms.along - terms.common
     dx = floats.times(across, *moments.reciprocal())
     if terms.slope is not None and terms.shift is not None:
         dx += floats.times(moments.deviations(x), terms.slope) + terms.shift
@@ -124,7 +123,7 @@ def _fits_native_sums(call: Call, x: Any, *_: Any, axes: Axes) -> bool:
 
 
 def _has_terms(call: Call, x: Any, *_: Any, axes: Axes) -> bool:
-    return is_static(x) and x.size > 0
+    return is_static(x) and x.size > 0 and bool(axes)
 
 
 def _fits_native_gradient(call: Call, x: Any, dout: Any, *numbers: Any) -> bool:

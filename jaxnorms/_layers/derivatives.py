@@ -71,12 +71,18 @@ def gradients(
         dot: Each slice's sum of `normalized * dout * weight`, if the caller has it.
     """
     parts = channel_kernels.gradient_sums(x, dout, moments, axes=pixels)
-    total = lambda part: cotangent(floats.masked(weight, part) * part, moments.scale)
-    dot = total(parts[0]) if dot is None else dot
+    if pixels:
+        weighted = [floats.masked(weight, part) * part for part in parts]
+    else:
+        # These products share no step with `parts`, which XLA would then materialise.
+        weight = floats.masked(weight, dout)
+        scaled = weight * floats.widen(dout)
+        weighted = [floats.masked(moments.normalize(x), dout) * scaled, scaled]
+    dot = cotangent(weighted[0], moments.scale) if dot is None else dot
     if moments.mean is None:
         parts, common = parts[:1], jnp.zeros_like(dot)
     else:
-        common = total(parts[1])
+        common = cotangent(weighted[1], moments.scale)
     totals = [dot, common, *meshes.on_first_shard(dstatistics, population.names)]
     along, common, *dstatistics = population.means(x, totals)
     terms = channel_kernels.Gradient(weight, along, common)

@@ -114,7 +114,12 @@ def _forward(reduction: Reduction, x: Array, y: Array | None) -> tuple[Array, An
 def norm_gradients(xs: Sequence[Array], norm: Norm, dout: Array) -> list[Array]:
     """`dout * x / norm`, wide, for each of the arrays that share the norm."""
     inverse, dout = unfused((norm.masked(dout).inverse(), dout), sum(x.size for x in xs))
-    return [chain(times(x.conj(), *inverse), dout) for x in xs]
+    return [along_direction(x, inverse, dout) for x in xs]
+
+
+def along_direction(x: Array, inverse: Sequence[Array], dout: Array) -> Array:
+    """`dout * x / norm`, from the two factors of `Norm.inverse`."""
+    return chain(times(x.conj(), *inverse), dout)
 
 
 def _backward(reduction: Reduction, saved: Any, dout: Array) -> tuple[Array, Array | None]:

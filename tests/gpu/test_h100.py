@@ -186,3 +186,11 @@ def test_a_step_on_four_cards_has_our_kernels(kind):
     pair = [mesh_steps.Step(x, sizes, "FSDP and tensor-parallel").compiled(mesh) for x in sides]
     assert pair[0].as_text().count("xla.gpu.ptx") == 4
     assert not mesh_steps.shortfalls(*pair)
+
+
+@pytest.mark.parametrize("layer", [jn.rms_norm, jn.layer_norm])
+def test_the_gradient_of_a_layer_in_xla_writes_no_wide_copy(layer):
+    """These rows are too long for our kernels. One float32 copy would add a third or more."""
+    x, scale = array(2048, 20_000, dtype=jnp.bfloat16), array(20_000)
+    passes = cost(functools.partial(with_vjp, layer), x, x, scale).megabytes / (2 * x.size / 1e6)
+    assert passes < 12
