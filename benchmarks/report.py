@@ -70,6 +70,7 @@ def tables(results: dict[str, list[Row]]) -> dict[str, list[Row]]:
         "all": results["drawn"],
         "those of 100 µs or more": where("drawn", lambda row: row["jax.numpy us"] >= 100),
         "all, with `JAXNORMS_BACKEND=xla`": results["drawn on xla"],
+        "reductions of operands that XLA can fuse": results["fusible_operands"],
         "small steps of a `scan`": results["small_steps"],
     }
     modes = {

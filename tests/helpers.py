@@ -99,6 +99,9 @@ def accelerator_form(fun):
             if jax.default_backend() == "cpu":  # JAX's GPU form of it can abort the CPU's compiler.
                 patch.setattr(runs, "jnp", types.SimpleNamespace(**vars(jnp) | {"cumsum": scanned}))
             exported = exporter(*args)
+            if jax.default_backend() == "cpu" and "chlo.scan" in exported.mlir_module():
+                jax.clear_caches()  # An earlier test left a trace that has the real one.
+                exported = exporter(*args)
         return exported.call(*args)
 
     return run

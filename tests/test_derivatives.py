@@ -221,13 +221,13 @@ def temporaries(fun, *args):
     return jax.jit(fun).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-def assert_lean(ours, plain, *args):
+def assert_lean(ours, plain, *args, beside=1e6):
     """The tangent holds at most twice what the gradient does, or what the plain tangent does."""
     push = lambda fun: lambda xs, tangents: jax.jvp(fun, xs, tangents)
     pull = lambda xs, douts: (lambda out, pullback: (out, pullback(douts)))(*jax.vjp(ours, *xs))
     allowed = 2 * temporaries(pull, args, jax.eval_shape(ours, *args))
     allowed = max(allowed, temporaries(push(plain), args, args) if plain else 0)
-    assert temporaries(push(ours), args, args) <= allowed + 1e6
+    assert temporaries(push(ours), args, args) <= allowed + beside
 
 
 array = lambda *shape: jax.ShapeDtypeStruct(shape, np.float32)
@@ -242,7 +242,10 @@ def test_the_temporaries_of_a_tangent(op, on_cpu, fused):
     for i in {0, len(args) - 1}:
         axes = [0 if j == i else None for j in range(len(args))]
         batched = [array(20, *x.shape) if j == i else x for j, x in enumerate(args)]
-        assert_lean(jax.vmap(op, axes), jax.vmap(op.plain, axes), *batched)
+        # The gradient of a clipped sum holds no copy of the examples, so its tangent is held to the
+        # plain one. Beside that it has ten numbers for each of the 60,000 examples.
+        beside = 40 * 60_000 if op.name == "clipped_sum" else 1e6
+        assert_lean(jax.vmap(op, axes), jax.vmap(op.plain, axes), *batched, beside=beside)
 
 
 def test_tangents_that_hold_no_row_for_each_pair(on_cpu, fused):

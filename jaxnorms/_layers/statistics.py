@@ -305,7 +305,7 @@ def _rescaled(x: Array, old: Array, new: Array) -> Array:
 
 
 def _layout(arrays: Any, *, axes: Axes, centred: bool, **_: Any) -> partitioning.Layout:
-    """The pixels or the batch may be split. A row that is split is left to XLA."""
+    """The pixels, the batch or a row may be split. Split channels of a group are left to XLA."""
 
     def on_shards(splits: partitioning.Splits, kernel: Any, *shards: Array) -> list[Array]:
         results = kernel(*shards)
@@ -315,8 +315,11 @@ def _layout(arrays: Any, *, axes: Axes, centred: bool, **_: Any) -> partitioning
         own = Moments(*moments), variance
         return jax.tree.leaves(_summed_over_shards(own, shards[0], names))
 
-    last = {arrays[1].ndim - 1} & {*axes}
-    return partitioning.by_axis(arrays)._replace(whole=last, on_shards=on_shards)
+    last = arrays[1].ndim - 1
+    layout = partitioning.by_axis(arrays)._replace(on_shards=on_shards)
+    if axes == (last,):  # For a centred row that is split, XLA would take five all-reduces.
+        return layout._replace(saves_traffic=centred)
+    return layout._replace(whole={last} & {*axes})
 
 
 def with_inverse(
