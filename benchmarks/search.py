@@ -75,11 +75,9 @@ def top_k(k: int, x: Any, points: Any) -> Any:
 
 @functools.cache
 def _faiss_with_its_best_blas() -> Any:
-    """Its OpenBLAS takes a processor that it does not know for an older one."""
+    """Its OpenBLAS takes a new processor for an older one, and an environment may name one too."""
     if "avx" in library.status:
-        os.environ.setdefault(
-            "OPENBLAS_CORETYPE", "SkylakeX" if "avx512" in library.status else "Haswell"
-        )
+        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX" if "avx512" in library.status else "Haswell"
     import faiss
     import threadpoolctl
 
