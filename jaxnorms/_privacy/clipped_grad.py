@@ -262,9 +262,8 @@ class _Call:
         found = jax.tree.leaves(whole)
         staged = isinstance(found[0], jax.core.Tracer) and not self.has_effects
         on_one_cpu = jax.default_backend() == "cpu" and jax.device_count() == 1
-        if not (staged and on_one_cpu and is_static(self.mask, *found, *self.images)) or any(
-            self.tables
-        ):
+        has_sizes = is_static(self.mask, *found, *self.images)
+        if not (staged and on_one_cpu and has_sizes) or any(self.tables):
             return None
         room = max(CPU_MICROBATCH_BYTES, 2 * cpu_costs.total_bytes(self.leaves))
         held = self.held + cpu_costs.total_bytes(self.images)

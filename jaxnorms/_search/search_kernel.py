@@ -60,9 +60,8 @@ def _reference(
     else:
         norm = norm_of(x, points, axes)
         distances = norm.value() if search.metric == "l2" else jnp.square(norm.value())
-        ties = jnp.where(
-            norm.scale == 1, 0, norm.root
-        )  # This orders distances that left the range.
+        # This orders distances that left the range.
+        ties = jnp.where(norm.scale == 1, 0, norm.root)
     usable = ~jnp.isnan(distances) & (pairs.where if in_use(pairs.where) else True)
     if in_use(pairs.point_labels):
         usable &= pairs.query_labels != pairs.point_labels
