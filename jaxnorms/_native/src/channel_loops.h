@@ -145,6 +145,13 @@ JAXNORMS_HOT void AlongChannels(const Patch patch) {
   }
 }
 
+void RepeatEach(const float* numbers, int64_t size, int64_t times, float* out) {
+  for (int64_t i = 0; i < size; ++i, out += times) {
+    const Vector<float> copies = numbers[i] - Vector<float>{};
+    for (int64_t k = 0; k < times; k += kLanes<float>) Write(out + k, copies);
+  }
+}
+
 template <class T, Sweep kSweep>
 void OverChannels(const Patch& patch) {
   patch.channel_stride == 1 ? AcrossChannels<T, kSweep>(patch) : AlongChannels<T, kSweep>(patch);

@@ -42,20 +42,19 @@ struct PerChannel {
   const float* numbers;
   int64_t size, repeat;
 
+  // Writes the numbers of `count` channels, and perhaps a vector too many.
   void Expand(int64_t first, int64_t count, float* out) const {
-    if (size == 1) return std::fill(out, out + count, *numbers);
+    const auto repeat_each = ActiveLoops().repeat_each;
+    if (size == 1) return repeat_each(numbers, 1, count, out);
     int64_t at = first / repeat % size, left = repeat - first % repeat;
     for (float* const end = out + count; out < end; left = repeat, at = at < size ? at : 0) {
-      const int64_t length = std::min<int64_t>(end - out, repeat == 1 ? size - at : left);
-      if (repeat == 1) out = std::copy_n(numbers + at, length, out), at += length;
-      else out = Fill(out, length, numbers[at++]);
+      // The first number and the last may serve fewer channels than the others.
+      const int64_t times = std::min<int64_t>(left, end - out);
+      const int64_t some = times < repeat ? 1 : std::min<int64_t>((end - out) / repeat, size - at);
+      if (times == 1) std::copy_n(numbers + at, some, out);
+      else repeat_each(numbers + at, some, times, out);
+      at += some, out += some * times;
     }
-  }
-
-  // This may write a few floats too many, which the next run or the padding takes.
-  static float* Fill(float* out, int64_t length, float value) {
-    for (int64_t i = 0; i < length; i += 8) std::fill_n(out + i, 8, value);
-    return out + length;
   }
 };
 

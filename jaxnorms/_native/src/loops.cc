@@ -199,6 +199,7 @@ const Loops JAXNORMS_LOOPS = {AnySumRows,
                               AnyForward,
                               AnyBackward,
                               AnyChannels,
+                              RepeatEach,
                               kDistanceLoops<float>,
                               kDistanceLoops<double>};
 

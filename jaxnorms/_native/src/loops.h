@@ -225,6 +225,8 @@ struct Loops {
   void (*forward)(Type type, const Forward& rows);
   void (*backward)(Type type, const Backward& rows);
   void (*channels)(Type type, Sweep sweep, const Patch& patch);
+  // Writes each of `size` numbers that many `times`, and then perhaps a vector too many.
+  void (*repeat_each)(const float* numbers, int64_t size, int64_t times, float* out);
   DistanceLoops<float> f32;
   DistanceLoops<double> f64;
 };
