@@ -44,6 +44,11 @@ FRESH_BYTES = 1 << 25
 # At 16 terms, XLA's loop takes two to four times as long.
 UNROLLED_TERMS = 15
 
+# XLA vectorises only the innermost axis of a loop, and only if that has 16 elements. A loop with no
+# vectors is slow to widen 16-bit floats, so it should spell out fewer terms.
+VECTOR_LANES = 16
+UNROLLED_SCALAR_TERMS = 4
+
 
 def total_bytes(xs: Sequence[Any]) -> int:
     return sum(x.size * x.dtype.itemsize for x in xs)
@@ -60,11 +65,14 @@ def is_tiny(xs: Sequence[Any], operations: int = 1) -> bool:
 
 
 def has_short_sums(xs: Sequence[Any], axes: Axes) -> bool:
-    """Whether a reduction is many sums of few terms."""
+    """Whether a reduction is many sums of few terms, which are best spelled out."""
     if not is_static(*xs) or is_tiny(xs):
         return False
     shape = np.broadcast_shapes(*(x.shape for x in xs))
-    return 0 < math.prod(shape[axis] for axis in axes) <= UNROLLED_TERMS
+    kept = [size for axis, size in enumerate(shape) if axis not in axes and size > 1]
+    widens_scalars = kept and kept[-1] < VECTOR_LANES and any(x.dtype.itemsize == 2 for x in xs)
+    most = UNROLLED_SCALAR_TERMS if widens_scalars else UNROLLED_TERMS
+    return 0 < math.prod(shape[axis] for axis in axes) <= most
 
 
 def can_reduce_natively(xs: Sequence[Any], axes: Axes, paired: bool = False) -> bool:

@@ -60,6 +60,15 @@ def after_a_step(x: Array) -> Array:
     return x * 1 if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
 
+def tied_to_step(table: Array, ids: Array) -> tuple[Array, Array]:
+    """For a gather in a loop, for which until 0.11.2 a CPU would widen a whole bfloat16 table.
+
+    Beside a step's own ids, XLA cannot see that the table is the same at every step.
+    """
+    would_widen = jax.__version_info__ < (0, 11, 2) and table.dtype == jnp.bfloat16
+    return lax.optimization_barrier((table, ids)) if would_widen else (table, ids)
+
+
 def shard_map(
     fun: Callable[..., Any], mesh: AbstractMesh, in_specs: Sequence[PartitionSpec], out_specs: Any
 ) -> Callable[..., Any]:

@@ -175,7 +175,7 @@ def _native(x: Array, *, order: float, axes: Axes) -> list[Array]:
 
 
 def _in_float64(x: Array, *, order: float, axes: Axes) -> list[Array]:
-    total = sum_axis_by_axis(_power(abs(x.astype(np.float64)), order), axes)
+    total = sums.sum_on_cpu(lambda v: _power(abs(v.astype(np.float64)), order), [x], axes)
     return [part.astype(np.float32) for part in _with_unit(total, order)]
 
 
@@ -236,13 +236,20 @@ def _fits_native(call: Call, x: Any, *, order: float, axes: Axes) -> bool:
 def _native_pays(call: Call, x: Any, *, order: float, axes: Axes) -> bool:
     if cpu_costs.is_tiny([x]) or cpu_costs.has_short_sums([x], axes):
         return False
-    # For a high order the reference reads `x` twice. An unknown operand cannot be made again.
-    written_out_anyway = order > HIGHEST_PLAIN_ORDER or call.origins[0] == Origin.UNKNOWN
-    return written_out_anyway or cpu_costs.native_sum_pays(call)
+    # The reference reads `x` twice, and so writes it out. It is the other choice for a high order,
+    # and for an unknown operand whose powers would be slow in float64.
+    is_unknown = call.origins[0] == Origin.UNKNOWN
+    written_out_anyway = order > HIGHEST_PLAIN_ORDER or (is_unknown and not order.is_integer())
+    return written_out_anyway or cpu_costs.native_safe_sum_pays(call)
 
 
 def _powers_fit_float64(call: Call, x: Any, *, order: float, axes: Axes) -> bool:
     return _is_real_float32(call, x) and order <= HIGHEST_PLAIN_ORDER
+
+
+def _has_whole_order(call: Call, x: Any, *, order: float, axes: Axes) -> bool:
+    """A whole power takes only products, which are cheap in float64 too."""
+    return order.is_integer()
 
 
 def _branch_pays(call: Call, x: Any, *, order: float, axes: Axes) -> bool:
@@ -258,6 +265,7 @@ _power_sum: Kernel = Kernel(
         untransposed(lambda x, **params: _power_sum(x, **params)),
         Route("native", _native, Backend.NATIVE, _fits_native, _native_pays),
         Route("checked", _checked, Backend.CPU, _powers_fit_float64, _branch_pays),
+        Route("float64", _in_float64, Backend.CPU, _powers_fit_float64, _has_whole_order),
         Route("one_read", _in_one_read, can=_is_real_float32, should=on_one_accelerator),
     ],
 )

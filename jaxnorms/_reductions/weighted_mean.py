@@ -162,13 +162,8 @@ def _reference(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
 
 
 def _in_float64(x: Array, weights: Array, *, axes: Axes) -> list[Array]:
-    wide = lambda v: v.astype(np.float64)
-    terms = lambda v, w: jnp.where(w == 0, 0, wide(v) * wide(w)), lambda v, w: wide(w)
-    operands = jnp.broadcast_arrays(x, weights)
-    if cpu_costs.has_short_sums([x], axes):
-        total, count = (sums.sum_unrolled(term, operands, axes) for term in terms)
-    else:
-        total, count = sums.sum_together([term(*operands) for term in terms], axes)
+    x, weights = (v.astype(np.float64) for v in jnp.broadcast_arrays(x, weights))
+    total, count = sums.sum_together([jnp.where(weights == 0, 0, x * weights), weights], axes)
     unit = jnp.where(count == 0, 1, 1 / choose_scale(count * count, np.float32))
     results = total / jnp.where(count == 0, 1, count), count / unit, unit
     return [result.astype(np.float32) for result in results]
@@ -230,7 +225,13 @@ def _is_real_float32(call: Call, x: Any, weights: Any, *, axes: Axes) -> bool:
 
 
 def _float64_pays(call: Call, x: Any, weights: Any, *, axes: Axes) -> bool:
-    return call.local and (cpu_costs.is_tiny([x]) or cpu_costs.has_short_sums([x], axes))
+    # The other routes write out computed weights, which two sums share, and an unknown `x`.
+    written = [x] if call.origins[0] == Origin.UNKNOWN else []
+    written += [] if call.origins[1] == Origin.STORED else [weights]
+    # A reduction of a pair is slow across rows, so it pays only along them.
+    spares_memory = x.ndim - 1 in axes and cpu_costs.total_bytes(written) >= cpu_costs.FRESH_BYTES
+    is_short = cpu_costs.is_tiny([x]) or cpu_costs.has_short_sums([x], axes)
+    return call.local and (is_short or spares_memory)
 
 
 def _fits_native(call: Call, x: Any, weights: Any, *, axes: Axes) -> bool:

@@ -15,7 +15,7 @@ from jaxnorms._core.axes import is_static
 from jaxnorms._core.both_modes import Shortcut
 from jaxnorms._core.checks import Checks, is_inexact
 from jaxnorms._core.kernel import Kernel
-from jaxnorms._core.older_jax import inline_jit
+from jaxnorms._core.older_jax import inline_jit, tied_to_step
 from jaxnorms._core.origins import Origin
 from jaxnorms._core.routes import Backend, Call, Form, Route
 from jaxnorms._core.rules import cotangent, defvjp, foldable
@@ -238,12 +238,12 @@ def _on_shards(form: Form, table: Array, ids: Array, other: Array, *, shards: in
 
 
 def _sum_by_slot(table: Array, ids: Array, weights: Array) -> Array:
-    add = lambda total, slot: (total + _sum(table, *slot), None)
+    add = lambda total, slot: (total + _sum(*tied_to_step(table, slot[0]), slot[1]), None)
     return lax.scan(add, _sum(table, ids[..., :0], weights[..., :0]), bag_slots(ids, weights))[0]
 
 
 def _dot_by_slot(table: Array, ids: Array, values: Array) -> Array:
-    dots = lax.map(lambda slot: _dot(table, slot, values), *bag_slots(ids))
+    dots = lax.map(lambda slot: _dot(*tied_to_step(table, slot), values), *bag_slots(ids))
     return jnp.moveaxis(dots[..., 0], 0, -1)
 
 

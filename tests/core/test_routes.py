@@ -155,6 +155,18 @@ CORNERS = {
         BIG,
         BIG,
     ),
+    "helper_cubes": (
+        lambda a, b: jax.jit(lambda x: jn.lp_norm(x, 3, 1))(a - b),
+        lambda a, b: (abs(a - b) ** 3).sum(1),
+        BIG,
+        BIG,
+    ),
+    "computed_weights": (
+        lambda a, b: jn.reduce_mean(a, 1, weights=abs(b)),
+        lambda a, b: (a * abs(b)).sum(1),
+        (3000, 3000),
+        (3000, 3000),
+    ),
     "transpose": (lambda a: jn.l2_norm(a.T, 1), lambda a: _norm(a, 0), BIG),
     "outer": (
         lambda x, y: jn.l2_norm(x[:, None] - y[None], -1),

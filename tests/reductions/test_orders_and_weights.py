@@ -75,6 +75,17 @@ def test_edges_of_an_order(order):
     assert jn.lp_norm(-3, order) == pytest.approx(3)
 
 
+@pytest.mark.parametrize("order", [3, 7])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("shape", [(600, 7, 3), (200, 5, 14), (40, 20, 14)])
+def test_whole_orders_of_short_rows_keep_their_range(shape, dtype, order, rng):
+    sizes = 10.0 ** rng.integers(-30, 37, (*shape[:-1], 1))
+    x = (normal(rng, shape) * sizes).astype(dtype)
+    x[0] = 0
+    norms = jax.jit(lambda x: jn.lp_norm(x, order, -1, dtype=np.float32))(x)
+    np.testing.assert_allclose(norms, lp(x, order, -1), rtol=2e-6)
+
+
 def test_a_ratio_that_underflows_keeps_its_gradient():
     gradient = jax.grad(jn.lp_norm)(jnp.array([1e30, 1e-30]), 1.01)
     assert_values(gradient, [1, 1e-60**0.01], 1e-5)

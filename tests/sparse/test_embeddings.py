@@ -113,6 +113,15 @@ def test_no_array_has_a_row_for_each_slot(grad):
     assert held < 512 * 200 * 128 * 4 / 8
 
 
+def test_bags_hold_no_wide_copy_of_a_bfloat16_table(rng):
+    table, ids = normal(rng, (50_000, 64), jnp.bfloat16), rng.integers(0, 50_000, (40, 8), "i4")
+    weights = normal(rng, ids.shape)
+    loss = lambda w, table: jn.embedding_bag(table, ids, weights=w).astype("f4").sum()
+    program = jax.jit(jax.value_and_grad(loss)).lower(weights, table).compile()
+    assert program.memory_analysis().temp_size_in_bytes < table.nbytes / 8
+    assert_close(program(weights, table)[1], wide(table)[ids].sum(-1))
+
+
 READS = {
     "bag": lambda t, i: jn.embedding_bag(t, i),
     "cast": lambda t, i: jn.embedding_bag(t.astype(np.complex64), i).real,
