@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorms._core import floats, partitioning, sums, vmaps
+from jaxnorms._core import cpu_costs, floats, partitioning, sums, vmaps
 from jaxnorms._core.kernel import Kernel
 from jaxnorms._core.norm import (
     power_of_two,
@@ -201,17 +201,30 @@ def _layout(arrays: Any, *, sides: Sides, **_: Any) -> partitioning.Layout:
     return pairwise_kernels.layout_of(arrays, kinds)._replace(on_shards=on_shards)
 
 
+def _longest_sum(x: Any, y: Any, sides: Sides) -> int:
+    """A point's gradient has a term for each point of the other set."""
+    return max((y, x)[side].shape[-2] for side in sides)
+
+
 def _native_pays(
     call: Call, weights: Any, x: Any, y: Any, *_: Any, sides: Sides, **__: Any
 ) -> bool:
-    # With few points XLA's vectors run along the features, unless those are few too.
-    panel, most = pairwise_kernels.PANEL_POINTS, max((x, y)[side].shape[-2] for side in sides)
-    fills_panels = most >= panel and x.shape[-1] < 4 * panel
-    return not is_tiny(x, y) and (fills_panels or min(x.shape[-2], y.shape[-2]) >= panel)
+    panel = pairwise_kernels.PANEL_POINTS
+    if is_tiny(x, y) or max(x.shape[-2], y.shape[-2]) < panel:
+        return False
+    # The reference writes out its terms if it must sum them. Its vectors run along the features.
+    return _longest_sum(x, y, sides) > 1 or x.shape[-1] < 4 * panel
 
 
-def _feature_loop_pays(call: Call, weights: Any, x: Any, y: Any, *_: Any, **__: Any) -> bool:
-    return pairwise_kernels.feature_loop_pays(call, x, y)
+def _feature_loop_pays(
+    call: Call, weights: Any, x: Any, y: Any, *_: Any, sides: Sides, **__: Any
+) -> bool:
+    """With few points the loop pays only if the reference's terms would be very large."""
+    if pairwise_kernels.feature_loop_pays(call, x, y):
+        return True
+    if not call.on_cpu or _longest_sum(x, y, sides) == 1:
+        return False
+    return cpu_costs.total_bytes([weights]) * x.shape[-1] >= cpu_costs.FRESH_BYTES
 
 
 def _fits_triton(call: Call, weights: Any, x: Any, y: Any, *_: Any, **__: Any) -> bool:

@@ -189,6 +189,12 @@ CORNERS = {
         POINTS,
         CODES,
     ),
+    "few_centres": (
+        jax.grad(lambda x, y: jnp.sin(jn.pairwise_squared_l2_distance(x, y)).sum(), 1),
+        lambda x, y: x.T @ x + (x * x).T @ x,
+        (40_000, 128),
+        (5, 128),
+    ),
     "shared_points": (
         jax.vmap(_pairwise, (0, None)),
         lambda x, y: x,
