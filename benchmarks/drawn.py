@@ -2,7 +2,7 @@
 
     python benchmarks/drawn.py SEED [NUMBER or OP ...]   some or all of one seed's programs
 
-Seeds below 132 are for tuning. Report on others.
+Seeds below 135 are for tuning. Report on others.
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from timing import Row, check_relative, keep_freed_memory, native_scratch, race,
 import jaxnorms
 
 PROGRAMS = 150
-SEEDS = (132, 133, 134)
+SEEDS = (135, 136, 137)
 DTYPES = [jnp.float32] * 6 + [jnp.bfloat16] * 3 + [jnp.float16]
 SETTINGS = ["alone", "grad", "vmap", "scan", "helper"]
 DEPTH = 24
