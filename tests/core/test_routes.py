@@ -14,6 +14,7 @@ from ops_table import OPS, N, Op, scalar
 
 import jaxnorms as jn
 from jaxnorms._core import kernel as primitive
+from jaxnorms._core import older_jax
 from jaxnorms._core.routes import Backend
 
 _counted = lambda x: (1000 * jax.lax.stop_gradient(x)).astype(np.float32).astype(np.int32)
@@ -142,6 +143,7 @@ BIG, POINTS, CODES, TABLE = (3000, 2100), (4096, 64), (1024, 64), (100_000, 64)
 _norm = lambda x, axis=None: jnp.sqrt(jnp.sum(x * x, axis))
 _least = lambda x, codes: jax.vmap(jn.nearest, (0, None))(x, codes)[1].sum()
 _pairwise = lambda point, y: jn.pairwise_squared_l2_distance(point[None], y)
+_by_products = lambda x, y: (x * x).sum(1)[:, None] - 2 * x @ y.T + (y * y).sum(1)[None]
 _BAGS = np.arange(200).reshape(20, 10) * 7
 _bags = lambda table: table[_BAGS].sum(1)
 CORNERS = {
@@ -191,7 +193,7 @@ CORNERS = {
     ),
     "few_centres": (
         jax.grad(lambda x, y: jnp.sin(jn.pairwise_squared_l2_distance(x, y)).sum(), 1),
-        lambda x, y: x.T @ x + (x * x).T @ x,
+        jax.grad(lambda x, y: jnp.sin(_by_products(x, y)).sum(), 1),
         (40_000, 128),
         (5, 128),
     ),
@@ -205,10 +207,13 @@ CORNERS = {
 
 
 @pytest.mark.parametrize("name", CORNERS)
-def test_an_operand_is_not_written_out(name, backend, on_cpu, fused):
+def test_an_operand_is_not_written_out(name, backend, on_cpu, fused, request):
     ours, plain, *shapes = CORNERS[name]
     if name == "transpose" and backend != "native":
         pytest.skip("XLA copies a transpose before it sums")
+    if name == "few_centres" and backend == "xla" and older_jax.FUSES_ACROSS_BARRIERS:
+        reason = "fully optimised, the branch that stores the transposed points copies them again"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
     # A few arrays the size of the result are allowed for, such as a norm's root and scale.
     result = jax.eval_shape(ours, *(np.empty(shape, np.float32) for shape in shapes))
     allowed = 1e6 + 5 * sum(4 * x.size for x in jax.tree.leaves(result))
