@@ -151,9 +151,9 @@ def broadcast_distances(x: Any, y: Any) -> Any:
     return jnp.sum(jnp.square(wide(x)[:, None] - wide(y)), -1)
 
 
-def _matmul_distances(x: Any, y: Any) -> Any:
+def matmul_distances(x: Any, y: Any) -> Any:
     x, y = wide(x), wide(y)
-    return jnp.maximum((x * x).sum(1)[:, None] + (y * y).sum(1) - 2 * x @ y.T, 0)
+    return jnp.maximum((x * x).sum(1)[:, None] + (y * y).sum(1)[None] - 2 * x @ y.T, 0)
 
 
 def _of_points(ours: Any, finish: Any) -> Callable[..., Case]:
@@ -163,7 +163,7 @@ def _of_points(ours: Any, finish: Any) -> Callable[..., Case]:
             features = log_uniform(rng, 2, min(1024, size / 4))
             size = *draw_shape(rng, max(4, min(size, 8 * size // features)), 2), features
         n, m, features = size
-        forms = [_matmul_distances, broadcast_distances][: 1 + (n * m * features < 3e7)]
+        forms = [matmul_distances, broadcast_distances][: 1 + (n * m * features < 3e7)]
         peers = [lambda x, y, form=form: finish(form(x, y)).astype(x.dtype) for form in forms]
         return Case((n, features), ours, peers, ((m, features),), f"{m} others")
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from forcing import force, untried_routes
+from formulas import matmul_distances
 from helpers import assert_close, isas, make_mesh, normal, slow_if, wide
 from jax.sharding import PartitionSpec as P
 from ops_table import OPS, N, Op, scalar
@@ -143,7 +144,6 @@ BIG, POINTS, CODES, TABLE = (3000, 2100), (4096, 64), (1024, 64), (100_000, 64)
 _norm = lambda x, axis=None: jnp.sqrt(jnp.sum(x * x, axis))
 _least = lambda x, codes: jax.vmap(jn.nearest, (0, None))(x, codes)[1].sum()
 _pairwise = lambda point, y: jn.pairwise_squared_l2_distance(point[None], y)
-_by_products = lambda x, y: (x * x).sum(1)[:, None] - 2 * x @ y.T + (y * y).sum(1)[None]
 _BAGS = np.arange(200).reshape(20, 10) * 7
 _bags = lambda table: table[_BAGS].sum(1)
 CORNERS = {
@@ -193,7 +193,7 @@ CORNERS = {
     ),
     "few_centres": (
         jax.grad(lambda x, y: jnp.sin(jn.pairwise_squared_l2_distance(x, y)).sum(), 1),
-        jax.grad(lambda x, y: jnp.sin(_by_products(x, y)).sum(), 1),
+        jax.grad(lambda x, y: jnp.sin(matmul_distances(x, y)).sum(), 1),
         (40_000, 128),
         (5, 128),
     ),
